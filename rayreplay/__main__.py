@@ -1,0 +1,3 @@
+from rayreplay.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public functions and classes, and how they look in a notebook."""

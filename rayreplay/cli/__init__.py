@@ -1,0 +1,32 @@
+"""The `rayreplay` command. Each subcommand is `command` in the module of its name, imported on use."""
+
+import importlib
+from typing import Any
+
+import click
+
+from rayreplay.errors import InputError, RayReplayError
+from rayreplay.units import printable
+
+_COMMANDS = ("run", "check", "convert", "bench", "report", "compare", "doctor")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RayReplayError as error:
+            click.echo(f"rayreplay: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 3)
+
+
+@click.group(cls=_Commands, context_settings={"max_content_width": 110})
+@click.version_option(package_name="rayreplay")
+def main() -> None:
+    """Diagnose NCCL and RCCL logs, and replay their collective calls on a Ray cluster."""

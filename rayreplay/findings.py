@@ -1,0 +1,74 @@
+"""Something wrong or assumed, as typed data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+Kind = Literal[
+    "missing", "mismatch", "deadlock", "damaged", "partial", "assumed", "unsupported", "stuck", "wrong_data"
+]
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """A place in the input. A field is None where the input does not say."""
+
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault, doubt or assumption. Ranks are global."""
+
+    kind: Kind
+    severity: Severity
+    message: str
+    culprits: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    """Ranks that are held up by the culprits and did nothing wrong."""
+    locations: tuple[Location, ...] = ()
+    details: tuple[str, ...] = ()
+    """Evidence, a line of plain text each: the differing calls, a cycle, warnings, stack frames."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The finding as `--json` prints it."""
+        return {
+            key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        return cls(
+            kind=data["kind"],
+            severity=data["severity"],
+            message=data["message"],
+            culprits=tuple(data["culprits"]),
+            waiting=tuple(data["waiting"]),
+            locations=tuple(Location(**location) for location in data["locations"]),
+            details=tuple(data["details"]),
+        )
+
+
+def rank_ranges(ranks: Iterable[int], *, most: int = 12) -> str:
+    """Ranks as `0-3, 7`, cut after `most` ranges."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    more = sum(last - first + 1 for first, last in runs[most:])
+    return f"{text} and {more:,} more" if more else text
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2`, for use in a sentence."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_ranges(distinct)}"

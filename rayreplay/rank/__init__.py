@@ -1,0 +1,1 @@
+"""What one rank does: buffers, patterns, timing, and the gpu and cpu backends. No Ray."""

@@ -1,0 +1,1 @@
+"""Result tables, their files, and comparison. No Ray, no GPU."""

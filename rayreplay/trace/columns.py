@@ -1,0 +1,69 @@
+"""Between Arrow columns and the NumPy arrays that the rest of the code computes with."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.collectives import DataType, Func, Op
+
+CODE = pa.dictionary(pa.int8(), pa.string())
+"""A name from a fixed list. The dictionary is the whole enum, so an index is the enum's value."""
+TEXT = pa.dictionary(pa.int32(), pa.string())
+"""Text that repeats from row to row."""
+
+ENUMS: dict[str, type[IntEnum]] = {"func": Func, "datatype": DataType, "op": Op}
+
+
+def array(table: pa.Table, name: str, null: Any = -1) -> np.ndarray:
+    """A column as a read-only NumPy array, with `null` for nulls and codes for names."""
+    column = table[name].combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.indices
+    if column.null_count:
+        column = column.fill_null(null is True if pa.types.is_boolean(column.type) else null)
+    return column.to_numpy(zero_copy_only=False)
+
+
+def names(codes: np.ndarray, enum: type[IntEnum]) -> pa.DictionaryArray:
+    """Codes as a `CODE` column. A negative code becomes null."""
+    indices = pa.array(codes.astype(np.int8), mask=codes < 0)
+    return pa.DictionaryArray.from_arrays(indices, pa.array([member.name for member in enum]))
+
+
+def make_table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:
+    """A table from Arrow arrays, lists or NumPy arrays. Columns that are left out are null.
+
+    In a NumPy array of signed integers, a negative value becomes null where the field allows nulls.
+    `func`, `datatype` and `op` take codes.
+    """
+    if unknown := set(columns) - set(schema.names):
+        raise KeyError(f"columns outside the schema: {sorted(unknown)}")
+    rows = len(next(iter(columns.values()), ()))
+    return pa.Table.from_arrays(
+        [_column(field, columns.get(field.name), rows) for field in schema], schema=schema
+    )
+
+
+def replace(table: pa.Table, **columns: Any) -> pa.Table:
+    """The table with new values, given as to `make_table`, in some of its columns."""
+    for name, values in columns.items():
+        field = table.schema.field(name)
+        table = table.set_column(
+            table.schema.get_field_index(name), field, _column(field, values, len(table))
+        )
+    return table
+
+
+def _column(field: pa.Field, values: Any, rows: int) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values if values.type == field.type else values.cast(field.type)
+    if field.type == CODE:
+        return names(np.full(rows, -1) if values is None else np.asarray(values), ENUMS[field.name])
+    if values is None:
+        return pa.nulls(rows, field.type)
+    if isinstance(values, np.ndarray) and values.dtype.kind == "i" and field.nullable:
+        return pa.array(values, mask=values < 0).cast(field.type)
+    return pa.array(values, field.type)
