@@ -1,0 +1,89 @@
+"""`load`, and the `Trace` that it returns."""
+
+import os
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from rayreplay.errors import InputError
+from rayreplay.findings import Finding
+from rayreplay.plan.build import build_plan
+from rayreplay.plan.identity import identify
+from rayreplay.plan.model import Plan
+from rayreplay.report.diagnosis import headline
+from rayreplay.trace.read import read
+from rayreplay.trace.schema import Recording
+from rayreplay.trace.stored.table import from_table
+from rayreplay.units import plural
+
+Path = str | os.PathLike[str]
+
+
+class Trace:
+    """A job's calls, matched across its ranks. `rayreplay.load` makes one."""
+
+    def __init__(self, plan: Plan, inputs: tuple[str, ...] = ()) -> None:
+        self._plan = plan
+        self._inputs = inputs
+
+    @property
+    def tasks(self) -> pa.Table:
+        """A row for each call on each rank. `load` takes an edited copy."""
+        return self._plan.tasks
+
+    @property
+    def communicators(self) -> pa.Table:
+        """A row for each communicator that has a call."""
+        return self._plan.communicators
+
+    @property
+    def group_calls(self) -> pa.Table:
+        """A row for each set of tasks that have to be in flight together, in the order of a replay."""
+        return self._plan.group_calls
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What is wrong or was assumed, root causes first."""
+        return self._plan.findings
+
+    def __repr__(self) -> str:
+        return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"
+
+    def _repr_html_(self) -> str:
+        # Imported here so that `check` does not pay for the templates.
+        from rayreplay.report.notebook import findings_html, table_html
+
+        columns = ["call", "name", "comm", "nranks", "count", "datatype", "op", "size_bytes", "skipped"]
+        calls = table_html(self.group_calls.select(columns))
+        return f"<div><p><b>Trace</b>: {headline(self._plan)}</p>{findings_html(self.findings)}{calls}</div>"
+
+
+def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None = None) -> Trace:
+    """Read a trace, match its calls across ranks and diagnose it. Needs neither Ray nor a GPU.
+
+    `source` and `more` are files, folders or globs, whose format is recognised from the content.
+    `source` may also be a list of those, or a table of tasks (Arrow, pandas or Polars).
+    `run` picks one of several runs in the same input.
+
+    Raises `InputError` if the input cannot be used. Faults of the job are `findings`, not errors.
+    """
+    if hasattr(source, "__arrow_c_stream__"):
+        if more:
+            raise InputError("a table of tasks cannot be loaded together with other inputs")
+        return Trace(build_plan(identify(_read_table(source), run=run)))
+    listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
+    paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
+    if not paths:
+        raise InputError("nothing to load: the list of inputs is empty")
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
+    return Trace(build_plan(identify(read(paths), run=run)), tuple(map(os.fspath, paths)))
+
+
+def _read_table(source: object) -> Recording:
+    try:
+        table = pa.table(source)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise InputError(f"the table of tasks cannot be converted to Arrow: {error}") from None
+    return from_table(table)

@@ -1,0 +1,183 @@
+"""What `check` says about a plan: its size, communicators, traffic and verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rayreplay.collectives import FACTS, Func
+from rayreplay.findings import name_ranks, rank_ranges
+from rayreplay.plan.model import Plan
+from rayreplay.report.findings import file_and_line
+from rayreplay.trace.columns import array
+from rayreplay.units import format_size, plural, printable
+
+_MOST_COMMUNICATORS = 12
+_MOST_HOSTS = 4
+
+
+def summary_json(plan: Plan) -> dict[str, Any]:
+    """The keys that `check --json` and `run --json` share."""
+    return {**_counts(plan), "findings": [finding.to_dict() for finding in plan.findings]}
+
+
+def _counts(plan: Plan) -> dict[str, int]:
+    return {
+        "ranks": int(array(plan.ranks, "logged").sum()),
+        "communicators": len(plan.communicators),
+        "tasks": len(plan.tasks),
+        "group_calls": len(plan.group_calls),
+        "skipped": len(plan.group_calls) - plan.group_calls["skipped"].null_count,
+    }
+
+
+def headline(plan: Plan) -> str:
+    """`4 ranks, 3 communicators, 51 tasks, 21 group calls (1 cannot be replayed)`."""
+    counts = _counts(plan)
+    ranks = plural(len(plan.ranks), "rank")
+    if counts["ranks"] < len(plan.ranks):
+        ranks = f"{counts['ranks']:,} of {ranks}"
+    text = (
+        f"{ranks}, {plural(counts['communicators'], 'communicator')}, {plural(counts['tasks'], 'task')}, "
+        f"{plural(counts['group_calls'], 'group call')}"
+    )
+    return f"{text} ({counts['skipped']:,} cannot be replayed)" if counts["skipped"] else text
+
+
+def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> None:
+    """The job's size, hosts and libraries, then tables of its communicators and traffic."""
+    console.print(Text(headline(plan), "bold"))
+    hosts = _ranks_by(plan, "host")
+    if hosts:
+        shown = list(hosts.items())[: None if verbose else _MOST_HOSTS]
+        listed = ", ".join(f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in shown)
+        more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
+        console.print(printable(f"{plural(len(hosts), 'host')}: {listed}{more}"))
+    libraries = _ranks_by(plan, "library")
+    if libraries:
+        named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
+        console.print(printable(", ".join(named if len(libraries) > 1 else libraries)))
+    for table in (_communicators(plan, verbose), _traffic(plan)):
+        console.print()
+        console.print(table)
+    console.print()
+
+
+def print_verdict(console: Console, plan: Plan) -> None:
+    """The last line of `check`, which claims no more than a log can show."""
+    severities = Counter(finding.severity for finding in plan.findings)
+    tally = ", ".join(
+        plural(severities[name], name) for name in ("error", "warning", "note") if severities[name]
+    )
+    if severities["error"]:
+        first = next(finding for finding in plan.findings if finding.severity == "error")
+        blamed = f", {name_ranks(first.culprits)}" if first.culprits else ""
+        console.print(Text.assemble((f"Fault found: {first.kind}{blamed}", "bold red"), f" ({tally})."))
+        return
+    blind = {"partial", "damaged", "unsupported"} & {finding.kind for finding in plan.findings}
+    verdict = "No fault found in what could be read" if blind else "No fault found"
+    style = "bold yellow" if severities["warning"] else "bold green"
+    console.print(Text.assemble((verdict, style), f" ({tally})." if tally else "."))
+
+
+def print_tasks(console: Console, plan: Plan) -> None:
+    """Every group call, with its tasks by rank."""
+    call = array(plan.tasks, "call")
+    order = np.argsort(call, kind="stable")
+    names = ["rank", "comm", "func", "count", "datatype", "op", "root", "in_place", "call", "file", "line"]
+    heads = {row["call"]: row for row in plan.group_calls.select(["call", "name", "skipped"]).to_pylist()}
+    previous = None
+    for batch in plan.tasks.select(names).take(order).to_batches(4096):
+        lines = []
+        for task in batch.to_pylist():
+            if task["call"] != previous:
+                previous, head = task["call"], heads[task["call"]]
+                skipped = f" (skipped: {head['skipped']})" if head["skipped"] else ""
+                lines.append(f"call {previous}: {head['name']}{skipped}")
+            lines.append(_task_line(task))
+        # Straight to the stream: rich would take minutes over a million lines.
+        console.file.write("\n".join(lines) + "\n")
+    console.print()
+
+
+def _task_line(task: dict[str, Any]) -> str:
+    words = [f"{task['count']} x {task['datatype']}", task["op"]]
+    if task["root"] is not None:
+        words.append(f"{'peer' if FACTS[Func[task['func']]].p2p else 'root'} {task['root']}")
+    if task["in_place"]:
+        words.append("in place")
+    call = f"comm {task['comm']:<3} {task['func']:<13} {', '.join(filter(None, words)):<42}"
+    return f"  rank {task['rank']:<4} {call} {printable(file_and_line(task['file'], task['line']))}".rstrip()
+
+
+def _ranks_by(plan: Plan, column: str) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
+    for rank, value in enumerate(plan.ranks[column].to_pylist()):
+        if value is not None:
+            ranks[value].append(rank)
+    return ranks
+
+
+def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for head in heads:
+        table.add_column(head, justify="left" if head in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
+
+
+def _communicators(plan: Plan, verbose: bool) -> Table:
+    """A row for each communicator or, where there are many, for each size."""
+    comms = array(plan.communicators, "comm")
+    sizes = array(plan.communicators, "nranks")
+    tasks = np.bincount(np.searchsorted(comms, array(plan.tasks, "comm")), minlength=len(comms))
+    if verbose or len(comms) <= _MOST_COMMUNICATORS:
+        named = plan.communicators["name"].null_count < len(comms)
+        heads = ["comm", "nranks", "tasks", "ranks", "name"][: 5 if named else 4]
+        rows = [
+            [str(row["comm"]), f"{row['nranks']:,}", f"{number:,}", _members(row["ranks"]), row["name"] or ""]
+            for row, number in zip(plan.communicators.to_pylist(), tasks, strict=True)
+        ]
+        return _table(heads, ["ranks", "name"], (row[: len(heads)] for row in rows))
+    rows = []
+    for size in np.unique(sizes)[::-1]:
+        alike = np.flatnonzero(sizes == size)
+        examples = [_members(plan.communicators["ranks"][int(row)].as_py()) for row in alike[:2]]
+        shown = " | ".join(examples + ["..."] * (len(alike) > 2))
+        rows.append([f"{len(alike):,}", f"{size:,}", f"{tasks[alike].sum():,}", shown])
+    return _table(["communicators", "nranks", "tasks", "ranks"], ["ranks"], rows)
+
+
+def _members(ranks: list[int | None]) -> str:
+    known = sorted(rank for rank in ranks if rank is not None)
+    steps = set(np.diff(known).tolist())
+    if len(known) > 4 and len(steps) == 1 and steps != {1}:
+        text = f"{known[0]}, {known[1]}, ... {known[-1]}"
+    else:
+        text = rank_ranges(known, most=4)
+    return text if len(known) == len(ranks) else f"{text} ({len(ranks) - len(known):,} unknown)"
+
+
+def _traffic(plan: Plan) -> Table:
+    """A row for each kind of group call, with sizes as nccl-tests counts them."""
+    names = plan.group_calls["name"].combine_chunks()
+    sizes, codes = array(plan.group_calls, "size_bytes"), array(plan.group_calls, "name")
+    rows = []
+    for code in np.unique(codes):
+        own = sizes[codes == code]
+        rows.append(
+            (own.sum(dtype=float), names.dictionary[int(code)].as_py(), len(own), own.min(), own.max())
+        )
+    return _table(
+        ["traffic", "group calls", "smallest", "largest", "total"],
+        ["traffic"],
+        (
+            [name, f"{calls:,}", format_size(smallest), format_size(largest), format_size(total)]
+            for total, name, calls, smallest, largest in sorted(rows, reverse=True)
+        ),
+    )

@@ -1,0 +1,1 @@
+"""Traces that rayreplay itself stores: tables of tasks, Parquet files and clean text logs."""
