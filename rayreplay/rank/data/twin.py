@@ -1,0 +1,152 @@
+"""kernels.cu in NumPy, bit for bit. Both build data 64 bits at a time, whatever the element type."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from rayreplay.rank.data.elements import ALL_BITS, WORD_BYTES, Lanes, lanes
+from rayreplay.rank.data.table import LAST_POSITION, VERDICT_WORDS, Kind, Pattern, Region, unpack
+
+_CHUNK_BYTES = 1 << 17
+"""Small enough for a formula's temporary arrays to stay in the cache."""
+_LOW_HALF = (1 << 32) - 1
+_STRIDE = 0x9E3779B97F4A7C15
+_MIXER = 0xD6E8FEB86659FD93
+
+_Bits = TypeVar("_Bits", int, np.ndarray)
+
+
+def mix(bits: _Bits) -> _Bits:
+    """A one-to-one hash of 64 bits. An array is overwritten."""
+    for _ in range(2):
+        bits ^= bits >> 32
+        bits *= _MIXER
+        if isinstance(bits, int):
+            bits &= ALL_BITS
+    bits ^= bits >> 32
+    return bits
+
+
+class _Words(NamedTuple):
+    """Consecutive words of a stream, before a formula has shaped them."""
+
+    index: np.ndarray
+    noise: np.ndarray
+    seed: int
+
+    def place(self, pattern: Pattern) -> np.ndarray:
+        """How many ranks this one comes after the first whose turn it is."""
+        index = self.index if pattern.step else np.zeros(1, np.uint64)
+        first = (((index * pattern.step + (self.seed >> 32)) & _LOW_HALF) * pattern.nranks) >> 32
+        behind = pattern.rank - first
+        return np.minimum(behind, behind + pattern.nranks)
+
+    def variant(self, number: np.ndarray | int) -> np.ndarray:
+        """More noise for the same words, different for each number."""
+        odd = (number * 0x9E3779B2 + 0x85EBCA6B) & _LOW_HALF
+        bits = self.noise * ((odd * odd) & _LOW_HALF)
+        return bits ^ (bits >> 32)
+
+
+def _minus(a: np.ndarray, b: np.ndarray, lane: Lanes) -> np.ndarray:
+    """Subtract element by element, wrapping."""
+    return ((a | lane.signs) - (b & (ALL_BITS ^ lane.signs))) ^ ((a ^ ~b) & lane.signs)
+
+
+def _times(a: np.ndarray, factor: int, lane: Lanes) -> np.ndarray:
+    """Multiply each element, wrapping. Taking every second one leaves room for the overflow."""
+    if factor == 1:
+        return a
+    odd = ALL_BITS ^ lane.even
+    return (((a & lane.even) * factor) & lane.even) | (((a & odd) * factor) & odd)
+
+
+def _float_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+    place = words.place(p)
+    change = (words.variant(place) & p.keep) - (words.variant(place + p.span) & p.keep)
+    value = p.base + (words.noise & p.vary) + (change << p.shift)
+    return value if p.active == p.nranks else value * (place < p.active)
+
+
+def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+    def remaining(rank: int) -> np.ndarray:
+        """The sum over this rank and all later ones."""
+        if rank == 0:
+            return _times(((words.noise & p.keep) + p.base) ^ p.flip, p.span, lane)
+        return (words.variant(rank) & (ALL_BITS ^ lane.ones)) | (p.nranks - rank) % 2 * lane.ones
+
+    value = remaining(p.rank)
+    if p.rank + 1 < p.nranks:
+        value = _minus(value, remaining(p.rank + 1), lane)
+    return _times(value, p.factor, lane)
+
+
+def _extreme(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+    # As unsigned numbers, clearing bits can only lose. `flip` turns that order into the operator's.
+    worse = words.noise & words.variant(p.rank) & (ALL_BITS ^ lane.ones)
+    value = np.where(words.place(p) == 0, words.noise | lane.ones, worse) ^ p.flip
+    # Negative floats count the other way.
+    negative = value & p.vary
+    return ((value ^ (negative - (negative >> (lane.bits - 1)))) & p.keep) + p.base
+
+
+def _product(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+    value = np.where(words.place(p) == 0, (words.noise & p.keep) + p.base, np.uint64(p.vary))
+    return _times(value, p.factor, lane) ^ p.flip
+
+
+_FORMULAS: dict[int, Callable[[_Words, Pattern, Lanes], np.ndarray]] = {
+    Kind.NOISE: lambda words, p, lane: words.noise,
+    Kind.FLOAT_SUM: _float_sum,
+    Kind.INTEGER_SUM: _integer_sum,
+    Kind.EXTREME: _extreme,
+    Kind.PRODUCT: _product,
+}
+
+
+def contents(region: Region, salt: int, at: int, size: int) -> np.ndarray:
+    """The `size` bytes that belong `at` bytes into a region."""
+    first, skip = divmod(region.start + at, WORD_BYTES)
+    index = np.arange(first, first - (-(skip + size) // WORD_BYTES), dtype=np.uint64)
+    seed = mix(region.key ^ salt)
+    words = _Words(index, mix(index * _STRIDE + seed), seed)
+    value = _FORMULAS[region.pattern.kind](words, region.pattern, lanes(region.item_bytes))
+    return (~value if region.poison else value).view(np.uint8)[skip : skip + size]
+
+
+def _chunks(
+    pool: np.ndarray, table: np.ndarray, salt: int
+) -> Iterator[tuple[int, Region, np.ndarray, np.ndarray]]:
+    """Each piece of the table: its position and region, its bytes in the pool, and the right ones."""
+    for position, region in unpack(table):
+        for at in range(0, region.size, _CHUNK_BYTES):
+            size = min(_CHUNK_BYTES, region.size - at)
+            held = pool[region.offset + at : region.offset + at + size]
+            yield position + at // region.item_bytes, region, held, contents(region, salt, at, size)
+
+
+def fill(pool: np.ndarray, table: np.ndarray, salt: int) -> None:
+    for _, _, held, right in _chunks(pool, table, salt):
+        held[:] = right
+
+
+def check(pool: np.ndarray, table: np.ndarray, salt: int) -> np.ndarray:
+    verdict = np.zeros(VERDICT_WORDS, np.uint64)
+    for position, region, held, right in _chunks(pool, table, salt):
+        if np.array_equal(held, right):
+            continue
+        actual, expected = held.view(f"u{region.item_bytes}"), right.view(f"u{region.item_bytes}")
+        wrong = np.maximum(actual, expected) - np.minimum(actual, expected) > region.pattern.tolerance
+        if not verdict[0] and wrong.any():
+            first = int(wrong.argmax())
+            key, bits = (LAST_POSITION - position - first) << 16, int(actual[first])
+            verdict[1:] = [key | (bits >> at) & 0xFFFF for at in range(0, 64, 16)]
+        verdict[0] += np.uint64(np.count_nonzero(wrong))
+    return verdict
+
+
+def first_wrong(verdict: np.ndarray) -> tuple[int, int]:
+    """The position and the bits of the first wrong element."""
+    keys = verdict[1:].tolist()
+    return LAST_POSITION - (keys[0] >> 16), sum((key & 0xFFFF) << 16 * at for at, key in enumerate(keys))
