@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rayreplay.collectives import DataType, Func, Op
+from rayreplay.collectives import FACTS, ITEM_BYTES, DataType, Func, Op
 
 
 class Uneven(NamedTuple):
@@ -34,3 +34,24 @@ class Task(NamedTuple):
     in_place: bool = False
     scalar_on_device: bool = False
     uneven: Uneven | None = None
+
+
+def as_transfers(task: Task) -> list[Task]:
+    """An AllToAll, AllToAllv, Gather or Scatter as the Send and Recv group that the libraries make of it."""
+    facts, item_bytes = FACTS[task.func], int(ITEM_BYTES[task.datatype])
+    at_root = task.comm_rank == task.root
+    transfers = []
+    for peer in range(task.nranks):
+        if task.uneven:
+            send_count, send_at, recv_count, recv_at = (values[peer] for values in task.uneven)
+        else:
+            send_count = recv_count = task.count
+            send_at, recv_at = peer * task.count * facts.wide_send, peer * task.count * facts.wide_recv
+        transfer = task._replace(root=peer, send=-1, recv=-1, in_place=False, uneven=None)
+        if (at_root or not facts.root_sends) and (peer == task.root or not facts.root_receives):
+            offset = task.send + send_at * item_bytes
+            transfers.append(transfer._replace(func=Func.Send, count=send_count, send=offset))
+        if (at_root or not facts.root_receives) and (peer == task.root or not facts.root_sends):
+            offset = task.recv + recv_at * item_bytes
+            transfers.append(transfer._replace(func=Func.Recv, count=recv_count, recv=offset))
+    return transfers

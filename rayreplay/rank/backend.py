@@ -1,0 +1,86 @@
+"""The one interface behind which the gpu and cpu backends stand."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from rayreplay.rank.contract import Membership, Memory
+from rayreplay.rank.data import Regions
+from rayreplay.rank.task import Task
+
+MAIN = -1
+"""The stream that fills, checks and holds the gate. The mirrors of logged streams are numbered from 0."""
+
+TICKETS = 4096
+"""How many verdicts can await collection."""
+
+Issue = Callable[[int, int], None]
+"""Enqueues one group: `(base, stream)`, where `base` is added to its tasks' offsets."""
+
+
+class Checker(Protocol):
+    """Fills and checks one group call's buffers, on `MAIN`."""
+
+    def fill(self, base: int, salt: int) -> None: ...
+
+    def check(self, base: int, salt: int, ticket: int) -> None:
+        """Write the verdict to row `ticket % TICKETS` of `Backend.verdicts`, the ticket last."""
+
+
+class Backend(Protocol):
+    """One rank's device. Work is enqueued on streams and runs later; only the `wait` methods block.
+
+    Failures raise `ReplayError`. One thread drives a backend, but any may call `abort`.
+    """
+
+    fp8: Literal["ocp", "fnuz"]
+    verdicts: np.ndarray
+    """`TICKETS` rows of uint64: a ticket, then the words of its verdict. Any thread may read them."""
+
+    def describe(self) -> dict[str, Any]:
+        """`gpu`, `library`, `versions` and `free_bytes` (the pool counts as free)."""
+
+    def unique_id(self) -> bytes: ...
+
+    def connect(self, membership: Membership) -> None:
+        """Create a communicator. This can block until all its ranks have called."""
+
+    def reserve(self, size_bytes: int, memory: Memory) -> None:
+        """Make the pool at least this large."""
+
+    def bind(self, group: Sequence[Task]) -> Issue: ...
+
+    def checker(self, regions: Regions) -> Checker: ...
+
+    def hold(self) -> None:
+        """Enqueue the gate on `MAIN`: what follows it starts only on `release`, or when its patience ends."""
+
+    def wait_held(self, timeout_s: float) -> bool:
+        """Whether `MAIN` has come to the gate within the time."""
+
+    def release(self) -> None: ...
+
+    def gave_up(self) -> bool:
+        """Whether the last gate opened before it was released."""
+
+    def line_up(self) -> None:
+        """Enqueue on `MAIN` something that all ranks' devices finish at the same moment."""
+
+    def follow(self, stream: int, leader: int) -> None:
+        """Make `stream` wait for what `leader` holds now."""
+
+    def mark(self, event: int, stream: int) -> None: ...
+
+    def wait(self, event: int, timeout_s: float) -> bool:
+        """Whether the event's stream has come to it within the time."""
+
+    def elapsed_us(self, start: int, end: int) -> float: ...
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` puts on `MAIN` and its followers; the result enqueues all of it again."""
+
+    def abort(self) -> None:
+        """End the calls in flight. The backend can only be closed afterwards."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,162 @@
+"""The cpu backend: a rehearsal in NumPy, with a thread for each stream. Its timings say nothing of GPUs."""
+
+import concurrent.futures
+import os
+import platform
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal
+
+import numpy as np
+
+from rayreplay.collectives import Func
+from rayreplay.errors import InputError, ReplayError
+from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
+from rayreplay.rank.contract import Membership, Memory, Stopped, Transport
+from rayreplay.rank.cpu_library import CpuLibrary
+from rayreplay.rank.data import VERDICT_WORDS, Regions
+from rayreplay.rank.host import free_host_bytes
+from rayreplay.rank.task import Task, as_transfers
+from rayreplay.units import format_size
+
+_GATE_PATIENCE_S = 60.0
+
+
+class CpuBackend:
+    """See `Backend`."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.fp8: Literal["ocp", "fnuz"] = "ocp"
+        self.verdicts = np.zeros((TICKETS, 1 + VERDICT_WORDS), np.uint64)
+        self.pool = np.zeros(0, np.uint8)
+        self._library = CpuLibrary(transport, self.fp8)
+        self._streams: defaultdict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+        self._events: dict[int, Future] = {}
+        self._held, self._released = threading.Event(), threading.Event()
+        self._gate: Future | None = None
+        self._error: Exception | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "gpu": None,
+            "library": None,
+            "versions": {"python": platform.python_version(), "numpy": np.__version__},
+            "free_bytes": free_host_bytes() + len(self.pool),
+        }
+
+    def unique_id(self) -> bytes:
+        return os.urandom(16)
+
+    def connect(self, membership: Membership) -> None:
+        self._library.connect(membership)
+
+    def reserve(self, size_bytes: int, memory: Memory) -> None:
+        if memory not in ("coarse", "host"):
+            raise InputError(f"the cpu backend has no {memory} memory: leave out --memory")
+        if size_bytes > len(self.pool):
+            try:
+                self.pool = np.zeros(size_bytes, np.uint8)
+            except MemoryError:
+                raise ReplayError(
+                    f"buffers of {format_size(size_bytes)} do not fit in memory: cap them with --max-bytes"
+                ) from None
+
+    def bind(self, group: Sequence[Task]) -> Issue:
+        tasks = [
+            part for task in group for part in (as_transfers(task) if task.func == Func.AllToAllv else [task])
+        ]
+
+        def issue(base: int, stream: int) -> None:
+            posts = [self._library.enqueue(task) for task in tasks]
+            self.submit(stream, lambda: self._library.run(tasks, posts, self.pool[base:]))
+
+        return issue
+
+    def checker(self, regions: Regions) -> Checker:
+        return _Checker(self, regions)
+
+    def submit(self, stream: int, work: Callable[[], Any]) -> Future:
+        """Enqueue work. After a failure on any stream nothing more runs, and the waits raise it."""
+
+        def guarded() -> Any:
+            try:
+                return None if self._error else work()
+            except Exception as error:
+                self._error = self._error or error
+                return None
+
+        return self._streams[stream].submit(guarded)
+
+    def hold(self) -> None:
+        held, released = self._held, self._released = threading.Event(), threading.Event()
+
+        def gate() -> bool:
+            held.set()
+            return released.wait(_GATE_PATIENCE_S)
+
+        self._gate = self.submit(MAIN, gate)
+
+    def wait_held(self, timeout_s: float) -> bool:
+        self._raise_failure()
+        return self._held.wait(timeout_s)
+
+    def release(self) -> None:
+        self._released.set()
+
+    def gave_up(self) -> bool:
+        return self._gate is not None and self._gate.done() and not self._gate.result()
+
+    def line_up(self) -> None:
+        """Nothing: a trip through the transport would part the ranks as much as the barrier did."""
+
+    def follow(self, stream: int, leader: int) -> None:
+        self.submit(stream, self.submit(leader, time.perf_counter).result)
+
+    def mark(self, event: int, stream: int) -> None:
+        self._events[event] = self.submit(stream, time.perf_counter)
+
+    def wait(self, event: int, timeout_s: float) -> bool:
+        reached, _ = concurrent.futures.wait([self._events[event]], timeout_s)
+        self._raise_failure()
+        return bool(reached)
+
+    def elapsed_us(self, start: int, end: int) -> float:
+        return (self._events[end].result(0) - self._events[start].result(0)) * 1e6
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """A CPU has no graphs, so the calls are issued anew each time."""
+        return enqueue
+
+    def abort(self) -> None:
+        """Drop the queued work. Whoever owns the transport ends the exchanges in flight."""
+        self._error = self._error or Stopped()
+        self.release()
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.shutdown(wait=False, cancel_futures=True)
+        self.pool = np.zeros(0, np.uint8)
+
+    def _raise_failure(self) -> None:
+        if self._error:
+            raise self._error
+
+
+class _Checker:
+    def __init__(self, backend: CpuBackend, regions: Regions) -> None:
+        self._backend = backend
+        self._regions = regions
+
+    def fill(self, base: int, salt: int) -> None:
+        self._backend.submit(MAIN, lambda: self._regions.fill(self._backend.pool[base:], salt))
+
+    def check(self, base: int, salt: int, ticket: int) -> None:
+        def check() -> None:
+            row = self._backend.verdicts[ticket % TICKETS]
+            row[1:] = self._regions.check(self._backend.pool[base:], salt)
+            row[0] = ticket
+
+        self._backend.submit(MAIN, check)

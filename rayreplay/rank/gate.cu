@@ -1,0 +1,29 @@
+// The two kernels that talk to the host, through pinned memory. Plain loads and stores only:
+// atomics do not cross PCIe on every platform.
+
+typedef unsigned long long Word;
+
+// Holds its stream until the host writes the token, so that what is enqueued behind it runs without
+// waiting for Python. It gives up after `patience` cycles: the host may itself be waiting for the stream.
+// flags: [0] the host releases, [1] the stream has arrived, [2] the gate gave up.
+extern "C" __global__ void gate(volatile Word* flags, Word token, long long patience) {
+  flags[1] = token;
+  __threadfence_system();
+  long long start = clock64();
+  while (flags[0] < token) {
+    if (clock64() - start > patience) {
+      flags[2] = token;
+      return;
+    }
+  }
+}
+
+// Hands a check's verdict to the host, the ticket last, and clears it for the next check.
+extern "C" __global__ void publish(Word* verdict, long long words, volatile Word* row, Word ticket) {
+  for (int word = 0; word < words; word++) {
+    row[1 + word] = verdict[word];
+    verdict[word] = 0;
+  }
+  __threadfence_system();
+  row[0] = ticket;
+}

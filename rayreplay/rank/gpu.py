@@ -1,0 +1,254 @@
+"""The gpu backend: CuPy for memory, streams, events and kernels, and NCCL or RCCL for the calls."""
+
+import ctypes
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from rayreplay.collectives import DataType, Func, Op
+from rayreplay.errors import ReplayError
+from rayreplay.rank import data
+from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
+from rayreplay.rank.contract import LINE_UP_COMM, Membership, Memory
+from rayreplay.rank.device import Allocation, Device, fp8_encoding
+from rayreplay.rank.nccl import Call, Library
+from rayreplay.rank.task import Task
+
+_RELEASED, _ARRIVED, _GAVE_UP = range(3)  # the gate's flags
+_GATE_PATIENCE_CYCLES = 500_000_000  # about a quarter of a second
+_SPIN_S = 200e-6
+_YIELD_S = 5e-3
+_ABORT_S = 10.0
+_NOT_READY = 600  # in CUDA and HIP alike
+_BLOCK = (data.BLOCK,)
+
+
+class GpuBackend:
+    """See `Backend`."""
+
+    def __init__(self, device: int, library: str | None) -> None:
+        self._device = Device(device)
+        self._library = Library(library, rocm=self._device.rocm)
+        self.fp8 = fp8_encoding(self._device.architecture)
+        cupy = self._cupy = self._device.cupy
+        self._runtime = self._device.runtime
+        self._streams: defaultdict[int, Any] = defaultdict(lambda: cupy.cuda.Stream(non_blocking=True))
+        self._events: defaultdict[int, Any] = defaultdict(cupy.cuda.Event)
+        self._link = cupy.cuda.Event(disable_timing=True)
+        self._streams[MAIN].use()  # CuPy launches, copies and allocates on the current stream
+        self._capturing = False
+
+        self._fill, self._check, self._gate, self._publish = self._compile()
+        self._flags_array = self._device.shared_words(3)
+        self._flags, self._flags_address = self._flags_array.data, self._flags_array.ctypes.data
+        self._token = 0
+        self.verdicts = self._device.shared_words(TICKETS, 1 + data.VERDICT_WORDS)
+        self._verdict = cupy.asarray(np.zeros(data.VERDICT_WORDS, np.uint64))
+        self._scratch = cupy.asarray(np.zeros(1, np.int32))
+        self._pool = Allocation(0, 0, "coarse")
+
+        self._comms: dict[int, int] = {}
+        self._comms_lock = threading.Lock()
+        self._premulsums: dict[tuple[int, DataType, bool], tuple[int, Any]] = {}
+        self._line_up: Call | None = None
+        self._aborted = False
+
+        # A kernel's first launch loads it, which can wait for every kernel that is running, a gate too.
+        self.hold()
+        self.release()
+        self._publish((1,), (1,), (self._verdict, data.VERDICT_WORDS, self.verdicts.ctypes.data, 0))
+
+    def describe(self) -> dict[str, Any]:
+        own = self._pool.size_bytes if self._pool.memory in ("coarse", "fine") else 0
+        return {
+            "gpu": self._device.name,
+            "architecture": self._device.architecture,
+            "library": self._library.path,
+            "versions": {self._library.name.lower(): self._library.version, **self._device.versions()},
+            "free_bytes": self._device.free_bytes() + own,
+        }
+
+    def unique_id(self) -> bytes:
+        return self._library.unique_id()
+
+    def connect(self, membership: Membership) -> None:
+        comm = self._library.connect(membership.nranks, membership.unique_id, membership.comm_rank)
+        with self._comms_lock:
+            self._comms[membership.comm] = comm
+        if membership.comm == LINE_UP_COMM:
+            place = (LINE_UP_COMM, membership.comm_rank, membership.nranks)
+            task = Task(Func.AllReduce, 1, DataType.int32, Op.sum, 0, *place, tag=0, send=0, recv=0)
+            self._line_up = self._library.bind(task, comm, Op.sum)
+
+    def reserve(self, size_bytes: int, memory: Memory) -> None:
+        if size_bytes > self._pool.size_bytes or memory != self._pool.memory:
+            self._free_pool()
+            self._pool = self._device.allocate(size_bytes, memory)
+
+    def bind(self, group: Sequence[Task]) -> Issue:
+        call = self._library.group(
+            [self._library.bind(task, self._comms[task.comm], self._op(task)) for task in group]
+        )
+        pool, streams = self._pool.address, self._streams
+        return lambda base, stream: call(pool + base, streams[stream].ptr)
+
+    def checker(self, regions: data.Regions) -> Checker:
+        return _Checker(self, regions)
+
+    def hold(self) -> None:
+        self._token += 1
+        self._gate((1,), (1,), (self._flags_address, self._token, _GATE_PATIENCE_CYCLES))
+
+    def wait_held(self, timeout_s: float) -> bool:
+        flags, token = self._flags, self._token
+        return flags[_ARRIVED] == token or self._poll(lambda: flags[_ARRIVED] == token, timeout_s)
+
+    def release(self) -> None:
+        self._flags[_RELEASED] = self._token
+
+    def gave_up(self) -> bool:
+        return self._flags[_GAVE_UP] == self._token
+
+    def line_up(self) -> None:
+        if self._line_up:
+            self._line_up(self._scratch.data.ptr, self._streams[MAIN].ptr)
+
+    def follow(self, stream: int, leader: int) -> None:
+        self._link.record(self._streams[leader])
+        self._streams[stream].wait_event(self._link)
+
+    def mark(self, event: int, stream: int) -> None:
+        if self._capturing:
+            self._device.record_in_graph(self._events[event].ptr, self._streams[stream].ptr)
+        else:
+            self._runtime.eventRecord(self._events[event].ptr, self._streams[stream].ptr)
+
+    def wait(self, event: int, timeout_s: float) -> bool:
+        query, pointer = self._runtime.eventQuery, self._events[event].ptr
+        return query(pointer) == 0 or self._poll(lambda: query(pointer) == 0, timeout_s)
+
+    def elapsed_us(self, start: int, end: int) -> float:
+        return self._runtime.eventElapsedTime(self._events[start].ptr, self._events[end].ptr) * 1e3
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        main = self._streams[MAIN]
+        main.begin_capture(self._runtime.streamCaptureModeRelaxed)
+        self._capturing = True
+        try:
+            enqueue()
+        finally:
+            self._capturing = False
+        graph = main.end_capture()
+        return lambda: graph.launch(main)
+
+    def abort(self) -> None:
+        def abort_one(comm: int) -> None:
+            self._device.select()
+            self._library.abort(comm)
+
+        self._aborted = True
+        self.release()
+        # All at once: aborting one communicator waits for the device, which another one may be holding.
+        threads = [
+            threading.Thread(target=abort_one, args=(comm,), daemon=True) for comm in self._take_comms()
+        ]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _ABORT_S
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        for comm in self._take_comms():
+            self._library.destroy(comm)
+        if not self._aborted:  # freeing waits for the device, which may never answer again
+            self._free_pool()
+
+    def _compile(self) -> list[Any]:
+        gate = resources.files("rayreplay.rank").joinpath("gate.cu").read_text()
+        kernels = {data.KERNEL_SOURCE: ("fill_regions", "check_regions"), gate: ("gate", "publish")}
+        try:
+            self._modules = [(self._cupy.RawModule(code=code), names) for code, names in kernels.items()]
+            return [module.get_function(name).kernel for module, names in self._modules for name in names]
+        except (self._cupy.cuda.compiler.CompileException, OSError, RuntimeError) as error:
+            raise ReplayError(f"cannot compile the kernels ({error}): see `rayreplay doctor`") from None
+
+    def _op(self, task: Task) -> int:
+        if task.op != Op.premulsum:
+            return int(task.op)
+        key = (task.comm, task.datatype, task.scalar_on_device)
+        if key not in self._premulsums:
+            scalar = np.frombuffer(data.premul_scalar(task.datatype, task.comm_rank, self.fp8), np.uint8)
+            held = self._cupy.asarray(scalar) if task.scalar_on_device else scalar
+            address = held.data.ptr if task.scalar_on_device else scalar.ctypes.data
+            op = self._library.premulsum(
+                self._comms[task.comm], address, task.datatype, on_device=task.scalar_on_device
+            )
+            self._premulsums[key] = (op, held)
+        return self._premulsums[key][0]
+
+    def _poll(self, reached: Callable[[], bool], timeout_s: float) -> bool:
+        """Spin, then yield, then sleep: ranks and the library's own threads may outnumber the cores."""
+        start = time.perf_counter()
+        while not reached():
+            waited = time.perf_counter() - start
+            if waited > timeout_s:
+                self._raise_async_errors()
+                return False
+            if waited > _YIELD_S:
+                time.sleep(waited / 100)
+            elif waited > _SPIN_S:
+                os.sched_yield()
+        return True
+
+    def _raise_async_errors(self) -> None:
+        with self._comms_lock:
+            for comm in self._comms.values():
+                self._library.raise_async_error(comm)
+        status = self._runtime.eventQuery(self._link.ptr)
+        if status not in (0, _NOT_READY):
+            raise ReplayError(f"the GPU reported {self._runtime.CUDARuntimeError(status)}")
+
+    def _take_comms(self) -> list[int]:
+        with self._comms_lock:
+            comms, self._comms = self._comms, {}
+        return list(comms.values())
+
+    def _free_pool(self) -> None:
+        pool, self._pool = self._pool, Allocation(0, 0, "coarse")
+        if pool.address:
+            self._device.free(pool)
+
+
+class _Checker:
+    def __init__(self, backend: GpuBackend, regions: data.Regions) -> None:
+        self._backend = backend
+        self._fill_grid, self._check_grid = regions.fill_grid, regions.check_grid
+        self._tables = backend._cupy.asarray(np.concatenate([regions.fill_table, regions.check_table]))
+        self._fill_table = self._tables.data.ptr
+        self._check_table = self._fill_table + regions.fill_table.nbytes
+        self._pool = backend._pool.address
+        self._verdict = backend._verdict.data.ptr
+        self._rows, self._row_bytes = backend.verdicts.ctypes.data, backend.verdicts.strides[0]
+
+    def fill(self, base: int, salt: int) -> None:
+        if self._fill_grid:
+            self._backend._fill(self._fill_grid, _BLOCK, (self._pool + base, self._fill_table, _signed(salt)))
+
+    def check(self, base: int, salt: int, ticket: int) -> None:
+        if self._check_grid:
+            arguments = (self._pool + base, self._check_table, _signed(salt), self._verdict)
+            self._backend._check(self._check_grid, _BLOCK, arguments)
+        row = self._rows + ticket % TICKETS * self._row_bytes
+        self._backend._publish((1,), (1,), (self._verdict, data.VERDICT_WORDS, row, ticket))
+
+
+def _signed(word: int) -> int:
+    """CuPy passes a Python int as 64 signed bits."""
+    return ctypes.c_int64(word).value

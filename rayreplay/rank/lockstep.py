@@ -1,0 +1,119 @@
+"""Lockstep mode: every step behind the barrier, timed by the device.
+
+After the barrier a rank enqueues fill, gate, start event, call and end event. Only when every rank's
+device stands at its gate are the gates opened, so the two events enclose the call and nothing else.
+"""
+
+import functools
+import time
+
+import numpy as np
+
+from rayreplay.rank import data
+from rayreplay.rank.backend import MAIN
+from rayreplay.rank.contract import Position
+from rayreplay.rank.program import Program
+from rayreplay.rank.replay import GATED_LAUNCHES, Replay
+from rayreplay.trace.columns import array
+
+_START, _END = 0, 1
+
+
+def warm_up(replay: Replay) -> None:
+    """Run each shape untimed, which makes its connections and loads its kernels."""
+    settings, schedule = replay.settings, replay.schedule
+    steps = np.flatnonzero(array(schedule.steps, "warms"))
+    rows = _rows(replay, steps, array(schedule.calls, "warms"))
+    passes = [False] * settings.warmup
+    if passes and settings.graph and settings.mode == "lockstep":
+        passes.append(True)
+    for repeat, graph in enumerate(passes, -len(passes)):
+        for row in rows:
+            call = replay.calls[row] if row >= 0 else -1
+            replay.watch.position = Position("warmup", repeat, call)
+            replay.meet()
+            if row >= 0:
+                program = replay.program(replay.shapes[row])
+                program.checker.fill(0, data.salt(repeat, call))
+                replay.watch.position = Position("warmup", repeat, call, True)
+                if graph:
+                    replay.graph(replay.shapes[row], functools.partial(_burst, replay, program))()
+                else:
+                    program.issue(0)
+                replay.finish()
+
+
+def run(replay: Replay) -> None:
+    if not replay.barrier.tight:
+        replay.backend.line_up()  # its first use connects, which must not happen behind a gate
+        replay.finish()
+    calls = array(replay.schedule.calls, "call")
+    for repeat, first in replay.rounds():
+        for row in _rows(replay, replay.steps_from(first), calls >= first):
+            if row >= 0:
+                _take_part(replay, repeat, row)
+            else:
+                _stand_by(replay, repeat)
+
+
+def _rows(replay: Replay, steps: np.ndarray, wanted: np.ndarray) -> list[int]:
+    """For each of the steps, the row of this rank's call in it, or -1."""
+    rows = np.full(len(replay.schedule.steps), -1)
+    rows[array(replay.schedule.calls, "step")[wanted]] = np.flatnonzero(wanted)
+    return rows[steps].tolist()
+
+
+def _stand_by(replay: Replay, repeat: int) -> None:
+    replay.watch.position = Position("replay", repeat)
+    replay.meet()
+    if replay.barrier.tight:
+        replay.meet()
+    else:
+        replay.backend.line_up()
+        replay.finish()
+
+
+def _take_part(replay: Replay, repeat: int, row: int) -> None:
+    backend, settings, tight = replay.backend, replay.settings, replay.barrier.tight
+    call, shape = replay.calls[row], replay.shapes[row]
+    replay.watch.position = Position("replay", repeat, call)
+    program, salt = replay.program(shape), data.salt(repeat, call)
+    graph = replay.graph(shape, functools.partial(_burst, replay, program)) if settings.graph else None
+    gated = replay.warm[row] and (graph is not None or program.launches * settings.burst <= GATED_LAUNCHES)
+    if settings.validate:
+        program.checker.fill(0, salt)
+    wait_us = replay.meet()
+
+    replay.watch.position = Position("replay", repeat, call, True)
+    if gated:
+        backend.hold()
+    if not tight:
+        backend.line_up()
+    backend.mark(_START, MAIN)
+    if graph:
+        graph()
+    else:
+        _burst(replay, program)
+    backend.mark(_END, MAIN)
+    if gated:
+        replay.wait_held()
+    if tight:
+        wait_us += replay.meet()
+    backend.release()
+    start_us = time.time() * 1e6
+
+    ticket, checked = 0, None
+    if settings.validate:
+        ticket, checked = replay.ledger.ticket(), (program.regions, salt, replay.operations, row)
+        program.checker.check(0, salt, ticket)
+    replay.wait(_END)
+    time_us = backend.elapsed_us(_START, _END) / settings.burst
+    host_bound = not gated or backend.gave_up()
+    replay.ledger.add((call, repeat, start_us, time_us, wait_us, host_bound), ticket, checked)
+
+
+def _burst(replay: Replay, program: Program) -> None:
+    burst = replay.settings.burst
+    places = replay.pool_bytes // max(program.size_bytes, 1)
+    for index in range(burst):
+        program.issue(index % places * program.size_bytes)

@@ -1,0 +1,205 @@
+"""NCCL or RCCL, bound with ctypes. Both export the same names, so features are found by symbol."""
+
+import ctypes
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from rayreplay.collectives import FACTS, DataType, Func
+from rayreplay.errors import ReplayError
+from rayreplay.rank.task import Task, as_transfers
+
+Call = Callable[[int, int], None]
+"""One bound call: `(address of the pool, stream)`."""
+
+_IN_PROGRESS = 7
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)  # not c_char, which would stop at the first NUL
+
+
+class _DlInfo(ctypes.Structure):
+    _fields_ = (("file", c_char_p), ("base", c_void_p), ("symbol", c_char_p), ("address", c_void_p))
+
+
+_SIZES = POINTER(c_size_t)
+_PLAIN = (c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p)
+_WITH_INT = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
+_TRANSFER = (c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
+
+# Newer RCCL keeps the spellings with a capital T, but logs a warning on each use: they come second.
+_COLLECTIVES: dict[Func, tuple[tuple[str, ...], tuple[Any, ...]]] = {
+    Func.Broadcast: (("ncclBroadcast",), _WITH_INT),
+    Func.Reduce: (("ncclReduce",), (c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_void_p, c_void_p)),
+    Func.AllGather: (("ncclAllGather",), _PLAIN),
+    Func.ReduceScatter: (("ncclReduceScatter",), _WITH_INT),
+    Func.AllReduce: (("ncclAllReduce",), _WITH_INT),
+    Func.Gather: (("ncclGather",), _WITH_INT),
+    Func.Scatter: (("ncclScatter",), _WITH_INT),
+    Func.AllToAll: (("ncclAlltoAll", "ncclAllToAll"), _PLAIN),
+    Func.AllToAllv: (
+        ("ncclAlltoAllv", "ncclAllToAllv"),
+        (c_void_p, _SIZES, _SIZES, c_void_p, _SIZES, _SIZES, c_int, c_void_p, c_void_p),
+    ),
+    Func.Send: (("ncclSend",), _TRANSFER),
+    Func.Recv: (("ncclRecv",), _TRANSFER),
+}
+_MADE_OF_TRANSFERS = (Func.Gather, Func.Scatter, Func.AllToAll, Func.AllToAllv)
+_OTHERS: dict[str, tuple[Any, ...]] = {
+    "ncclGetVersion": (POINTER(c_int),),
+    "ncclGetUniqueId": (POINTER(_UniqueId),),
+    "ncclCommInitRank": (POINTER(c_void_p), c_int, _UniqueId, c_int),
+    "ncclCommDestroy": (c_void_p,),
+    "ncclCommAbort": (c_void_p,),
+    "ncclCommGetAsyncError": (c_void_p, POINTER(c_int)),
+    "ncclGetErrorString": (c_int,),
+    "ncclGetLastError": (c_void_p,),
+    "ncclGroupStart": (),
+    "ncclGroupEnd": (),
+    "ncclRedOpCreatePreMulSum": (POINTER(c_int), c_void_p, c_int, c_int, c_void_p),
+}
+
+
+class Library:
+    def __init__(self, path: str | None, *, rocm: bool) -> None:
+        self.name = "RCCL" if rocm else "NCCL"
+        self._dll = _load(path, rocm)
+        signatures = _OTHERS | {name: types for names, types in _COLLECTIVES.values() for name in names}
+        self._functions = {name: self._dll[name] for name in signatures if hasattr(self._dll, name)}
+        for name, function in self._functions.items():
+            function.argtypes = signatures[name]
+            function.restype = c_char_p if name in ("ncclGetErrorString", "ncclGetLastError") else c_int
+        if "ncclCommInitRank" not in self._functions:
+            raise ReplayError(f"{path} is not NCCL or RCCL: it has no ncclCommInitRank")
+
+    @property
+    def path(self) -> str:
+        """The file that the loader really chose."""
+        info = _DlInfo()
+        ctypes.CDLL(None).dladdr(ctypes.cast(self._functions["ncclCommInitRank"], c_void_p), byref(info))
+        return os.path.realpath(os.fsdecode(info.file))
+
+    @property
+    def version(self) -> str:
+        code = c_int()
+        self._call("ncclGetVersion", byref(code))
+        major, rest = divmod(code.value, 10000 if code.value >= 10000 else 1000)
+        return f"{major}.{rest // 100}.{rest % 100}"
+
+    def unique_id(self) -> bytes:
+        unique_id = _UniqueId()
+        self._call("ncclGetUniqueId", byref(unique_id))
+        return bytes(unique_id)
+
+    def connect(self, nranks: int, unique_id: bytes, comm_rank: int) -> int:
+        comm = c_void_p()
+        self._call("ncclCommInitRank", byref(comm), nranks, _UniqueId.from_buffer_copy(unique_id), comm_rank)
+        return comm.value or 0
+
+    def premulsum(self, comm: int, scalar: int, datatype: DataType, *, on_device: bool) -> int:
+        """A new operator, which lasts as long as the communicator. `scalar` is an address."""
+        op = c_int()
+        self._call("ncclRedOpCreatePreMulSum", byref(op), scalar, datatype, int(not on_device), comm)
+        return op.value
+
+    def bind(self, task: Task, comm: int, op: int) -> Call:
+        """The task, with all that does not change from call to call worked out."""
+        names, _ = _COLLECTIVES[task.func]
+        name = next((name for name in names if name in self._functions), names[0])
+        if name not in self._functions and task.func in _MADE_OF_TRANSFERS:
+            return self.group([self.bind(transfer, comm, op) for transfer in as_transfers(task)])
+        function, facts = self._function(name), FACTS[task.func]
+        send, recv, datatype = task.send, task.recv, int(task.datatype)
+        middle = (
+            task.count,
+            datatype,
+            *[op] * facts.reduces,
+            *[task.root] * (facts.rooted or facts.p2p),
+            comm,
+        )
+        sizes = [(c_size_t * task.nranks)(*values) for values in task.uneven or ()]
+
+        def call(pool: int, stream: int) -> None:
+            if facts.p2p:
+                status = function(pool + max(send, recv), *middle, stream)
+            elif sizes:
+                status = function(pool + send, *sizes[:2], pool + recv, *sizes[2:], datatype, comm, stream)
+            else:
+                status = function(
+                    pool + send if send >= 0 else None, pool + recv if recv >= 0 else None, *middle, stream
+                )
+            if status:
+                raise self._error(f"{name} of {task.count:,} {task.datatype.name}", status)
+
+        return call
+
+    def group(self, calls: list[Call]) -> Call:
+        if len(calls) == 1:
+            return calls[0]
+
+        def group(pool: int, stream: int) -> None:
+            self._call("ncclGroupStart")
+            for call in calls:
+                call(pool, stream)
+            self._call("ncclGroupEnd")
+
+        return group
+
+    def raise_async_error(self, comm: int) -> None:
+        status = c_int()
+        self._call("ncclCommGetAsyncError", comm, byref(status))
+        if status.value not in (0, _IN_PROGRESS):
+            raise self._error("a call in flight", status.value)
+
+    def abort(self, comm: int) -> None:
+        self._functions["ncclCommAbort"](comm)  # nothing is left to do if even this fails
+
+    def destroy(self, comm: int) -> None:
+        self._call("ncclCommDestroy", comm)
+
+    def _function(self, name: str) -> Any:
+        if name not in self._functions:
+            raise ReplayError(f"{self.path} has no {name}: choose a newer build with --library")
+        return self._functions[name]
+
+    def _call(self, name: str, *args: Any) -> None:
+        if status := self._function(name)(*args):
+            raise self._error(name, status)
+
+    def _error(self, what: str, status: int) -> ReplayError:
+        words = [self._functions["ncclGetErrorString"](status)]
+        if "ncclGetLastError" in self._functions:
+            words.append(self._functions["ncclGetLastError"](None))
+        reason = ": ".join(word.decode(errors="replace").strip() for word in words if word)
+        return ReplayError(f"{self.name} failed in {what}: {reason}")
+
+
+def _load(path: str | None, rocm: bool) -> ctypes.CDLL:
+    failures = []
+    for candidate in [path] if path else _usual_places(rocm):
+        try:
+            return ctypes.CDLL(candidate, ctypes.RTLD_LOCAL)
+        except OSError as error:
+            failures.append(error)
+    if path:
+        raise ReplayError(f"cannot load --library {path} ({failures[0]}): it must exist on every node")
+    remedy = "install RCCL or set ROCM_HOME" if rocm else "pip install nvidia-nccl-cu13 (or -cu12)"
+    raise ReplayError(
+        f"cannot load {'RCCL' if rocm else 'NCCL'} ({failures[0]}): {remedy}, or name a build with --library"
+    )
+
+
+def _usual_places(rocm: bool) -> Iterator[str]:
+    if rocm:
+        yield "librccl.so.1"
+        homes = (os.environ.get("ROCM_HOME"), os.environ.get("ROCM_PATH"), "/opt/rocm")
+        yield from (str(Path(home, "lib", "librccl.so.1")) for home in homes if home)
+        return
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        yield from map(str, Path(folder).glob("nccl/lib/libnccl.so.2"))
+    yield "libnccl.so.2"

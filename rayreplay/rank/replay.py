@@ -1,0 +1,98 @@
+"""What lockstep and overlap mode share: one rank's pass through one schedule."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from rayreplay.rank.backend import MAIN, Backend
+from rayreplay.rank.contract import Barrier, Position, Settings, Stopped
+from rayreplay.rank.ledger import Ledger
+from rayreplay.rank.program import programs
+from rayreplay.rank.schedule import RankSchedule
+from rayreplay.trace.columns import array
+
+GATED_LAUNCHES = 256
+"""More than this could fill the driver's queue, and block the host behind its own gate."""
+POLL_S = 0.05
+_GRAPHS_KEPT = 256
+
+
+class Watch:
+    """What other threads see of a rank, and how they stop it."""
+
+    def __init__(self) -> None:
+        self.position = Position("idle")
+        self.stop = threading.Event()
+
+
+class Replay:
+    def __init__(
+        self,
+        schedule: RankSchedule,
+        settings: Settings,
+        backend: Backend,
+        barrier: Barrier,
+        ledger: Ledger,
+        watch: Watch,
+    ) -> None:
+        self.schedule = schedule
+        self.settings = settings
+        self.backend = backend
+        self.barrier = barrier
+        self.ledger = ledger
+        self.watch = watch
+        self.pool_bytes = schedule.pool_bytes(settings)
+        self.program = programs(schedule.tasks, backend)
+        self.calls: list[int] = array(schedule.calls, "call").tolist()
+        self.shapes: list[int] = array(schedule.calls, "shape").tolist()
+        self.operations = schedule.calls["operations"].combine_chunks()
+        # A call that was not warmed up may block the host while it connects, so no gate can hold it.
+        self.warm: list[bool] = (~array(schedule.calls, "faulty") & (settings.warmup > 0)).tolist()
+        self._graphs: dict[int, Callable[[], None]] = {}
+
+    def rounds(self) -> list[tuple[int, int]]:
+        """Each repetition that is left, with the first call to run in it."""
+        first, call = self.settings.start
+        return [(repeat, call if repeat == first else 0) for repeat in range(first, self.settings.repeat)]
+
+    def steps_from(self, call: int) -> np.ndarray:
+        return np.flatnonzero(array(self.schedule.steps, "last_call") >= call)
+
+    def meet(self) -> float:
+        """Pass the barrier, and return how many microseconds that took."""
+        before = time.perf_counter()
+        self.barrier.wait()
+        return (time.perf_counter() - before) * 1e6
+
+    def graph(self, shape: int | None, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """`enqueue` as a graph. All ranks must capture together, so what is kept depends on `shape` alone."""
+        if shape is None or shape >= _GRAPHS_KEPT:
+            return self.backend.capture(enqueue)
+        if shape not in self._graphs:
+            self._graphs[shape] = self.backend.capture(enqueue)
+        return self._graphs[shape]
+
+    def wait(self, event: int) -> None:
+        """Wait for the device. The supervisor owns the deadline, and ends the wait by stopping the rank."""
+        while not self.backend.wait(event, POLL_S):
+            self.heed_stop()
+        self.heed_stop()  # an aborted call reaches its event too
+
+    def wait_held(self) -> None:
+        while not self.backend.wait_held(POLL_S):
+            self.heed_stop()
+
+    def heed_stop(self) -> None:
+        if self.watch.stop.is_set():
+            raise Stopped
+
+    def finish(self) -> None:
+        """Wait for the last checks."""
+        self.backend.mark(0, MAIN)
+        self.wait(0)
+
+    def close(self) -> None:
+        """Drop the graphs: the library cannot destroy a communicator that one of them uses."""
+        self._graphs.clear()
