@@ -1,0 +1,51 @@
+"""The cluster files, checked offline. No cloud provider is constructed."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def config():
+    return yaml.safe_load((ROOT / "cluster.yaml").read_text())
+
+
+def test_cluster_yaml_passes_rays_schema(config):
+    validate_config(prepare_config(config))
+    with pytest.raises(jsonschema.ValidationError):
+        validate_config(prepare_config(config | {"max_worker": 1}))
+
+
+def test_cluster_yaml_uses_only_parameters_of_rays_azure_template(config):
+    template = Path(ray.__file__).parent / "autoscaler/_private/_azure/azure-vm-template.json"
+    known = json.loads(template.read_text())["parameters"].keys()
+    for node in config["available_node_types"].values():
+        assert node["node_config"]["azure_arm_parameters"].keys() <= known
+
+
+def test_cluster_yaml_inherits_no_command_and_keeps_the_dashboard_private(config):
+    commands = {key: value for key, value in prepare_config(config).items() if key.endswith("_commands")}
+    text = json.dumps(commands)
+    assert "conda" not in text
+    assert "0.0.0.0" not in text
+    assert "--dashboard-host=127.0.0.1" in text
+    for command in (command for listed in commands.values() for command in listed):
+        subprocess.run(["bash", "-n"], input=command, text=True, check=True, timeout=30)  # syntax only
+
+
+def test_both_clusters_start_from_no_gpu(config):
+    worker = config["available_node_types"]["mi300x"]
+    assert (worker["min_workers"], worker["resources"]["GPU"]) == (0, 8)
+    kuberay = yaml.safe_load((ROOT / "examples/kuberay/raycluster.yaml").read_text())["spec"]
+    (group,) = kuberay["workerGroupSpecs"]
+    (container,) = group["template"]["spec"]["containers"]
+    assert kuberay["enableInTreeAutoscaling"]
+    assert (group["minReplicas"], container["resources"]["limits"]["amd.com/gpu"]) == (0, "8")
