@@ -8,7 +8,7 @@
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-#define INLINE static __device__ inline __attribute__((always_inline))
+#define INLINE __device__ inline __attribute__((always_inline))
 
 constexpr u32 BLOCK = 256;
 constexpr u32 BATCH = 4;  // loads that a thread has in flight
@@ -42,8 +42,8 @@ struct Stream {
   u64 ones, signs, even;
 };
 
+// A one-to-one hash. One round is enough for a word's index, which has been multiplied already.
 INLINE u64 mix(u64 x) {
-  x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ull;
   x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ull;
   return x ^ x >> 32;
 }
@@ -58,7 +58,7 @@ INLINE Stream stream_of(const Region& region, u64 salt) {
                    : bits == 16 ? 0x0000FFFF0000FFFFull
                    : bits == 32 ? 0x00000000FFFFFFFFull
                                 : ~0ull;
-  return {region.pattern, mix(region.key ^ salt), bits, ones, ones << (bits - 1), even};
+  return {region.pattern, mix(mix(region.key ^ salt)), bits, ones, ones << (bits - 1), even};
 }
 
 // ---- The formulas ----
@@ -164,59 +164,80 @@ INLINE Tile tile_of_block(const Region& region) {
   return {at, left < region.tile_vectors ? (u32)left : region.tile_vectors, byte / 8, (u32)(byte % 8 * 8), edge};
 }
 
-// With the kind a constant, each loop is compiled for one formula.
-#define FOR_KIND(kind, function, ...)                         \
-  (kind == NOISE         ? function(NOISE, __VA_ARGS__)       \
-   : kind == FLOAT_SUM   ? function(FLOAT_SUM, __VA_ARGS__)   \
-   : kind == INTEGER_SUM ? function(INTEGER_SUM, __VA_ARGS__) \
-   : kind == EXTREME     ? function(EXTREME, __VA_ARGS__)     \
-                         : function(PRODUCT, __VA_ARGS__))
+// Runs `loop(kind, stream, tile)`. The branches differ only in what the compiler knows inside each:
+// it builds a loop for every common case, without that case's tests and invariant work.
+template <typename Loop>
+INLINE void specialised(Loop& loop, const Stream& s, const Tile& tile) {
+  const Pattern& p = s.p;
+  const bool plain_sum = p.kind == INTEGER_SUM && p.factor == 1 && p.span == 1;
+  if (tile.skip) loop(p.kind, s, tile);
+  else if (p.kind == NOISE) loop(NOISE, s, tile);
+  else if (p.kind == FLOAT_SUM && p.step == 0) loop(FLOAT_SUM, s, tile);
+  else if (p.kind == FLOAT_SUM) loop(FLOAT_SUM, s, tile);
+  else if (plain_sum && p.rank == 0 && p.nranks == 1) loop(INTEGER_SUM, s, tile);
+  else if (plain_sum && p.rank != 0 && p.rank + 1 < p.nranks) loop(INTEGER_SUM, s, tile);
+  else if (p.kind == INTEGER_SUM) loop(INTEGER_SUM, s, tile);
+  else if (p.kind == EXTREME) loop(EXTREME, s, tile);
+  else loop(PRODUCT, s, tile);
+}
 
 // ---- Filling ----
 
-INLINE void fill_vectors(u32 kind, const Stream& s, const Tile& tile, u64 invert, Vector* data) {
-#pragma unroll 2
-  for (u32 v = threadIdx.x; v < tile.vectors; v += BLOCK) {
-    const Vector value = vector_at(kind, s, tile.index + 2 * v, tile.skip);
-    data[v] = {value.low ^ invert, value.high ^ invert};
+struct Fill {
+  Vector* data;
+  u64 invert;
+
+  INLINE void operator()(u32 kind, const Stream& s, const Tile& tile) {
+    u64 index = tile.index + 2 * threadIdx.x;
+#pragma unroll 1
+    for (u32 v = threadIdx.x; v < tile.vectors; v += BLOCK, index += 2 * BLOCK) {
+      const Vector value = vector_at(kind, s, index, tile.skip);
+      data[v] = {value.low ^ invert, value.high ^ invert};
+    }
   }
-}
+};
 
 extern "C" __global__ void fill_regions(char* pool, const Region* table, unsigned long long salt) {
   const Region region = region_of_block(table);
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
-  const u64 invert = region.poison ? ~0ull : 0;
   char* data = pool + region.offset;
+  Fill fill = {(Vector*)(data + tile.at), region.poison ? ~0ull : 0};
   if (tile.edge < region.size) {
-    const u64 value = element_at(region, s, tile.edge) ^ invert;
+    const u64 value = element_at(region, s, tile.edge) ^ fill.invert;
 #pragma unroll 1
     for (u32 byte = 0; byte < region.item_bytes; byte++) data[tile.edge + byte] = (char)(value >> 8 * byte);
   }
-  FOR_KIND(s.p.kind, fill_vectors, s, tile, invert, (Vector*)(data + tile.at));
+  specialised(fill, s, tile);
 }
 
 // ---- Checking ----
 
-INLINE bool vectors_differ(u32 kind, const Stream& s, const Tile& tile, const Vector* data) {
-  u64 difference = 0;
-  auto compare = [&](Vector actual, u32 v) {
-    const Vector expected = vector_at(kind, s, tile.index + 2 * v, tile.skip);
+// Says only whether any bit of a thread's vectors is wrong.
+struct Compare {
+  const Vector* data;
+  u64 difference;
+
+  INLINE void one(u32 kind, const Stream& s, u64 index, u32 skip, Vector actual) {
+    const Vector expected = vector_at(kind, s, index, skip);
     difference |= (actual.low ^ expected.low) | (actual.high ^ expected.high);
-  };
-  u32 v = threadIdx.x;
-#pragma unroll 1
-  for (; v + (BATCH - 1) * BLOCK < tile.vectors; v += BATCH * BLOCK) {
-    Vector actual[BATCH];
-#pragma unroll
-    for (u32 b = 0; b < BATCH; b++) actual[b] = (data + v)[b * BLOCK];
-#pragma unroll
-    for (u32 b = 0; b < BATCH; b++) compare(actual[b], v + b * BLOCK);
   }
+
+  INLINE void operator()(u32 kind, const Stream& s, const Tile& tile) {
+    u32 v = threadIdx.x;
+    u64 index = tile.index + 2 * v;
 #pragma unroll 1
-  for (; v < tile.vectors; v += BLOCK) compare(data[v], v);
-  return difference != 0;
-}
+    for (; v + (BATCH - 1) * BLOCK < tile.vectors; v += BATCH * BLOCK, index += 2 * BATCH * BLOCK) {
+      Vector actual[BATCH];
+#pragma unroll
+      for (u32 b = 0; b < BATCH; b++) actual[b] = (data + v)[b * BLOCK];
+#pragma unroll
+      for (u32 b = 0; b < BATCH; b++) one(kind, s, index + 2 * b * BLOCK, tile.skip, actual[b]);
+    }
+#pragma unroll 1
+    for (; v < tile.vectors; v += BLOCK, index += 2 * BLOCK) one(kind, s, index, tile.skip, data[v]);
+  }
+};
 
 // One thread's wrong elements.
 struct Tally {
@@ -260,6 +281,7 @@ extern "C" __global__ void check_regions(const char* pool, const Region* table, 
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
   const bool has_edge = tile.edge < region.size;
-  const bool differ = FOR_KIND(s.p.kind, vectors_differ, s, tile, (const Vector*)(pool + region.offset + tile.at));
-  if (differ || has_edge) check_elements(pool, region, salt, differ, verdict);
+  Compare compare = {(const Vector*)(pool + region.offset + tile.at), 0};
+  specialised(compare, s, tile);
+  if (compare.difference || has_edge) check_elements(pool, region, salt, compare.difference != 0, verdict);
 }

@@ -82,9 +82,13 @@ _REGION_AT = len(_PLACEMENT)
 _PATTERN_AT = _REGION_AT + len(Region._fields) - 1
 
 
+def _whole_vectors(region: Region) -> int:
+    return max(region.size - -region.offset % VECTOR_BYTES, 0) // VECTOR_BYTES
+
+
 def pack(regions: Sequence[Region]) -> tuple[np.ndarray, tuple[int] | None]:
     """The table of some regions, none of them empty, and the grid to launch it with."""
-    vectors = [-(-region.size // VECTOR_BYTES) for region in regions]
+    vectors = [_whole_vectors(region) for region in regions]
     per_thread = min(max(sum(vectors) // (BLOCK * _BUSY_BLOCKS), 1), _MOST_VECTORS_PER_THREAD)
     tile_vectors = BLOCK * per_thread
     rows = []
@@ -92,7 +96,7 @@ def pack(regions: Sequence[Region]) -> tuple[np.ndarray, tuple[int] | None]:
     for region, length in zip(regions, vectors, strict=True):
         rows.append((position, tiles, tile_vectors, len(regions), *region[:-1], *region.pattern))
         position += region.size // region.item_bytes
-        tiles += -(-length // tile_vectors)
+        tiles += max(-(-length // tile_vectors), 1)
     return np.array(rows, ROW), (tiles,) if tiles else None
 
 

@@ -17,15 +17,17 @@ _MIXER = 0xD6E8FEB86659FD93
 _Bits = TypeVar("_Bits", int, np.ndarray)
 
 
-def mix(bits: _Bits) -> _Bits:
-    """A one-to-one hash of 64 bits. An array is overwritten."""
-    for _ in range(2):
-        bits ^= bits >> 32
-        bits *= _MIXER
-        if isinstance(bits, int):
-            bits &= ALL_BITS
-    bits ^= bits >> 32
-    return bits
+def _stir(bits: _Bits) -> _Bits:
+    """A one-to-one hash. One round is enough for a word's index, which has been multiplied already."""
+    bits = (bits ^ (bits >> 32)) * _MIXER
+    if isinstance(bits, int):
+        bits &= ALL_BITS
+    return bits ^ (bits >> 32)
+
+
+def mix(number: int) -> int:
+    """A one-to-one hash of 64 bits."""
+    return _stir(_stir(number))
 
 
 class _Words(NamedTuple):
@@ -110,7 +112,7 @@ def contents(region: Region, salt: int, at: int, size: int) -> np.ndarray:
     first, skip = divmod(region.start + at, WORD_BYTES)
     index = np.arange(first, first - (-(skip + size) // WORD_BYTES), dtype=np.uint64)
     seed = mix(region.key ^ salt)
-    words = _Words(index, mix(index * _STRIDE + seed), seed)
+    words = _Words(index, _stir(index * _STRIDE + seed), seed)
     value = _FORMULAS[region.pattern.kind](words, region.pattern, lanes(region.item_bytes))
     return (~value if region.poison else value).view(np.uint8)[skip : skip + size]
 
