@@ -1,0 +1,31 @@
+"""The names under which the libraries log calls."""
+
+from rayreplay.collectives import Func
+
+_PLAIN = {func.name: func for func in Func if func != Func.AllToAllv}
+
+FUNCTIONS: dict[str, Func] = {
+    **_PLAIN,
+    **{f"mscclFunc{name}": func for name, func in _PLAIN.items() if func not in (Func.Send, Func.Recv)},
+    "mscclpp_ncclAllReduce": Func.AllReduce,
+    "mscclpp_ncclAllGather": Func.AllGather,
+    "Bcast": Func.Broadcast,
+    **dict.fromkeys(["AlltoAll", "AllToAllPivot", "AlltoAllPivot", "AlltoAllGda"], Func.AllToAll),
+    **{
+        f"Hierarchical{func.name}-{stage}": func
+        for func in (Func.AllGather, Func.ReduceScatter)
+        for stage in ("Inter", "Intra")
+    },
+}
+
+UNREPLAYABLE: dict[str, str] = {
+    **dict.fromkeys(
+        ["AllToAllv", "AlltoAllv", "AlltoAllvGda", "mscclFuncAllToAllv"],
+        "the log lacks the count for each peer",
+    ),
+    **dict.fromkeys(
+        ["mscclFuncSend", "mscclFuncRecv"], "the log lacks the peer (capture with RCCL_MSCCL_ENABLE=0)"
+    ),
+    **dict.fromkeys(["PutSignal", "Signal", "WaitSignal"], "the log lacks the window of a one-sided call"),
+}
+"""Why a call that the libraries log cannot be made again."""

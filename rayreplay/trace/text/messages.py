@@ -1,0 +1,84 @@
+"""The messages other than calls that a log is read for, and what kind each is."""
+
+import re
+from enum import IntEnum, auto
+
+import numpy as np
+
+from rayreplay.trace.text.lines import CUT, HOLE
+from rayreplay.trace.text.rows import Rows, take
+
+
+class Kind(IntEnum):
+    """What a message says."""
+
+    OTHER = 0
+    WARNING = auto()
+    GROUP_START = auto()
+    GROUP_END = auto()
+    GROUP_SIMULATED = auto()
+    TUNING = auto()
+    LIFECYCLE = auto()
+    CALLED_INIT = auto()
+    PREMULSUM = auto()
+    BANNER = auto()
+    STARTUP = auto()
+    DIRECT_REDUCE_SCATTER = auto()
+    FAST_PATH = auto()
+    OBSOLETE_CALL = auto()
+
+
+# These patterns go to both Python's `re` and Arrow's RE2, so they use only what the two share.
+_CALL = r"^NCCL (?:CALL|TRACE) nccl"
+_PATTERNS = {
+    Kind.WARNING: r"^NCCL (?:WARN|ATTN) ",
+    Kind.GROUP_START: _CALL + r"GroupStart\(\)",
+    Kind.GROUP_END: _CALL + r"GroupEnd\(\)",
+    Kind.GROUP_SIMULATED: _CALL + r"GroupSimulateEnd\(\)",
+    Kind.TUNING: r"^NCCL INFO (?:\w+(?: \[[\w ]+\])?: )?\d{1,18} Bytes -> ",
+    Kind.LIFECYCLE: r"^NCCL INFO .*comm 0x[0-9a-f]+ rank \d+ n[rR]anks \d+ .*- (?:Init|Destroy COMPLETE|Abort COMPLETE)",
+    Kind.CALLED_INIT: _CALL + r"Comm(?:InitRank|Split|Shrink|Grow)\(.*\)",
+    Kind.PREMULSUM: _CALL + r"RedOpCreatePreMulSum\(",
+    Kind.BANNER: r"[NR]CCL version ?:? \d+\.\d+\.\d+",
+    Kind.STARTUP: r"^NCCL INFO (?:cudaDriverVersion|Bootstrap ?: Using|ROCr version|Kernel version)",
+    Kind.DIRECT_REDUCE_SCATTER: r"^NCCL INFO RCCL DIRECT REDUCE-SCATTER",
+    Kind.FAST_PATH: r"^NCCL INFO \w+: taking DDA",
+    Kind.OBSOLETE_CALL: r"^NCCL INFO (?:opCount \w+ sendbuff .* size \d+ |AllToAllv: opCount .* sendcounts ).*stream ",
+}
+_COMPILED = [(kind, re.compile(pattern)) for kind, pattern in _PATTERNS.items()]
+
+FIRST_HALF = r"(?:^|[A-Za-z]: +)opCount [0-9a-f]*(?: sendbuff|[^ ]*(?: [a-z]*)?$| [a-z]*[^ ]*:\d+:\d+|[A-Z])"
+"""The start of a call record."""
+SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream |^[ a-z]* (?:0x[0-9a-f]+|\(nil\)) task \d+ globalrank "
+"""The end of a call record."""
+FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
+DAMAGE = f"{FIRST_HALF}|{SECOND_HALF}|{FOLDED}|{HOLE}"
+OF_INTEREST = "|".join([*_PATTERNS.values(), DAMAGE, CUT, r"^NCCL CALL", _CALL, r": \s*opCount\s"])
+
+CLOSES_RECORD = r"^(?:\s*$|\s+[^t\s\x04]|[^\w\s\x00\x04])"
+"""Text after a call record that shows the record to be whole."""
+AFTER_CALL = "(call) "
+"""Stands for a whole call record, in front of the text that followed it."""
+
+
+class Notes:
+    """The messages of a log, by kind."""
+
+    def __init__(self, rows: Rows, texts: list[str]) -> None:
+        kinds = np.array([_classify(text) for text in texts], np.int8)
+        self.rows = rows | {"kind": kinds[rows["text"]]}
+        self.texts = texts
+
+    def of(self, *kinds: Kind) -> Rows:
+        """The messages of some kinds."""
+        return take(self.rows, np.isin(self.rows["kind"], kinds))
+
+    def each(self, kinds: list[Kind], *columns: str) -> list[tuple]:
+        """The text and some columns of each message of some kinds."""
+        rows = self.of(*kinds)
+        texts = [self.texts[text] for text in rows["text"].tolist()]
+        return list(zip(texts, *(rows[name].tolist() for name in columns), strict=True))
+
+
+def _classify(text: str) -> Kind:
+    return next((kind for kind, pattern in _COMPILED if pattern.search(text)), Kind.OTHER)
