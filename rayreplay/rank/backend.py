@@ -1,12 +1,12 @@
 """The one interface behind which the gpu and cpu backends stand."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from rayreplay.rank.contract import Membership, Memory
-from rayreplay.rank.data import Regions
+from rayreplay.rank.data import Fp8, Regions
 from rayreplay.rank.task import Task
 
 MAIN = -1
@@ -34,7 +34,7 @@ class Backend(Protocol):
     Failures raise `ReplayError`. One thread drives a backend, but any may call `abort`.
     """
 
-    fp8: Literal["ocp", "fnuz"]
+    fp8: Fp8
     verdicts: np.ndarray
     """`TICKETS` rows of uint64: a ticket, then the words of its verdict. Any thread may read them."""
 

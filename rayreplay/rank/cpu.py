@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rayreplay.errors import InputError, ReplayError
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
 from rayreplay.rank.contract import Membership, Memory, Stopped, Transport
 from rayreplay.rank.cpu_library import CpuLibrary
-from rayreplay.rank.data import VERDICT_WORDS, Regions
+from rayreplay.rank.data import VERDICT_WORDS, Fp8, Regions
 from rayreplay.rank.host import free_host_bytes
 from rayreplay.rank.task import Task, as_transfers
 from rayreplay.units import format_size
@@ -29,7 +29,7 @@ class CpuBackend:
     """See `Backend`."""
 
     def __init__(self, transport: Transport) -> None:
-        self.fp8: Literal["ocp", "fnuz"] = "ocp"
+        self.fp8: Fp8 = "ocp"
         self.verdicts = np.zeros((TICKETS, 1 + VERDICT_WORDS), np.uint64)
         self.pool = np.zeros(0, np.uint8)
         self._library = CpuLibrary(transport, self.fp8)

@@ -7,20 +7,19 @@ arithmetic with the checker.
 import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Literal
 
 import numpy as np
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, Func, Op
 from rayreplay.rank.contract import Membership, Post, Transport
-from rayreplay.rank.data import numpy_dtype, premul_scalar
+from rayreplay.rank.data import Fp8, numpy_dtype, premul_scalar
 from rayreplay.rank.task import Task
 
 _COMBINE = {Op.prod: np.multiply, Op.max: np.maximum, Op.min: np.minimum}
 
 
 class CpuLibrary:
-    def __init__(self, transport: Transport, fp8: Literal["ocp", "fnuz"]) -> None:
+    def __init__(self, transport: Transport, fp8: Fp8) -> None:
         self._transport = transport
         self._fp8 = fp8
         self._ids: dict[int, bytes] = {}

@@ -4,12 +4,13 @@ import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import POINTER, c_size_t, c_uint, c_void_p
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.rank.contract import Memory
+from rayreplay.rank.data import Fp8
 from rayreplay.rank.host import free_host_bytes
 from rayreplay.units import format_size
 
@@ -38,7 +39,7 @@ def import_cupy() -> Any:
     return cupy
 
 
-def fp8_encoding(architecture: str) -> Literal["ocp", "fnuz"]:
+def fp8_encoding(architecture: str) -> Fp8:
     """What the library means by its fp8 types. RCCL uses FNUZ on MI300, and in software on older GPUs."""
     return "ocp" if architecture.startswith(("sm_", "gfx950", "gfx12")) else "fnuz"
 

@@ -1,11 +1,13 @@
 """Where each task's buffers lie in its rank's pool."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 
 from rayreplay import collectives
 from rayreplay.collectives import FACTS, ITEM_BYTES, Func
-from rayreplay.trace.columns import array
+from rayreplay.trace.columns import array, replace
 
 ALIGNMENT = 512
 
@@ -44,6 +46,19 @@ def place(tasks: pa.Table, starts: np.ndarray) -> tuple[dict[str, np.ndarray], n
         "in_place": in_place,
     }
     return columns, np.add.reduceat(sizes, starts)
+
+
+def part_blocks(tasks: pa.Table) -> pa.Table:
+    """Pack the blocks of an AllToAllv side by side where they overlap, since each carries its own data."""
+    rows = np.flatnonzero(array(tasks, "func") == Func.AllToAllv)
+    for side in ("send", "recv") if len(rows) else ():
+        displs = tasks[f"{side}_displs"].to_pylist()
+        for row, counts in zip(rows, tasks[f"{side}_counts"].take(rows).to_pylist(), strict=True):
+            blocks = sorted((displ, count) for displ, count in zip(displs[row], counts, strict=True) if count)
+            if any(sum(block) > following[0] for block, following in itertools.pairwise(blocks)):
+                displs[row] = [0, *itertools.accumulate(counts[:-1])]
+        tasks = replace(tasks, **{f"{side}_displs": displs})
+    return tasks
 
 
 def _extents(tasks: pa.Table, side: str) -> list[int]:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from rayreplay.collectives import Func
 from rayreplay.plan.model import Plan
 from rayreplay.rank.contract import Settings
-from rayreplay.rank.layout import ALIGNMENT, place
+from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
 from rayreplay.rank.task import Uneven
 from rayreplay.trace.columns import array
 
@@ -35,7 +35,7 @@ class RankSchedule:
     calls: pa.Table
     """This rank's group calls: `call`, `step`, `shape`, `warms`, `faulty`, `logged`, `operations`."""
     tasks: pa.Table
-    """This rank's tasks of each shape, by `shape`: `part_bytes`, `group`, `stream` and the fields of `Task`."""
+    """This rank's tasks, by `shape`: `part_bytes`, `group`, `stream` and the fields of `Task`."""
     call_bytes: int
     window_bytes: int
 
@@ -57,7 +57,7 @@ class Schedule:
         # From here on the rows are sorted by rank and call. A *part* is one rank's run of them in a call.
         logged = np.flatnonzero(np.isin(array(plan.tasks, "call"), self._numbers))
         logged = logged[np.lexsort((array(plan.tasks, "call")[logged], array(plan.tasks, "rank")[logged]))]
-        tasks = plan.tasks.take(logged)
+        tasks = part_blocks(plan.tasks.take(logged))
         rank, call = array(tasks, "rank"), np.searchsorted(self._numbers, array(tasks, "call"))
         opens_part = _changes(rank) | _changes(call)
         starts, part = np.flatnonzero(opens_part), np.cumsum(opens_part) - 1
