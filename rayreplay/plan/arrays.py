@@ -1,0 +1,76 @@
+"""Sorting and segment arithmetic, so that planning needs no Python object per task."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def sort_order(keys: np.ndarray) -> np.ndarray:
+    """The stable order of integer keys that are not negative."""
+    largest = int(keys.max(initial=0))
+    if largest < 2**16:  # NumPy sorts these in linear time
+        return np.argsort(keys.astype(np.uint16), kind="stable")
+    bits = len(keys).bit_length()
+    if largest.bit_length() + bits < 64:  # sorting values is several times faster than sorting indices
+        return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (2**bits - 1)
+    return np.argsort(keys, kind="stable")
+
+
+def changes(*columns: np.ndarray) -> np.ndarray:
+    """True on the first row, and wherever a column differs from the row before."""
+    changed = np.zeros(len(columns[0]), bool)
+    changed[:1] = True
+    for column in columns:
+        changed[1:] |= column[1:] != column[:-1]
+    return changed
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """The values, sorted and once each. `np.unique` hashes, which is slower for integers."""
+    ordered = np.sort(values)
+    return ordered[changes(ordered)]
+
+
+def runs(starts: np.ndarray) -> np.ndarray:
+    """Each row's run, numbered from 0, given which rows start one."""
+    return np.cumsum(starts) - 1
+
+
+def spread(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end: each row's run, and its position within it."""
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
+
+
+def marked(indices: np.ndarray, size: int) -> np.ndarray:
+    """A mask that is true at these indices."""
+    mask = np.zeros(size, bool)
+    mask[indices] = True
+    return mask
+
+
+def first_rows(keys: np.ndarray, size: int) -> np.ndarray:
+    """The first row of each key below `size`, or the number of rows for a key that has none."""
+    first = np.full(size, len(keys))
+    np.minimum.at(first, keys, np.arange(len(keys)))
+    return first
+
+
+def previous_rows(keys: np.ndarray) -> np.ndarray:
+    """For each row, the last earlier row with the same key, or -1."""
+    order = sort_order(keys)
+    previous = np.empty(len(keys), np.int64)
+    previous[order] = np.where(changes(keys[order]), -1, np.roll(order, 1))
+    return previous
+
+
+def pair(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+    """One key that sorts by two columns that are not negative."""
+    return major.astype(np.int64) * (int(minor.max(initial=0)) + 1) + minor
+
+
+def by_key(keys: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each key in ascending order, with its values in the order given."""
+    order = sort_order(keys)
+    starts = np.flatnonzero(changes(keys[order]))
+    return zip(keys[order][starts].tolist(), np.split(values[order], starts[1:]), strict=False)

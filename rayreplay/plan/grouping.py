@@ -1,0 +1,135 @@
+"""Each rank's groups, as far as its log shows them."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rayreplay.plan.arrays import changes, marked, pair, runs, sort_order
+from rayreplay.plan.rows import Rows
+from rayreplay.trace.columns import array
+
+_COUNTS_LAUNCHES = range(12, 31)
+"""The versions 2.x whose `opCount`, if it moves at all, moves once per launch."""
+_LONGEST_LAST_GROUP = 8
+"""A longer run of collectives that ends a rank's log at one `opCount` is a counter that stopped."""
+
+
+@dataclass(frozen=True)
+class Seams:
+    """By row: how a task relates to the one before it on its rank."""
+
+    joined: np.ndarray
+    """They are in one group."""
+    open: np.ndarray
+    """They may be: the log does not say."""
+
+
+def logged_groups(rows: Rows) -> Seams:
+    """Groups from the best evidence that each task has: `group`, then RCCL's `task`, then `opCount`.
+
+    Only Send and Recv are ever open. Collectives that are replayed apart run just as well, and no
+    grouping would excuse their being out of order.
+    """
+    group = array(rows.job.tasks, "group")
+    stated = group >= 0
+    joined = stated & ~changes(group)
+    if stated.all():
+        return Seams(joined & ~rows.opens_rank, np.zeros(rows.size, bool))
+
+    queued = np.full(rows.size, -1) if rows.job.queued is None else np.asarray(rows.job.queued.fill_null(-1))
+    counted = ~stated & (queued >= 0)
+    # Both counters belong to one communicator, so neither speaks of a seam between two.
+    follows = rows.previous_on_comm == np.arange(rows.size) - 1
+    known = counted & follows
+    joined |= _queued_together(rows, queued, counted)
+    open = rows.p2p & np.roll(rows.p2p, 1)
+    if (rest := ~stated & ~counted & (rows.op_count >= 0)).any():
+        together, apart, unsure = _launches(rows, rest)
+        joined |= together & follows
+        known |= apart & follows
+        open |= unsure & follows
+    inner = ~rows.opens_rank
+    return Seams(joined & inner, open & inner & ~(joined | known | stated | np.roll(stated, 1)))
+
+
+def _queued_together(rows: Rows, queued: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """A `task` above 0 shows that a group has been open since the last call on that communicator."""
+    last = np.flatnonzero(counted & (queued > 0) & (rows.previous_on_comm >= 0))
+    first = rows.previous_on_comm[last]
+    # A Send or Recv always adds to the queue. If the number did not grow, the group's start was lost.
+    grew = queued[last] >= queued[first] + rows.p2p[first]
+    opened, closed = (np.bincount(ends[grew] + 1, minlength=rows.size + 1) for ends in (first, last))
+    return np.cumsum(opened - closed)[:-1] > 0
+
+
+def _launches(rows: Rows, usable: np.ndarray) -> np.ndarray:
+    """Three masks: `opCount` puts a task in the last one's launch, puts it in another, or may be stalling."""
+    order = np.flatnonzero(usable)
+    order = order[sort_order(pair(rows.rank[order], rows.comm[order]))]
+    comm, p2p = rows.comm[order], rows.p2p[order]
+    opens_handle = changes(rows.rank[order], comm)
+    opens_run = opens_handle | changes(rows.op_count[order])
+    starts, run = np.flatnonzero(opens_run), runs(opens_run)
+    ended = ~np.append(opens_handle[starts[1:]], True)  # by run: the counter moved on afterwards
+    advancing = marked(comm[starts[ended]], len(rows.comm_sizes))[comm]
+
+    # A collective of no elements or of one rank launches nothing, so the next call repeats its number.
+    works = p2p | ((rows.count[order] > 0) & (rows.nranks[order] > 1))
+    worked = np.cumsum(works) - works
+    repeats = advancing & (worked > worked[starts][run])
+    lengths = np.add.reduceat(works, starts, dtype=np.int64)
+    messages = np.add.reduceat(p2p, starts, dtype=np.int64)
+    longest = max(lengths[ended].max(initial=0), _LONGEST_LAST_GROUP)
+    stopped = (~ended & (lengths - messages > longest))[run]
+    # A handle whose counter never moves may have made a single group, or may do no network work at all.
+    stuck = ~marked(runs(opens_handle)[starts[ended]], len(order))[runs(opens_handle)]
+
+    local = _stays_on_host(rows)[order]
+    only_local = np.add.reduceat(local, starts, dtype=np.int64) == lengths
+    mixed = (messages > 0) & (messages < lengths)
+    suspects = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows)])
+    stalls = marked(suspects, len(rows.comm_sizes))
+    stalls[comm[starts[ended & only_local & (messages > 0)]]] = False
+    unsure = repeats & (stopped | stuck | (stalls[comm] & np.roll(local, 1)))
+    together = repeats & ~unsure
+
+    apart = opens_run & ~opens_handle
+    if not (repeats & works).any():  # every call has its own number, and the counter may be counting calls
+        apart &= _counts_launches(rows) & _trailing_messages(rows)[order]
+    found = np.zeros((3, rows.size), bool)
+    found[:, order] = together, apart, unsure & ~stuck & (p2p | np.roll(p2p, 1))
+    return found
+
+
+def _hosts(rows: Rows) -> np.ndarray:
+    """A number for each rank's host, and -1 at the end for a peer that has no log."""
+    codes = pc.dictionary_encode(rows.job.ranks["host"].combine_chunks(), null_encoding="encode")
+    return np.append(codes.indices.to_numpy(), -1)
+
+
+def _stays_on_host(rows: Rows) -> np.ndarray:
+    """The messages for which the counter of some versions does not move."""
+    hosts = _hosts(rows)
+    return rows.p2p & (hosts[rows.rank] == hosts[rows.peer])
+
+
+def _spanning_hosts(rows: Rows) -> np.ndarray:
+    host = _hosts(rows)[rows.rank]
+    one_host = np.zeros(len(rows.comm_sizes), np.int64)
+    one_host[rows.comm] = host
+    return rows.comm[host != one_host[rows.comm]]
+
+
+def _counts_launches(rows: Rows) -> bool:
+    libraries = rows.job.ranks["library"].drop_null().unique().to_pylist()
+    versions = [re.search(r"\b2\.(\d{1,3})\b", library) for library in libraries]
+    return bool(versions) and all(found and int(found[1]) in _COUNTS_LAUNCHES for found in versions)
+
+
+def _trailing_messages(rows: Rows) -> np.ndarray:
+    """The tasks after a rank's last collective: those that nothing shows it to have got past."""
+    last = np.full(len(rows.job.ranks), -1)
+    np.maximum.at(last, rows.rank[~rows.p2p], np.flatnonzero(~rows.p2p))
+    return np.arange(rows.size) > last[rows.rank]
