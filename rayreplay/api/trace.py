@@ -1,5 +1,6 @@
 """`load`, and the `Trace` that it returns."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 
@@ -9,7 +10,7 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.plan.build import build_plan
 from rayreplay.plan.identity import identify
-from rayreplay.plan.model import Plan
+from rayreplay.plan.model import Job, Plan
 from rayreplay.report.diagnosis import headline
 from rayreplay.trace.read import read
 from rayreplay.trace.schema import Recording
@@ -70,7 +71,7 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     if hasattr(source, "__arrow_c_stream__"):
         if more:
             raise InputError("a table of tasks cannot be loaded together with other inputs")
-        return Trace(build_plan(identify(_read_table(source), run=run)))
+        return Trace(build_plan(read_job(_read_table(source), run)))
     listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
     if not paths:
@@ -78,7 +79,13 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    return Trace(build_plan(identify(read(paths), run=run)), tuple(map(os.fspath, paths)))
+    return Trace(build_plan(read_job(read(paths), run)), tuple(map(os.fspath, paths)))
+
+
+def read_job(recording: Recording, run: int | None) -> Job:
+    """Identify the ranks. A converted file carries findings that this makes again: each is kept once."""
+    job = identify(recording, run=run)
+    return dataclasses.replace(job, findings=tuple(dict.fromkeys(job.findings)))
 
 
 def _read_table(source: object) -> Recording:

@@ -10,6 +10,7 @@ from rayreplay.findings import Finding, Location
 from rayreplay.trace import text
 from rayreplay.trace.schema import Recording
 from rayreplay.trace.sources import Source, expand
+from rayreplay.trace.stored import log_reader, parquet
 
 
 class Format(Protocol):
@@ -24,6 +25,8 @@ class Format(Protocol):
 
 # The first that recognises a file gets it. Text comes last, since any format may quote a log line.
 FORMATS: list[Format] = [
+    parquet,
+    log_reader,
     text,
 ]
 

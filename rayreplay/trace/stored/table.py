@@ -3,19 +3,19 @@
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.collectives import ALLOWS_IN_PLACE, ITEM_BYTES, P2P, REDUCES, ROOTED, Func, Op
+from rayreplay.collectives import ALLOWS_IN_PLACE, P2P, REDUCES, ROOTED, Func, Op, size_bytes
 from rayreplay.trace.columns import array, make_table, replace
-from rayreplay.trace.limits import MAX_RANKS
+from rayreplay.trace.limits import MAX_CALL_BYTES, MAX_RANKS
 from rayreplay.trace.schema import CALLS, HANDLES, PROCESSES, TASKS, Recording
 from rayreplay.trace.stored.cells import Cells
+from rayreplay.units import format_size
 
 NAME = "table of tasks"
-_MAX_BYTES = 2.0**62  # sizes are computed in int64
 
 
-def from_table(table: pa.Table) -> Recording:
+def from_table(table: pa.Table, origin: str = f"the {NAME}") -> Recording:
     """Check a user's tasks and fill in what they leave out. `operation` and `call` are not read."""
-    tasks = checked_tasks(table, f"the {NAME}")
+    tasks = checked_tasks(table, origin)
     return to_recording(replace(tasks, group=_brackets(tasks)), NAME)
 
 
@@ -121,8 +121,8 @@ def _arguments(cells: Cells, nranks: np.ndarray) -> dict[str, np.ndarray | pa.Ar
     count = np.where(uneven, np.maximum(sent, received), array(table, "count"))
     cells.refuse(
         "count",
-        count.astype(float) * ITEM_BYTES[array(table, "datatype")] * nranks > _MAX_BYTES,
-        lambda row: f"{count[row]:,} elements are more than any machine holds",
+        size_bytes(func, count.astype(float), array(table, "datatype"), nranks) > MAX_CALL_BYTES,
+        lambda row: f"{count[row]:,} elements are beyond the limit of {format_size(MAX_CALL_BYTES)} a call",
     )
     op = np.where(REDUCES[func], array(table, "op", Op.sum.value), -1)
     on_device = cells.given("scalar_on_device") & (op == Op.premulsum)
@@ -176,7 +176,7 @@ def _flat_lists(cells: Cells, name: str, rows: np.ndarray, nranks: np.ndarray) -
         lambda row: f"the list needs {nranks[row]} numbers, one for each member",
     )
     values = lists.flatten().fill_null(-1).to_numpy()
-    absurd = (values < 0) | (values > _MAX_BYTES / MAX_RANKS)
+    absurd = (values < 0) | (values > MAX_CALL_BYTES)
     cells.refuse(
         name, _marks(np.repeat(rows, nranks[rows])[absurd], nranks), "a number is null, negative or too large"
     )

@@ -1,0 +1,164 @@
+"""Rewrite a trace as one file, and keep the file only if it reads back to the same plan."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rayreplay.api.trace import load, read_job
+from rayreplay.collectives import Func
+from rayreplay.errors import InputError
+from rayreplay.findings import Finding
+from rayreplay.plan.build import build_plan
+from rayreplay.plan.model import Job, Plan
+from rayreplay.trace.columns import array, replace
+from rayreplay.trace.read import read
+from rayreplay.trace.sources import expand
+from rayreplay.trace.stored import log_writer, parquet
+from rayreplay.trace.stored.anonymize import anonymize as anonymized
+from rayreplay.trace.stored.snapshot import Snapshot
+from rayreplay.units import plural
+
+_WRITERS = {".parquet": parquet.write, ".log": log_writer.write}
+_FAULTS = ("missing", "mismatch", "deadlock")
+_NOT_IN_TEXT = {
+    "recorded_us": "recorded times",
+    "stack": "stacks",
+    "algorithm": "algorithms and protocols",
+    "scalar_on_device": "where PreMulSum scalars were held",
+}
+
+
+def convert(
+    inputs: Sequence[str], output: Path, *, calls: slice | None, anonymize: bool, run: int | None, force: bool
+) -> tuple[Plan, list[str]]:
+    """Write `output`. Returns the plan that it holds, and what its format could not hold."""
+    if output.suffix not in _WRITERS:
+        raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
+    _check_free(output, inputs, force)
+    recording = read(inputs)
+    job = read_job(recording, run)
+    plan = build_plan(job)
+    if calls is not None:
+        job, plan = _window(job, plan, calls)
+    if output.suffix == ".log" and (array(job.tasks, "func") == Func.AllToAllv).any():
+        job = _with_groups(job, plan, [_AS_SEND_RECV])
+        job = dataclasses.replace(job, tasks=log_writer.as_send_recv(job.tasks))
+        plan = build_plan(job)
+    snapshot = Snapshot(**vars(job))
+    if anonymize:
+        found = [name for column in ("host", "file") for name in recording.processes[column].to_pylist()]
+        snapshot = anonymized(snapshot, [*inputs, *found])
+    try:
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".rayreplay-") as folder:
+            draft = Path(folder, f"draft{output.suffix}")
+            with draft.open("wb") as file:
+                _WRITERS[output.suffix](snapshot, file)
+            written = load(draft)._plan
+            _check_same(plan, written, output, whole=calls is None)
+            _check_free(output, inputs, force)
+            os.replace(draft, output)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from error
+    return written, _left_out(snapshot) if output.suffix == ".log" else []
+
+
+_AS_SEND_RECV = Finding(
+    kind="assumed",
+    severity="note",
+    message="A log has no line for AllToAllv, so those calls became Send/Recv groups, without displacements.",
+)
+
+
+def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
+    if not os.path.lexists(output):
+        return
+    names = [source.name for source in expand([name for name in inputs if name != "-"])]
+    if output.exists() and any(os.path.exists(name) and output.samefile(name) for name in names):
+        raise InputError(f"{output} is one of the inputs: name another file")
+    if not force:
+        raise InputError(f"{output} exists: name another file, or pass --force to replace it")
+
+
+def _with_groups(job: Job, plan: Plan, added: list[Finding]) -> Job:
+    """The job with the plan's groups stated, for when the evidence for them is about to be cut or changed."""
+    kept = [finding for finding in plan.findings if finding.kind not in _FAULTS]
+    tasks = replace(plan.tasks, operation=None, call=None)
+    return dataclasses.replace(job, tasks=tasks, queued=None, findings=(*kept, *added))
+
+
+def _window(job: Job, plan: Plan, calls: slice) -> tuple[Job, Plan]:
+    total = len(plan.group_calls)
+    chosen = range(total)[calls]
+    if not chosen:
+        raise InputError(f"--calls selects nothing: the trace has calls 0 to {total - 1:,}")
+    message = (
+        f"This is calls {chosen.start}:{chosen.stop} of a trace of {plural(total, 'group call')}. "
+        "Calls and communicators are numbered anew, and faults outside the window do not show."
+    )
+    call = array(plan.tasks, "call")
+    plan = dataclasses.replace(plan, tasks=plan.tasks.filter((call >= chosen.start) & (call < chosen.stop)))
+    return _with_groups(job, plan, [Finding(kind="assumed", severity="note", message=message)]), plan
+
+
+def _check_same(plan: Plan, written: Plan, output: Path, *, whole: bool) -> None:
+    difference = _difference(plan, written, whole)
+    if difference:
+        remedy = (
+            "choose other --calls"
+            if not whole
+            else "write a .parquet file"
+            if output.suffix == ".log"
+            else ""
+        )
+        raise InputError(
+            f"{output} was not written, because it would read back with different {difference}"
+            f"{remedy and ': '}{remedy}"
+        )
+
+
+def _difference(plan: Plan, written: Plan, whole: bool) -> str | None:
+    """What a reader of the file would be told wrongly. A window may leave a fault out, but not add one."""
+    if not written.ranks["logged"].equals(plan.ranks["logged"]):
+        return "ranks"
+    for name in ("rank", "comm_rank", "nranks", "func", "count", "datatype", "op", "root", "in_place"):
+        if not np.array_equal(array(plan.tasks, name), array(written.tasks, name)):
+            return f"tasks (column {name})"
+    blamed, blamed_now = _blamed(plan), _blamed(written)
+    if blamed_now - blamed or (whole and blamed - blamed_now):
+        return "culprits"
+    runs, runs_now = _replayable(plan), _replayable(written)
+    if (runs & ~runs_now).any() or (whole and (runs != runs_now).any()):
+        return "skipped calls"
+    rank = array(plan.tasks, "rank").astype(np.int64)
+    for name, scope in (("comm", 0), ("call", 0), ("group", rank << 32), ("stream", rank << 32)):
+        before, after = (_partition((array(each.tasks, name) + scope)[runs]) for each in (plan, written))
+        if not np.array_equal(before, after):
+            return f"tasks (column {name})"
+    return None
+
+
+def _blamed(plan: Plan) -> set[int | None]:
+    errors = [finding for finding in plan.findings if finding.severity == "error"]
+    return {rank for finding in errors for rank in (None, *finding.culprits)}  # None: that there is a fault
+
+
+def _replayable(plan: Plan) -> np.ndarray:
+    return array(plan.group_calls, "skipped")[array(plan.tasks, "call")] < 0
+
+
+def _partition(labels: np.ndarray) -> np.ndarray:
+    """For each row, the first row with its label: equal for any two numberings of the same sets."""
+    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def _left_out(snapshot: Snapshot) -> list[str]:
+    lost = [
+        what for name, what in _NOT_IN_TEXT.items() if snapshot.tasks[name].null_count < len(snapshot.tasks)
+    ]
+    named = snapshot.communicators["name"].null_count < len(snapshot.communicators)
+    return lost + ["communicator names"] * named
