@@ -7,7 +7,7 @@ from typing import Protocol
 
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
-from rayreplay.trace import text
+from rayreplay.trace import flight_recorder, kineto, recorder, text
 from rayreplay.trace.schema import Recording
 from rayreplay.trace.sources import Source, expand
 from rayreplay.trace.stored import log_reader, parquet
@@ -26,6 +26,9 @@ class Format(Protocol):
 # The first that recognises a file gets it. Text comes last, since any format may quote a log line.
 FORMATS: list[Format] = [
     parquet,
+    kineto,
+    flight_recorder,
+    recorder,
     log_reader,
     text,
 ]
