@@ -18,7 +18,7 @@ from rayreplay.trace.stored.snapshot import FORMAT_VERSION, Snapshot
 from rayreplay.units import printable
 
 HEADER = "# rayreplay log, format version "
-_BUFFER, _APART = 1 << 47, 1 << 44
+_BUFFER, _APART = 1 << 48, 1 << 44
 _QUOTATION = re.compile(r"[NR](?=CCL (?:[A-Z]{4}|version))|o(?=pCount )|](?= stream )|\[(?=repeated )")
 _NAMES = [func.name.replace("AllToAll", "AlltoAll") for func in Func]
 
@@ -29,7 +29,7 @@ def write(snapshot: Snapshot, file: BinaryIO) -> None:
 
 
 def _pointer(comm: int) -> int:
-    return 0x1000 * (comm + 2)
+    return 0x1000 * (comm + 1)
 
 
 def _note(kind: str, content: dict[str, Any]) -> str:
@@ -73,12 +73,20 @@ class _Log:
             if found := re.fullmatch(r"([NR]CCL) (\d\S*)", row["library"] or ""):
                 yield f"{self._info[row['rank']]} {found[1]} version {printable(found[2])}"
         # A world comes first, whether or not the job had one: it fixes the global ranks.
-        sizes = [*self._snapshot.communicators["nranks"].to_pylist(), len(self._snapshot.ranks)]
-        for rank, comm, comm_rank in [(rank, -1, rank) for rank in self._who] + self._snapshot.memberships():
+        everyone = list(range(len(self._snapshot.ranks)))
+        members = [*self._snapshot.communicators["ranks"].to_pylist(), everyone]
+        world = members.index(everyone)
+        held = [
+            (rank, comm, comm_rank)
+            for comm in dict.fromkeys([world, *range(len(members) - 1)])
+            for comm_rank, rank in enumerate(members[comm])
+            if rank in self._who
+        ]
+        for rank, comm, comm_rank in held:
             yield (
                 f"{self._info[rank]} ncclCommInitRank comm {_pointer(comm):#x} rank {comm_rank} "
-                f"nranks {sizes[comm]} cudaDev {self._device[rank]} busId {rank + 1:x} "
-                f"commId {comm + 2:#x} - Init COMPLETE"
+                f"nranks {len(members[comm])} cudaDev {self._device[rank]} busId {rank + 1:x} "
+                f"commId {comm + 1:#x} - Init COMPLETE"
             )
 
     def _placed_note(self, kind: str, row: dict[str, Any]) -> str:

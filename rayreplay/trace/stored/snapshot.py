@@ -30,16 +30,6 @@ class Snapshot:
     warnings: pa.Table
     findings: tuple[Finding, ...]
 
-    def memberships(self) -> list[tuple[int, int, int]]:
-        """(rank, comm, comm_rank) for each logged rank of each communicator, with calls on it or without."""
-        logged = self.ranks["logged"].to_pylist()
-        return [
-            (rank, comm, comm_rank)
-            for comm, members in enumerate(self.communicators["ranks"].to_pylist())
-            for comm_rank, rank in enumerate(members)
-            if rank is not None and logged[rank]
-        ]
-
 
 def only_source(sources: Sequence[Source]) -> Source:
     """Ranks and communicators are numbered within a converted file, so two cannot be joined."""

@@ -1,0 +1,41 @@
+"""`load` and `Trace`."""
+
+import pytest
+
+from rayreplay.api.trace import load
+from rayreplay.errors import InputError
+from tests import TRACES
+
+LOGS = TRACES / "fsdp_tp" / "logs"
+
+
+def test_a_folder_a_glob_a_list_and_several_arguments_are_the_same():
+    files = sorted(LOGS.iterdir())
+    first, *others = load(LOGS), load(f"{LOGS}/*.log"), load(files), load(*files), load(iter(files))
+    assert all(other.tasks == first.tasks for other in others)
+
+
+@pytest.mark.parametrize("source", [[], 3, None, b"job.log", {"rank": [0]}, [LOGS, 3]])
+def test_anything_else_is_an_input_error(source):
+    with pytest.raises(InputError, match="load"):
+        load(source)
+
+
+def test_a_table_is_loaded_alone():
+    with pytest.raises(InputError, match="together with other inputs"):
+        load(load(LOGS).tasks, LOGS)
+
+
+def test_a_trace_shows_its_size_and_has_four_public_names():
+    trace = load(LOGS)
+    assert repr(trace) == "<Trace: 4 ranks, 5 communicators, 228 tasks, 111 group calls; 0 findings>"
+    public = {name for name in dir(trace) if not name.startswith("_")}
+    assert public == {"tasks", "communicators", "group_calls", "findings"}
+
+
+def test_a_notebook_shows_findings_with_names_as_text(tmp_path):
+    path = tmp_path / "<img src=x>.log"
+    path.write_bytes((TRACES / "fault_count" / "logs" / "job.log").read_bytes())
+    page = load(path)._repr_html_()
+    assert "mismatch" in page and "AllReduce" in page
+    assert "&lt;img src=x&gt;" in page and "<img" not in page

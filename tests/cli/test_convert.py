@@ -1,0 +1,246 @@
+"""`rayreplay convert`: both formats read back as the same plan, and nothing is overwritten or leaked."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+from rayreplay.api.trace import load
+from rayreplay.cli import main
+from rayreplay.errors import InputError
+from tests import TRACES
+from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
+
+DDP = TRACES / "ddp" / "logs" / "job.log"
+VERSION_1 = Path(__file__).parent.parent / "data" / "trace_v1.parquet"
+IN_TEXT = ["rank", "comm", "comm_rank", "func", "count", "datatype", "op", "root", "in_place", "stream"]
+IN_TEXT += ["group", "operation", "call"]
+both_formats = pytest.mark.parametrize("suffix", [".parquet", ".log"])
+
+
+def convert(*arguments):
+    return CliRunner().invoke(main, ["convert", *map(str, arguments)], catch_exceptions=False)
+
+
+def converted(tmp_path, source, suffix, *options):
+    output = tmp_path / f"converted{suffix}"
+    result = convert(source, "-o", output, *options)
+    assert result.exit_code == 0, result.stderr
+    return output
+
+
+def verdicts(trace):
+    return [(each.kind, each.severity, each.culprits, each.waiting) for each in trace.findings]
+
+
+def assert_round_trip(tmp_path, source, suffix, *options):
+    before, after = load(source), load(converted(tmp_path, source, suffix, *options))
+    assert after.tasks.select(IN_TEXT).to_pylist() == before.tasks.select(IN_TEXT).to_pylist()
+    assert after.communicators["ranks"] == before.communicators["ranks"]
+    columns = ["name", "step", "size_bytes", "skipped"]
+    assert after.group_calls.select(columns).to_pylist() == before.group_calls.select(columns).to_pylist()
+    assert verdicts(after) == verdicts(before)
+    if suffix == ".parquet" and not options:
+        assert after.tasks.to_pylist() == before.tasks.to_pylist()
+        assert (after.communicators, after.findings) == (before.communicators, before.findings)
+    return after
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"{case}/logs" for case in ("all_ops", "fsdp_tp_coll_only", "pipeline_1f1b", "rccl_8_ranks")),
+        *(f"fault_{case}/logs" for case in ("missing", "count", "order", "send")),
+        "fault_order/flight_recorder",
+        "ddp/kineto",
+        "fsdp_tp/logs/*[01].log",
+    ],
+)
+def test_examples_read_back_the_same(tmp_path, source, suffix):
+    assert_round_trip(tmp_path, TRACES / source, suffix)
+
+
+@both_formats
+@pytest.mark.parametrize("name", ["nccl-2.12", "nccl-2.32", "nccl-2.22-call", "rccl-2.31"])
+def test_generated_hangs_read_back_the_same(tmp_path, name, suffix):
+    job = plant(generate(2, data=2, tensor=3, pipeline=2, native=DIALECTS[name].native), "missing", 2)
+    (tmp_path / "job.log").write_text(log_text(job, DIALECTS[name], ranks_per_process=4))
+    assert_round_trip(tmp_path, tmp_path / "job.log", suffix)
+
+
+def damaged_log(tmp_path):
+    """A log with a torn record, a warning and a call that cannot be replayed, all with private names."""
+    lines = log_text(generate(4, data=2, tensor=2), DIALECTS["nccl-2.28"]).splitlines()
+    torn = [row for row, line in enumerate(lines) if "ReduceScatter:" in line][3]
+    who = lines[torn].partition(" NCCL")[0]
+    lines.append(lines[torn].replace("ReduceScatter", "PutSignal"))
+    lines.append(f"{who} /home/secret/net.cc:9 NCCL WARN peer secretpeer at 10.1.2.3 is gone")
+    lines[torn] = lines[torn][:-60]
+    path = tmp_path / "secret project" / "secret.log"
+    path.parent.mkdir()
+    path.write_text("\n".join(lines).replace("node1", "secrethost") + "\n")
+    return path
+
+
+@both_formats
+def test_damage_stays_damage(tmp_path, suffix):
+    after = assert_round_trip(tmp_path, damaged_log(tmp_path), suffix)
+    assert {"damaged", "unsupported"} <= {finding.kind for finding in after.findings}
+    assert "error" not in {finding.severity for finding in after.findings}
+
+
+@both_formats
+def test_a_converted_file_converts_again_and_may_be_compressed(tmp_path, suffix):
+    packed = tmp_path / "packed.gz"
+    packed.write_bytes(gzip.compress(converted(tmp_path, damaged_log(tmp_path), suffix).read_bytes()))
+    assert_round_trip(tmp_path, packed, ".log" if suffix == ".parquet" else ".parquet", "--force")
+
+
+def everything_in(path):
+    if path.suffix == ".log":
+        return path.read_text()
+    table = pq.read_table(path)
+    dictionaries = [c.dictionary.to_pylist() for col in table for c in col.chunks if hasattr(c, "dictionary")]
+    return repr([table.to_pylist(), dictionaries, pq.read_metadata(path).metadata, path.read_bytes()])
+
+
+@both_formats
+def test_anonymize_leaves_no_name_pid_or_address(tmp_path, suffix):
+    source = damaged_log(tmp_path)
+    after = assert_round_trip(tmp_path, source, suffix, "--anonymize")
+    content = everything_in(tmp_path / f"converted{suffix}")
+    pids = {str(pid) for pid in load(source).tasks["pid"].to_pylist()}
+    private = ["secret", "10.1.2.3", "0x55aa", "0x7f", tmp_path.name]
+    assert [
+        word
+        for word in private + [f"{lead}{pid}" for pid in pids for lead in ('pid": ', ":")]
+        if word in content
+    ] == []
+    assert set(after.tasks["host"].to_pylist()) == {"host1"}
+    assert pids.isdisjoint(map(str, after.tasks["pid"].to_pylist()))
+
+
+def test_anonymize_drops_stacks(tmp_path):
+    source = TRACES / "ddp" / "flight_recorder"
+    assert ".py" in everything_in(converted(tmp_path, source, ".parquet"))
+    output = converted(tmp_path, source, ".parquet", "--anonymize", "--force")
+    assert load(output).tasks["stack"].null_count == len(load(output).tasks)
+    assert b".py" not in repr(pq.read_table(output)["stack"].chunk(0).dictionary).encode()
+
+
+@both_formats
+@pytest.mark.parametrize("calls", ["10:20", "-3:", "7"])
+def test_a_window_holds_those_calls_with_their_groups(tmp_path, calls, suffix):
+    source = TRACES / "pipe_moe" / "logs"
+    window = load(converted(tmp_path, source, suffix, "--calls", calls))
+    rows = {"10:20": slice(10, 20), "-3:": slice(-3, None), "7": slice(7, 8)}[calls]
+    columns = ["name", "tasks", "size_bytes"]
+    expected = load(source).group_calls.select(columns).to_pylist()[rows]
+    assert sorted(map(str, window.group_calls.select(columns).to_pylist())) == sorted(map(str, expected))
+    assert [(each.kind, "of a trace of 34" in each.message) for each in window.findings] == [
+        ("assumed", True)
+    ]
+
+
+def test_a_window_never_blames_another_rank(tmp_path):
+    source = TRACES / "fault_order" / "logs"
+    total = len(load(source).group_calls)
+    for call in range(total - 3, total):
+        output = tmp_path / f"{call}.parquet"
+        if convert(source, "-o", output, "--calls", call).exit_code == 0:
+            assert {rank for each in load(output).findings for rank in each.culprits} <= {3}
+        else:
+            assert not output.exists()
+    assert load(converted(tmp_path, source, ".log", "--calls", "-3:")).findings[0].culprits == (3,)
+
+
+def test_a_log_says_what_it_cannot_hold(tmp_path):
+    counts = {"send_counts": [[1, 2], [3, 4]], "recv_counts": [[1, 3], [2, 4]], "recv_displs": [[9, 2], None]}
+    columns = {"rank": [0, 1], "func": ["AllToAllv"] * 2, "count": [0, 0], "datatype": ["int8"] * 2}
+    source = tmp_path / "by_hand.parquet"
+    pq.write_table(pa.table(columns | counts | {"recorded_us": [5.0, 6.0]}), source)
+    assert assert_round_trip(tmp_path, source, ".parquet").tasks["recv_displs"][0].as_py() == [9, 2]
+    result = convert(source, "-o", tmp_path / "out.log")
+    assert "without displacements" in " ".join(result.stderr.split())
+    assert "cannot hold recorded times" in result.stderr
+    after = load(tmp_path / "out.log")
+    assert after.group_calls["name"].to_pylist() == ["AllToAllv"]
+    assert after.tasks["count"].to_pylist() == [1, 1, 2, 3, 3, 2, 4, 4]
+
+
+def test_nothing_is_overwritten_unasked_and_never_the_input(tmp_path):
+    source, link, other = tmp_path / "in" / "job.log", tmp_path / "link.log", tmp_path / "other.log"
+    source.parent.mkdir()
+    source.write_bytes(DDP.read_bytes())
+    link.symlink_to(source)
+    other.write_text("keep")
+    for given, output in [(source, source), (source.parent, source), (source, link)]:
+        result = convert(given, "-o", output, "--force")
+        assert (result.exit_code, "is one of the inputs" in result.stderr) == (2, True)
+    assert (convert(source, "-o", other).exit_code, other.read_text()) == (2, "keep")
+    assert convert(source, "-o", other, "--force").exit_code == 0
+    assert (len(load(other).tasks), source.read_bytes()) == (60, DDP.read_bytes())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link.log", "other.log"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (["out.csv"], "end it in .parquet or .log"),
+        (["no/such/folder.log"], "cannot write"),
+        (["out.log", "--calls", "90:"], "has calls 0 to 14"),
+        (["out.log", "--calls", "a:b"], "not a range of calls"),
+    ],
+)
+def test_bad_usage_writes_nothing(tmp_path, arguments, error):
+    result = convert(DDP, "-o", tmp_path / arguments[0], *arguments[1:])
+    assert (result.exit_code, error in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_version_1_file_stays_readable():
+    trace = load(VERSION_1)
+    assert trace.communicators["ranks"].to_pylist()[0] == [0, 1, 2, 3]
+    assert (len(trace.tasks), trace.findings[0].kind, trace.findings[0].culprits) == (52, "mismatch", (1,))
+    assert trace.tasks.select(IN_TEXT) == load(TRACES / "fault_count" / "logs").tasks.select(IN_TEXT)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"ranks": []}, "is damaged"),
+        ({"communicators": [{"comm": 0, "nranks": 2, "ranks": [0, 1]}]}, "is damaged"),
+        ({"findings": [{"kind": "assumed"}]}, "is damaged"),
+        ({"losses": 3}, "is damaged"),
+    ],
+)
+def test_newer_or_broken_parquet_is_refused(tmp_path, change, error):
+    table = pq.read_table(VERSION_1)
+    notes = json.loads(table.schema.metadata[b"rayreplay.trace"]) | change
+    pq.write_table(table.replace_schema_metadata({"rayreplay.trace": json.dumps(notes)}), tmp_path / "x")
+    with pytest.raises(InputError, match=error):
+        load(tmp_path / "x")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [("version 1\n", "version 2\n", "format version 2.*upgrade"), ("\n", "\n# finding {\n", ":2 is damaged")],
+)
+def test_a_newer_or_broken_log_is_refused(tmp_path, old, new, error):
+    path = converted(tmp_path, DDP, ".log")
+    path.write_text(path.read_text().replace(old, new, 1))
+    with pytest.raises(InputError, match=error):
+        load(path)
+
+
+def test_two_converted_files_are_not_joined(tmp_path):
+    for rank, text in enumerate(process_logs(generate(0, data=2), DIALECTS["nccl-2.28"])):
+        (tmp_path / "part").write_text(text)
+        convert(tmp_path / "part", "-o", tmp_path / f"{rank}.parquet")
+    with pytest.raises(InputError, match="one at a time"):
+        load(tmp_path / "*.parquet")
