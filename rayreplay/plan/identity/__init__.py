@@ -1,0 +1,37 @@
+"""Who is who: from a recording's processes and handles to one run's ranks and communicators."""
+
+from rayreplay.plan.build import build_plan
+from rayreplay.plan.identity.communicators import stated_communicators
+from rayreplay.plan.identity.inference import pairings
+from rayreplay.plan.identity.model import read_handles
+from rayreplay.plan.identity.numbering import number_ranks
+from rayreplay.plan.identity.runs import choose_run
+from rayreplay.plan.identity.sequences import Sequences
+from rayreplay.plan.identity.tables import make_job
+from rayreplay.plan.identity.workers import find_workers
+from rayreplay.plan.model import Job
+from rayreplay.trace.schema import Recording
+
+
+def identify(recording: Recording, *, run: int | None = None) -> Job:
+    """One run of the recording, by default the last, with its global ranks and communicators."""
+    handles = read_handles(recording)
+    sequences = Sequences(recording.calls, handles)
+    chosen = choose_run(recording, find_workers(recording, handles, sequences), run)
+    options = pairings(chosen.workers, stated_communicators(recording, chosen.workers), sequences)
+    faulty = []
+    for option in options:
+        numbering = number_ranks(chosen.workers, option.communicators)
+        findings = (*chosen.findings, *option.findings, *numbering.findings)
+        job = make_job(recording, chosen, option.communicators, numbering, findings)
+        # A fault that another pairing avoids is not the job's.
+        if len(options) == 1 or not (faults := _faults(job)):
+            return job
+        faulty.append((faults, job))
+    return min(faulty, key=lambda attempt: attempt[0])[1]
+
+
+def _faults(job: Job) -> int:
+    """How much has to be wrong with the job if it is paired this way."""
+    errors = [finding for finding in build_plan(job).findings if finding.severity == "error"]
+    return sum(1 + len(finding.culprits) for finding in errors)
