@@ -79,7 +79,7 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    return Trace(build_plan(read_job(read(paths), run)), tuple(map(os.fspath, paths)))
+    return Trace(build_plan(read_job(read(paths), run)), tuple(os.fspath(path) for path in paths))
 
 
 def read_job(recording: Recording, run: int | None) -> Job:

@@ -5,7 +5,6 @@ import sys
 import click
 import pyarrow as pa
 
-from rayreplay.api.trace import load
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
 from rayreplay.report.console import console
 from rayreplay.report.diagnosis import print_overview, print_tasks, print_verdict, summary_json
@@ -25,6 +24,8 @@ def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bo
     Exits with 0 if no fault is found, 1 if one is, and 2 if the input cannot be used.
     """
     _leave_pandas_unloaded()
+    from rayreplay.api.trace import load  # only now, since readers make arrays as they are imported
+
     plan = load(inputs, run=run)._plan
     if as_json:
         print_json(summary_json(plan))

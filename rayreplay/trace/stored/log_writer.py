@@ -139,9 +139,10 @@ def _printed_columns(snapshot: Snapshot) -> pa.Table:
 def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:
     """Tasks, then notes, sorted as the input had them, since a loss counts only for the calls near it."""
     files = {name: code for code, name in enumerate(tasks["file"].combine_chunks().dictionary.to_pylist())}
-    file = [array(tasks, "file", 0), [files.get(note["file"], len(files)) for note in notes]]
-    line = [array(tasks, "line", 0), [note["line"] or 0 for note in notes]]
-    keys = np.concatenate(file).astype(np.int64) << 40 | np.concatenate(line).astype(np.int64)
+    noted = [(files.get(note["file"], len(files)), note["line"] or 0) for note in notes]
+    called = np.column_stack([array(tasks, "file", 0), array(tasks, "line", 0)])
+    file, line = np.concatenate([called, np.array(noted, np.int64).reshape(-1, 2)]).T
+    keys = file << 40 | line
     starts = np.flatnonzero(np.diff(array(tasks, "rank"))) + 1
     for own in np.split(keys[: len(tasks)], starts):
         np.maximum.accumulate(own, out=own)  # whatever its lines say, a rank's rows keep their order

@@ -90,7 +90,8 @@ def _with_notes(recording: Recording, notes: dict[str, Any]) -> Recording:
     members = [*communicators["ranks"].to_pylist(), list(range(len(ranks)))]
     names = [*communicators["name"].to_pylist(), None]
     devices = ranks["device"].to_pylist()
-    rows, handle_of = [], {}
+    rows: list[dict[str, Any]] = []
+    handle_of = {}
     for comm, listed in enumerate(members):
         present = [(seat, rank) for seat, rank in enumerate(listed) if rank in process_of]
         for seat, rank in present:
