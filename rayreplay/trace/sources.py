@@ -91,7 +91,7 @@ class _Decompressed(io.RawIOBase):
         if self._ended:
             return 0
         try:
-            # A read that fails loses what it had decoded. Arrow's streams have no short reads, so ask for little.
+            # A read that fails loses what it had decoded. Arrow has no short reads, so ask it for little.
             short_reads = isinstance(self._stream, io.BufferedIOBase)
             data = (
                 self._stream.read1(len(buffer)) if short_reads else self._stream.read(min(len(buffer), 8192))

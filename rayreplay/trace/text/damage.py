@@ -19,7 +19,7 @@ from rayreplay.trace.text.processes import Processes
 from rayreplay.trace.text.rows import Rows, distinct, firsts, latest, number, take
 from rayreplay.units import plural
 
-_DAMAGE = re.compile(f"{messages.DAMAGE}|{CUT}|opCount")
+_DAMAGE = re.compile(f"{messages.DAMAGE}|{CUT}")
 _BEGUN = re.compile(r"^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s")
 _FIRST_HALF = re.compile(messages.FIRST_HALF)
 _SECOND_HALF = re.compile(messages.SECOND_HALF)
@@ -27,7 +27,8 @@ _FOLDED = re.compile(messages.FOLDED)
 _POINTER = re.compile(r"comm (0x[0-9a-f]+) \[")
 _STREAM = re.compile(r"stream (0x[0-9a-f]+)")
 _CUT_RECORD = re.compile(
-    rf"^(?:NCCL INFO ?[\w-]*(?:: ?[opCunt]*)?|NCCL CALL[^)]*|[\w.-]+:\d+:\d*(?: \[?\d*\]?)?(?: ?[NCLIFO A]*)){CUT}"
+    r"^(?:NCCL INFO ?[\w-]*(?:: ?[opCunt]*)?|NCCL CALL[^)]*"
+    rf"|[\w.-]*[A-Za-z][\w.-]*:\d+(?::\d*(?: \[?\d*\]?)?[NCLIFO A]*)?){CUT}"
 )
 _LOCATIONS = 5
 
@@ -96,7 +97,7 @@ class Damage:
             self._read_marks(text, kind, position, line)
             if kind in (Kind.WARNING, Kind.OBSOLETE_CALL):
                 continue
-            first, second = _BEGUN.match(text) or _FIRST_HALF.search(text), _SECOND_HALF.search(text)
+            first, second = _FIRST_HALF.search(text), _SECOND_HALF.search(text)
             pointer = address(found[1]) if (found := _POINTER.search(text)) else 0
             stream = address(found[1]) if (found := _STREAM.search(text)) else 0
             owner = by_pointer.get(pointer) or by_stream.get(stream, 0)

@@ -17,7 +17,7 @@ from rayreplay.trace.text.rows import Rows, distinct, firsts, number, take
 
 _NEXT_RECORD = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,10}):\d+ ")
 _ENDING = re.compile(
-    r"(\(nil\)|0[xX][0-9a-fA-F]+|\w*)(?:\s+task\s+\d+\s+globalrank\s+(\d{1,18}))?(.*)", re.DOTALL
+    r"(?:\s+stream\s+(\(nil\)|0[xX][0-9a-fA-F]+|\w+)(?:\s+task\s+\d+\s+globalrank\s+(\d{1,18}))?)?(.*)"
 )
 _PART_OF_TAIL = re.compile(rf"\s+(t|ta|tas|task\b.*)([{CUT}{HOLE}]|$)")
 
@@ -91,8 +91,10 @@ def _settle_stream(word: str, rest: str, known: set[str]) -> str | None:
     if lower in known or word == "(nil)":
         return word
     longer = [stream for stream in known if stream.startswith(lower)]
+    if not word:
+        return longer[0] if len(longer) == 1 and CUT not in rest and HOLE not in rest else None
     if rest.startswith((CUT, HOLE)):
-        return None if longer or lower == "0x" else word
+        return None if longer or word in ("0", "0x") else word
     # With its start the stream is known, and so is the whole call, even if the line was torn there.
     whole = [stream for stream in known if lower.startswith(stream) and stream != "0x0"]
     return max(whole, key=len) if whole else longer[0] if len(longer) == 1 else word

@@ -6,25 +6,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreplay.trace.text.rows import Rows, encode, to_arrow, to_numpy
+from rayreplay.trace.text.rows import Rows, encode, firsts, matches, take, to_arrow, to_numpy
 from rayreplay.trace.text.segments import Segments
 
 _POINTER = r"(?:0x[0-9a-f]{1,16}|\(nil\))"
 _SMALL = r"\d{1,9}"
-REGULAR = (
+# A COLL line exactly as the libraries print it, whose words can be picked by their number.
+_FRONT = (
     rf"^NCCL INFO [A-Za-z][\w-]*: opCount [0-9a-f]{{1,15}} sendbuff {_POINTER} recvbuff {_POINTER} "
-    rf"(?:acc {_POINTER} )?count \d{{1,18}} datatype {_SMALL} op \d{{1,10}} root {_SMALL} comm {_POINTER} "
-    rf"\[nranks={_SMALL}\] stream {_POINTER}(?: task {_SMALL} globalrank {_SMALL})?\n"
+    rf"(?:acc {_POINTER} )?count \d{{1,18}} d"
 )
-"""A COLL line exactly as the libraries print it. Its words can be picked by their number."""
+_BACK = (
+    rf"^datatype {_SMALL} op \d{{1,10}} root {_SMALL} comm {_POINTER} \[nranks={_SMALL}\] stream {_POINTER}"
+    rf"(?: task {_SMALL} globalrank {_SMALL})? ?\n"
+)
 
 # The old replayer took any word for a buffer or a communicator, and any white space between fields.
 IRREGULAR = (
     r"(?P<name>[A-Za-z][\w-]*): +opCount +(?:0x)?(?P<op_count>[0-9a-fA-F]{1,15}) +sendbuff +(?P<sendbuff>\S+)"
     r" +recvbuff +(?P<recvbuff>\S+)(?: +acc +(?P<acc>\S+))? +count +(?P<count>-?\d+)"
     r" +datatype +(?P<datatype>-?\d+) +op +(?P<op>-?\d+) +root +(?P<root>-?\d+) +comm +(?P<pointer>\S+)"
-    r" +\[nranks= *(?P<nranks>-?\d+)\] +stream +(?P<ending>(?P<stream>\(nil\)|0[xX][0-9a-fA-F]{1,16}|\w+)"
-    r"(?: +task +(?P<task>\d+) +globalrank +(?P<rank>-?\d+))?(?P<rest>.*))"
+    r" +\[nranks= *(?P<nranks>-?\d+)\](?P<ending>(?: +stream +(?P<stream>\(nil\)|0[xX][0-9a-fA-F]{1,16}|\w+)"
+    r"(?: +task +(?P<task>\d+) +globalrank +(?P<rank>-?\d+))?)?(?P<rest>.*))"
 ).replace(" +", r"\s+")
 """A COLL line that was written by hand, quoted, or followed by other text."""
 
@@ -39,38 +42,49 @@ TWIN = r"^NCCL (?:CALL|TRACE) nccl(?P<name>[A-Za-z][\w-]*)\({}\)".format(
 )
 """The CALL line of a call."""
 
-_WORDS = {"count": 10, "datatype": 12, "op": 14, "root": 16, "pointer": 18, "stream": 21}
 _NARROW = ("datatype", "op", "root", "nranks", "task", "rank")
 _ABSURD = np.iinfo(np.int32).max
 
 
-def read_regular(segments: Segments, which: np.ndarray, names: dict[str, int]) -> Rows:
-    """The fields of segments that match `REGULAR`. New function names are added to `names`."""
+def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray, Rows]:
+    """The segments that are regular COLL lines, and their fields. New function names are added to `names`."""
     gaps = segments.gaps
-    first = np.searchsorted(gaps, segments.starts[which])
 
     def word(gap: np.ndarray, skip: int = 0, drop: int = 0) -> pa.Array:
+        """The words that end at some gaps."""
         return segments.slices(gaps[gap - 1] + 1 + skip, gaps[gap] - drop)
 
-    has_acc = segments.bytes[gaps[first + 8] + 1] == ord("a")
-    shifted = first + 2 * has_acc
-    has_tail = segments.bytes[gaps[shifted + _WORDS["stream"]]] == ord(" ")
-    words = {name: word(shifted + number) for name, number in _WORDS.items()}
+    which = np.flatnonzero(matches(segments.text, _FRONT))
+    front = np.searchsorted(gaps, segments.starts[which])
+    has_acc = segments.bytes[gaps[front + 8] + 1] == ord("a")
+    count = front + 10 + 2 * has_acc
+    # What follows the count repeats from line to line, so it is parsed once for each distinct text.
+    back, backs = encode(segments.slices(gaps[count] + 1, segments.ends[which]))
+    regular = matches(backs, _BACK)
+    first = firsts(back)[regular]
+    at = count[first]
+    has_tail = gaps[at + 11] + 2 < segments.ends[which[first]]
     rows = {
-        "name": _name_codes(word(first + 2, drop=1), names),
-        "op_count": _hexadecimal(word(first + 4)).astype(np.int64),
-        "sendbuff": _pointers(word(first + 6)),
-        "recvbuff": _pointers(word(first + 8)),
-        "nranks": _integers(word(shifted + 19, skip=len("[nranks="), drop=1)),
-        **{name: _pointers(words.pop(name)) for name in ("pointer", "stream")},
-        **{name: _integers(text) for name, text in words.items()},
-        "bias": has_acc.copy(),
+        **{name: _integers(word(at + gap)) for name, gap in (("datatype", 2), ("op", 4), ("root", 6))},
+        **{name: _pointers(word(at + gap)) for name, gap in (("pointer", 8), ("stream", 11))},
+        "nranks": _integers(word(at + 9, skip=len("[nranks="), drop=1)),
     }
-    rows["bias"][has_acc] = _pointers(word(first[has_acc] + 10)) != 0
-    for name, number in (("task", 23), ("rank", 25)):
-        rows[name] = np.full(len(which), -1)
-        rows[name][has_tail] = _integers(word(shifted[has_tail] + number))
-    return _narrow(rows)
+    for name, gap in (("task", 13), ("rank", 15)):
+        rows[name] = np.full(len(at), -1)
+        rows[name][has_tail] = _integers(word(at[has_tail] + gap))
+    which, front, has_acc, count, back = (
+        column[regular[back]] for column in (which, front, has_acc, count, back)
+    )
+    bias = has_acc.copy()
+    bias[has_acc] = _pointers(word(front[has_acc] + 10)) != 0
+    return which, take(_narrow(rows), (np.cumsum(regular) - 1)[back]) | {
+        "name": _name_codes(word(front + 2, drop=1), names),
+        "op_count": _hexadecimal(word(front + 4)).astype(np.int64),
+        "sendbuff": _pointers(word(front + 6)),
+        "recvbuff": _pointers(word(front + 8)),
+        "count": _integers(word(count)),
+        "bias": bias,
+    }
 
 
 def read_irregular(found: pa.StructArray, names: dict[str, int]) -> Rows:
@@ -136,7 +150,7 @@ def decimal(text: pa.Array) -> np.ndarray:
 
 def _labels(text: pa.Array) -> np.ndarray:
     codes, distinct = encode(text)
-    usual = to_numpy(pc.match_substring_regex(distinct, f"^{_POINTER}$"))
+    usual = matches(distinct, f"^{_POINTER}$")
     values = np.zeros(len(distinct), np.uint64)
     values[usual] = _pointers(distinct.take(to_arrow(np.flatnonzero(usual))))
     values[~usual] = [address(word) for word in distinct.take(to_arrow(np.flatnonzero(~usual))).to_pylist()]

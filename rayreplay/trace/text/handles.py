@@ -26,7 +26,7 @@ def hold_columns(holds: list[Hold]) -> Rows:
 
 
 def bind(calls: Rows, holds: list[Hold]) -> None:
-    """Sets `handle` to the hold that each call was made on, or -1, and fills in `rank` and `nranks` from it."""
+    """Sets `handle` to the hold that each call was made on, or -1, and fills in `rank` and `nranks`."""
     known = hold_columns(holds)
     calls["handle"] = np.full(len(calls["position"]), -1, np.int32)
     if not holds:

@@ -89,8 +89,8 @@ def _blocks(source: Source) -> Iterator[bytes]:
             end = block.rfind("\n") + 1
             if len(unfinished) + (block.find("\n") if end else len(block)) > limits.MAX_LINE_BYTES:
                 raise InputError(
-                    f"{source.name} has a line longer than the limit of {format_size(limits.MAX_LINE_BYTES)}: "
-                    "it does not look like a debug log"
+                    f"{source.name} has a line longer than the limit of "
+                    f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
                 )
             if end:
                 yield (unfinished + block[:end]).encode()

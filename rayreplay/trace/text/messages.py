@@ -36,24 +36,24 @@ _PATTERNS = {
     Kind.GROUP_END: _CALL + r"GroupEnd\(\)",
     Kind.GROUP_SIMULATED: _CALL + r"GroupSimulateEnd\(\)",
     Kind.TUNING: r"^NCCL INFO (?:\w+(?: \[[\w ]+\])?: )?\d{1,18} Bytes -> ",
-    Kind.LIFECYCLE: r"^NCCL INFO .*comm 0x[0-9a-f]+ rank \d+ n[rR]anks \d+ .*- (?:Init|Destroy COMPLETE|Abort COMPLETE)",
+    Kind.LIFECYCLE: r"comm 0x[0-9a-f]+ rank \d+ n[rR]anks \d+ .*- (?:Init|(?:Destroy|Abort) COMPLETE)",
     Kind.CALLED_INIT: _CALL + r"Comm(?:InitRank|Split|Shrink|Grow)\(.*\)",
     Kind.PREMULSUM: _CALL + r"RedOpCreatePreMulSum\(",
     Kind.BANNER: r"[NR]CCL version ?:? \d+\.\d+\.\d+",
     Kind.STARTUP: r"^NCCL INFO (?:cudaDriverVersion|Bootstrap ?: Using|ROCr version|Kernel version)",
     Kind.DIRECT_REDUCE_SCATTER: r"^NCCL INFO RCCL DIRECT REDUCE-SCATTER",
     Kind.FAST_PATH: r"^NCCL INFO \w+: taking DDA",
-    Kind.OBSOLETE_CALL: r"^NCCL INFO (?:opCount \w+ sendbuff .* size \d+ |AllToAllv: opCount .* sendcounts ).*stream ",
+    Kind.OBSOLETE_CALL: r"^NCCL INFO (?:opCount .* size \d|AllToAllv: opCount .* sendcounts).* stream ",
 }
 _COMPILED = [(kind, re.compile(pattern)) for kind, pattern in _PATTERNS.items()]
 
-FIRST_HALF = r"(?:^|[A-Za-z]: +)opCount [0-9a-f]*(?: sendbuff|[^ ]*(?: [a-z]*)?$| [a-z]*[^ ]*:\d+:\d+|[A-Z])"
+FIRST_HALF = r"[A-Za-z]:\s+opCount\s+[0-9a-f]+\s+sendbuff|^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s"
 """The start of a call record."""
 SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream |^[ a-z]* (?:0x[0-9a-f]+|\(nil\)) task \d+ globalrank "
 """The end of a call record."""
 FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
 DAMAGE = f"{FIRST_HALF}|{SECOND_HALF}|{FOLDED}|{HOLE}"
-OF_INTEREST = "|".join([*_PATTERNS.values(), DAMAGE, CUT, r"^NCCL CALL", _CALL, r": \s*opCount\s"])
+OF_INTEREST = "|".join([*_PATTERNS.values(), DAMAGE, CUT, _CALL, r":\s+opCount\s"])
 
 CLOSES_RECORD = r"^(?:\s*$|\s+[^t\s\x04]|[^\w\s\x00\x04])"
 """Text after a call record that shows the record to be whole."""

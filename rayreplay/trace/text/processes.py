@@ -22,7 +22,7 @@ _BANNER = re.compile(r"([NR]CCL) version ?:? (\d+\.\d+\.\d+)")
 
 @dataclass
 class Processes:
-    """The host and pid of each value of the records' `process` column. 0 stands for records with no prefix."""
+    """The host and pid behind the records' `process` column. Process 0 has the records with no prefix."""
 
     names: list[tuple[str, int]]
     hosts: dict[tuple[str, int], str]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Rows = dict[str, np.ndarray]
 """Equally long columns by name. In a signed column, -1 stands for a value that the log does not give.
@@ -44,6 +45,12 @@ def to_numpy(values: pa.Array) -> np.ndarray:
     if pa.types.is_boolean(values.type):
         return to_numpy(values.cast(pa.uint8())).view(bool)
     return np.from_dlpack(values) if len(values) else np.empty(0, str(values.type))
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Whether a regular expression is found in each string."""
+    # Arrow compiles the pattern on every call, which would dominate where there is nothing to search.
+    return to_numpy(pc.match_substring_regex(text, pattern)) if len(text) else np.empty(0, bool)
 
 
 def encode(values: pa.Array) -> tuple[np.ndarray, pa.Array]:

@@ -14,7 +14,7 @@ from rayreplay.trace import limits
 from rayreplay.trace.text import fields, messages
 from rayreplay.trace.text.lines import Lines
 from rayreplay.trace.text.prefixes import NOBODY, Spelling, read_prefixes
-from rayreplay.trace.text.rows import Rows, concatenate, encode, merge, take, to_arrow, to_numpy
+from rayreplay.trace.text.rows import Rows, concatenate, encode, matches, merge, take, to_arrow
 from rayreplay.trace.text.segments import Segments
 
 _THREADS = 2
@@ -88,16 +88,17 @@ def _scan_chunk(chunk: bytes) -> Scan:
     segments = Segments(chunk)
     names: dict[str, int] = {}
     texts: dict[str, int] = {}
-    is_regular = to_numpy(pc.match_substring_regex(segments.text, fields.REGULAR))
+    regular, regular_fields = fields.read_regular(segments, names)
     is_prefix = np.roll(segments.headed, -1) & ~segments.marked
-    regular = np.flatnonzero(is_regular)
-    others, _ = segments.split(np.flatnonzero(~is_regular & ~is_prefix), messages.OF_INTEREST)
+    others = ~is_prefix
+    others[regular] = False
+    others, _ = segments.split(np.flatnonzero(others), messages.OF_INTEREST)
     irregular, others = segments.split(others, fields.IRREGULAR)
     twins, others = segments.split(others, fields.TWIN)
 
     # What follows a whole call record can be damage in its own right.
     found = pc.extract_regex(segments.take(irregular), fields.IRREGULAR)
-    trailed = to_numpy(pc.match_substring_regex(found.field("rest"), messages.DAMAGE))
+    trailed = matches(found.field("rest"), messages.DAMAGE)
     noted = np.union1d(others, segments.split(twins, messages.DAMAGE)[0])
     kept = np.sort(np.concatenate([regular, irregular, twins, others]))
     prefixes, spellings = read_prefixes(segments, kept)
@@ -117,11 +118,11 @@ def _scan_chunk(chunk: bytes) -> Scan:
     needed[np.unique(twin_spellings, return_index=True)[1]] = True
     twins = twins[needed]
 
-    closed = to_numpy(pc.match_substring_regex(found.field("rest"), messages.CLOSES_RECORD))
+    closed = matches(found.field("rest"), messages.CLOSES_RECORD) & matches(found.field("stream"), ".")
     endings = np.full(len(irregular), -1, np.int32)
     endings[~closed] = intern(found.field("ending").take(to_arrow(np.flatnonzero(~closed))))
     parts = [
-        fields.read_regular(segments, regular, names) | who(regular),
+        regular_fields | who(regular),
         fields.read_irregular(found, names) | who(irregular),
         fields.read_twins(pc.extract_regex(segments.take(twins), fields.TWIN), names) | who(twins),
     ]

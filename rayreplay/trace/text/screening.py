@@ -23,7 +23,7 @@ class Screen:
         self.findings: list[Finding] = []
 
     def report(self, rows: Rows, which: np.ndarray, kind: Kind, severity: Severity, message: str) -> None:
-        """One finding about some records, if there are any. `{calls}` and `{lines}` stand for their number."""
+        """One finding about some records, if there are any. `{calls}` or `{lines}` is their number."""
         picked = np.flatnonzero(which)
         if not len(picked):
             return

@@ -8,9 +8,8 @@ import re
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rayreplay.trace.text.rows import to_arrow, to_numpy
+from rayreplay.trace.text.rows import matches, to_arrow
 
 _COLOURS = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _LEVELS = np.frombuffer(b"INFOWARNCALLTRACATTN", "<u4")
@@ -28,8 +27,10 @@ class Segments:
         self.bytes = np.frombuffer(chunk, np.uint8)
         self.gaps = np.flatnonzero(self.bytes <= ord(" "))
         """Where the white space is: what lies between two gaps is a word."""
-        gap_bytes = self.bytes[self.gaps]
-        breaks = self.gaps[(gap_bytes == ord("\n")) | (gap_bytes == 0)] + 1
+        is_break = self.bytes == ord("\n")
+        if b"\x00" in chunk:
+            is_break |= self.bytes == 0
+        breaks = np.flatnonzero(is_break) + 1
         # Twice the offset, plus one for a marker: one sort orders the cuts and keeps their kind.
         cuts = np.concatenate([[0], breaks * 2, self._markers(chunk) * 2 + 1])
         cuts.sort(kind="stable")
@@ -46,13 +47,10 @@ class Segments:
         self.text = self._strings(cuts >> 1)
 
     def _markers(self, chunk: bytes) -> np.ndarray:
-        spaces = self.gaps[np.searchsorted(self.gaps, 4) : np.searchsorted(self.gaps, len(chunk) - 5)]
-        spaces = spaces[self.bytes[spaces - 1] == ord("L")]
-        words = np.ndarray(max(len(chunk) - 3, 0), "<u4", chunk, strides=(1,))
-        marked = (words[spaces - 4] == int.from_bytes(b"NCCL", "little")) & np.isin(
-            words[spaces + 1], _LEVELS
-        )
-        return spaces[marked] - 4
+        found = np.flatnonzero(self.bytes[: -len("NCCL INFO")] == ord("N"))
+        four = np.ndarray(max(len(chunk) - 3, 0), "<u4", chunk, strides=(1,))
+        found = found[four[found] == int.from_bytes(b"NCCL", "little")]
+        return found[(self.bytes[found + 4] == ord(" ")) & np.isin(four[found + 5], _LEVELS)]
 
     def _strings(self, offsets: np.ndarray) -> pa.Array:
         buffers = [None, pa.py_buffer(offsets.astype(np.int32)), self._buffer]
@@ -70,7 +68,5 @@ class Segments:
 
     def split(self, which: np.ndarray, pattern: str) -> tuple[np.ndarray, np.ndarray]:
         """Those of some segments in which a pattern is found, and the others."""
-        if not len(which):
-            return which, which
-        found = to_numpy(pc.match_substring_regex(self.take(which), pattern))
+        found = matches(self.take(which), pattern)
         return which[found], which[~found]
