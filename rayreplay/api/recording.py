@@ -1,0 +1,88 @@
+"""One replay on an engine, recorded so that whatever has finished survives however it ends."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rayreplay.api.options import Options
+from rayreplay.cluster.engine import Engine, Replay
+from rayreplay.cluster.environment import library_settings
+from rayreplay.cluster.interrupts import deferred
+from rayreplay.errors import RayReplayError
+from rayreplay.findings import Finding
+from rayreplay.plan.model import Plan
+from rayreplay.rank.schedule import Schedule
+from rayreplay.results.record import Record
+from rayreplay.results.store import Recorder, check_unused
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Record
+    failure: BaseException | None
+    """The error or interrupt that ended the replay early. A hang is a finding in the record instead."""
+
+
+def record_replay(
+    engine: Engine,
+    plan: Plan,
+    options: Options,
+    *,
+    source: Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    earlier: Mapping[str, Any] | None = None,
+) -> Outcome:
+    """Run a reshaped plan. `source` is for run.json, and `earlier` is the run.json of a run to complete.
+
+    A failure before the first call is raised, and leaves no files.
+    """
+    schedule = Schedule(plan, include_faulty=options.include_faulty)
+    resumed = None if earlier is None or out is None else Recorder.resume(plan, out)
+    if out is not None and resumed is None:
+        check_unused(out)  # before any node is paid for
+    replay = Replay(
+        plan=plan,
+        schedule=schedule,
+        settings=options.settings,
+        timeout_s=options.timeout,
+        append=lambda rows: recorder.append(rows),
+        restarted=lambda: recorder.note(**history()),
+        restarts=list(earlier.get("restarts", ())) if earlier else [],
+        setup_s=earlier.get("setup_s", 0.0) if earlier else 0.0,
+        execution_s=earlier.get("execution_s", 0.0) if earlier else 0.0,
+    )
+    if resumed:
+        replay.tally.mark(resumed.finished())
+        replay.note_restart("resumed")
+
+    def history() -> dict[str, Any]:
+        times = {"setup_s": replay.setup_s, "execution_s": replay.execution_s}
+        return {**engine.describe(), "restarts": replay.restarts, **times}
+
+    engine.prepare(replay)
+    if resumed:
+        recorder = resumed
+        recorder.note(**history())
+    else:
+        # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
+        stored = options.to_json()
+        stored["env"] |= library_settings(engine.variables)
+        recorder = Recorder(plan, {"mode": options.mode, **source, "options": stored, **history()}, out=out)
+
+    findings: list[Finding] = []
+    failure: BaseException | None = None
+    try:
+        findings = engine.run(replay)
+    except (RayReplayError, KeyboardInterrupt) as error:
+        failure = error
+    with deferred():
+        recorder.note(**history(), error=None if failure is None else str(failure) or "interrupted")
+        return Outcome(recorder.finish(findings, complete=failure is None and not findings), failure)
+
+
+def absolute(inputs: tuple[str, ...]) -> list[str]:
+    """Inputs as they can be found again from any folder."""
+    return [
+        path if path == "-" or "://" in path else os.path.abspath(os.path.expanduser(path)) for path in inputs
+    ]

@@ -1,0 +1,189 @@
+"""Joining a Ray cluster, or starting a private one that stays on loopback and contacts nothing."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, services
+from ray._raylet import AuthenticationTokenLoader
+
+from rayreplay.cluster.environment import UNMASKED, library_settings
+from rayreplay.errors import InputError, ReplayError
+
+_KNOCK_S = 10.0
+_LONGEST_TEMP_DIR = 20  # Ray puts sockets some 70 characters below it, and their paths end at 107
+
+
+def quiet_environment(scratch: Path) -> dict[str, str]:
+    """The variables under which Ray's processes contact nothing, and write only below `scratch`."""
+    # A head asks the clouds' metadata services where it runs, unless its home has this file.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(scratch),
+        "RAY_TMPDIR": str(scratch),
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # means loopback only, on Linux too
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # These two would move with the home.
+        "CUPY_CACHE_DIR": os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+def make_scratch() -> Path:
+    """A private folder whose path is short enough for Ray."""
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR
+    return Path(tempfile.mkdtemp(prefix="rr-", dir=None if short else "/tmp"))
+
+
+class Connection:
+    """This process's link to Ray. It ends when its last user lets go, unless the caller had made it."""
+
+    _current: "Connection | None" = None
+
+    def __init__(self) -> None:
+        self.private = False
+        """rayreplay started this Ray, so no node will ever join it."""
+        self._users = 0
+        self._driver: tuple[str, str] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    @classmethod
+    def acquire(cls, address: str | None, *, workers: int) -> "Connection":
+        """The first of: an initialised Ray, `address`, `RAY_ADDRESS`, this machine's cluster, a new Ray."""
+        if cls._current is None or not cls._current.alive:
+            connection = cls()
+            try:
+                if not ray.is_initialized():
+                    connection._open(address or os.environ.get("RAY_ADDRESS") or _local_cluster(), workers)
+                connection._driver = _this_driver()
+            except BaseException:
+                connection._cleanup.close()
+                raise
+            cls._current = connection
+            atexit.register(connection._cleanup.close)
+        cls._current._users += 1
+        return cls._current
+
+    @property
+    def alive(self) -> bool:
+        """False once the caller has shut Ray down, even if they have started another since."""
+        return ray.is_initialized() and self._driver == _this_driver()
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            atexit.unregister(self._cleanup.close)
+            self._cleanup.close()
+            if Connection._current is self:
+                Connection._current = None
+
+    def _open(self, address: str, workers: int) -> None:
+        # Under `uv run`, Ray would upload the current folder and build an environment for the workers.
+        self._override("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        if address == "local":
+            self._start(workers)
+        else:
+            _knock(address)
+            self._init(f"cannot join the Ray cluster at {address}", address=address)
+
+    def _start(self, workers: int) -> None:
+        self.private = True
+        scratch = make_scratch()
+        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        self._override("ENABLE_RAY_CLUSTER", False)  # Ray read the variable when it was imported
+        # Ray keeps the first token that it reads. Ours must not mix with the caller's, before or after.
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
+        forget_token()
+        self._cleanup.callback(forget_token)
+        withheld = dict.fromkeys([*library_settings(os.environ), "RAY_ADDRESS"])
+        with _environment({**withheld, **quiet_environment(scratch), **UNMASKED}):
+            # Ray starts a worker for each CPU ahead of time, and the ranks take those over.
+            self._init("cannot start Ray", address="local", include_dashboard=False, num_cpus=workers)
+
+    def _init(self, failure: str, **arguments: Any) -> None:
+        self._cleanup.callback(self._shut_down)
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **arguments)
+        except Exception as error:  # Ray raises built-in errors of many kinds, and bare `Exception`
+            raise ReplayError(f"{failure}: {error}") from None
+        finally:
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
+
+    def _shut_down(self) -> None:
+        if self._driver is None or self.alive:
+            ray.shutdown(wait_for_processes=True)
+
+    def _override(self, constant: str, value: bool) -> None:
+        self._cleanup.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
+        setattr(ray_constants, constant, value)
+
+
+def _this_driver() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _local_cluster() -> str:
+    """The address that `ray start` left on this machine, if that cluster still runs. Else `local`."""
+    address = services.find_bootstrap_address(None)
+    return address if address and address in services.find_gcs_addresses() else "local"
+
+
+def _knock(address: str) -> None:
+    """Fail at once where nothing listens: Ray itself would retry for many minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.scheme in ("http", "https"):
+        raise InputError(
+            f"{address} is the address of a Ray dashboard. Use `ray job submit --address {address} -- "
+            "rayreplay run ...`, or give HOST:6379 or ray://HOST:10001"
+        )
+    try:
+        port = parts.port or (10001 if parts.scheme == "ray" else None)
+    except ValueError:
+        port = None
+    if not parts.hostname or not port:
+        raise InputError(f"{address!r} is not a Ray address: write HOST:PORT, ray://HOST:PORT, auto or local")
+    try:
+        socket.create_connection((parts.hostname, port), _KNOCK_S).close()
+    except OSError as error:
+        raise ReplayError(
+            f"no Ray cluster answers at {address} ({error.strerror or error}). "
+            "Check --address and RAY_ADDRESS, or use --address local"
+        ) from None
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables, or unset those given as None, and put the whole environment back afterwards."""
+    before = dict(os.environ)
+    _become({name: value for name, value in {**before, **changes}.items() if value is not None})
+    try:
+        yield
+    finally:
+        _become(before)
+
+
+def _become(wanted: Mapping[str, str]) -> None:
+    for name in set(os.environ) - set(wanted):
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})

@@ -1,0 +1,65 @@
+"""Which environment variables reach the ranks."""
+
+import os
+from collections.abc import Mapping
+
+PREFIXES = ("NCCL_", "RCCL_", "HSA_")
+
+UNMASKED = {
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
+}
+"""Keep Ray from hiding a node's other GPUs from a rank, which would break peer-to-peer transfers."""
+
+# Left over from capturing a log, these would flood the terminal or overwrite that log.
+_OUTPUT = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE", "RCCL_REPLAY_FILE", "RCCL_LOG_LEVEL")
+# One address for every communicator, and calls that return before they are enqueued.
+_HARMFUL = ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING")
+# True of the driver's machine only.
+_LOCAL = ("NCCL_HOSTID",)
+
+_SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+_GPU_DEFAULTS = {"HSA_NO_SCRATCH_RECLAIM": "1"}  # RCCL demands it on MI300 with older firmware
+
+
+def library_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a run records. Others may hold secrets."""
+    return {name: value for name, value in sorted(environment.items()) if name.startswith(PREFIXES)}
+
+
+def forwarded(asked: Mapping[str, str], *, share_gpu: bool) -> dict[str, str]:
+    """On the driver: its own library settings, then those that sharing a GPU needs, then `--env`."""
+    inherited = {
+        name: value
+        for name, value in library_settings(os.environ).items()
+        if not name.startswith(_OUTPUT + _HARMFUL + _LOCAL)
+    }
+    return inherited | (_SHARED_GPU if share_gpu else {}) | dict(asked)
+
+
+def read_at_launch(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that must be in place before the rank's process starts: the loader's, Python's, and the like."""
+    return {name: value for name, value in variables.items() if not name.startswith(PREFIXES)}
+
+
+def apply(variables: Mapping[str, str], *, gpu: bool) -> None:
+    """On a rank, before the library loads: lay the variables over the node's own."""
+    for name in [name for name in os.environ if name.startswith(_OUTPUT + _HARMFUL)]:
+        del os.environ[name]
+    for name, value in (_GPU_DEFAULTS if gpu else {}).items():
+        os.environ.setdefault(name, value)
+    os.environ.update(library_settings(variables))
+
+
+def device_ordinal(assigned: int | str, environment: Mapping[str, str]) -> int:
+    """The runtime's number for the GPU that Ray assigned.
+
+    On a node without a mask Ray gives that number. Under a mask it gives one of the mask's entries, as
+    text, and the runtime numbers the GPUs by their place in the mask.
+    """
+    if isinstance(assigned, str):
+        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+            entries = environment.get(name, "").split(",")
+            if assigned in entries:
+                return entries.index(assigned)
+    return int(assigned)

@@ -1,0 +1,206 @@
+"""The actor that is one rank. Its work runs on a thread of its own, so that it can always be polled."""
+
+import concurrent.futures
+import os
+import socket
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+import ray
+
+from rayreplay.cluster import environment
+from rayreplay.cluster.barrier import ClusterBarrier, NodeBarrier
+from rayreplay.cluster.hub import HubTransport
+from rayreplay.errors import InputError, RayReplayError, ReplayError
+from rayreplay.rank.backend import Backend
+from rayreplay.rank.contract import Membership, Position, Post, Settings, Stopped
+from rayreplay.rank.runner import Runner
+from rayreplay.rank.schedule import RankSchedule
+
+
+class Lost(Exception):
+    """An actor or its node is gone. New ones may still finish the replay."""
+
+
+class Site(NamedTuple):
+    """Where Ray has put an actor."""
+
+    node: str
+    host: str
+    pid: int
+    device: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """What makes an actor a particular rank."""
+
+    rank: int
+    gpu: bool
+    share_gpu: bool
+    library: str | None
+    variables: dict[str, str]
+    hub: Any
+    crew: str
+    """Unique to these actors."""
+    party: int
+    """Ranks of one party meet in shared memory, and the first of each goes to the hub."""
+    parties: int
+    index: int
+    """The rank's place in its party."""
+    party_size: int
+    tight: bool
+
+
+class Report(NamedTuple):
+    position: Position
+    arrivals: int
+    """How often the rank has come to the barrier."""
+    rows: pa.Table | None
+    output: str
+    """The library's debug lines, if the user asked for them."""
+    done: bool
+    """The work that was last begun has ended, with `result` or `error`."""
+    result: Any
+    error: Exception | None
+
+
+class Worker:
+    """`open`, `unique_ids`, `connect`, `run` and `close` return at once; `poll` tells how they went."""
+
+    def __init__(self) -> None:
+        # The device is selected, and groups are open, per thread: everything must happen on this one.
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")
+        self._work = self._thread.submit(lambda: None)
+        self._stop = threading.Event()
+        self._runner: Runner | None = None
+        self._barrier: ClusterBarrier | None = None
+        self._debug: IO[bytes] | None = None
+        self._debug_read = 0
+        assigned = ray.get_gpu_ids()
+        self._device = environment.device_ordinal(assigned[0], os.environ) if assigned else None
+
+    def site(self) -> Site:
+        return Site(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), self._device)
+
+    def open(self, role: Role) -> None:
+        """Become the rank, with no communicators. The result describes its device and its settings."""
+        self._begin(lambda: self._open(role))
+
+    def unique_ids(self, comms: list[int]) -> None:
+        self._begin(lambda: {comm: self._backend.unique_id() for comm in comms})
+
+    def connect(self, memberships: list[Membership]) -> None:
+        self._begin(lambda: self._opened().connect(memberships))
+
+    def run(self, schedule: RankSchedule, settings: Settings) -> None:
+        self._begin(lambda: self._barrier and self._opened().run(schedule, settings, self._barrier))
+
+    def close(self) -> None:
+        self._begin(self._close_runner)
+
+    def poll(self, wait_s: float) -> Report:
+        """Answer when the work ends, or after `wait_s`."""
+        done = bool(concurrent.futures.wait([self._work], wait_s).done)
+        error = self._work.exception() if done else None
+        runner = self._runner
+        rows = runner.drain() if runner else None
+        return Report(
+            position=runner.position if runner else Position("idle"),
+            arrivals=self._barrier.arrivals if self._barrier else 0,
+            rows=rows or None,
+            output=self._new_output(),
+            done=done,
+            result=self._work.result() if done and not error else None,
+            error=_portable(error) if error else None,
+        )
+
+    def abort(self) -> None:
+        """End the waits and the calls in flight. The actor is of no further use."""
+        self._stop.set()
+        if self._runner:
+            self._runner.abort()
+        concurrent.futures.wait([self._work], 1)
+
+    def _begin(self, work: Callable[[], Any]) -> None:
+        self._work = self._thread.submit(work)
+
+    def _opened(self) -> Runner:
+        if self._runner is None:
+            raise ReplayError("the rank has not been opened")
+        return self._runner
+
+    def _close_runner(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.close()
+
+    def _open(self, role: Role) -> dict[str, Any]:
+        transport = HubTransport(role.hub, self._stop)
+        if self._barrier is None:
+            self._barrier = _make_barrier(role, transport, self._stop)
+            self._set_variables(role)
+        self._close_runner()
+        self._backend = self._make_backend(role, transport)
+        self._runner = Runner(role.rank, self._backend)
+        return {**self._backend.describe(), "environment": self._recorded}
+
+    def _set_variables(self, role: Role) -> None:
+        environment.apply(role.variables, gpu=role.gpu)
+        self._recorded = environment.library_settings(os.environ)
+        if role.share_gpu:
+            # The library refuses two ranks on one GPU, unless it takes them for different hosts.
+            os.environ["NCCL_HOSTID"] = f"{role.crew}-{role.rank}"
+        if "NCCL_DEBUG" in role.variables and "NCCL_DEBUG_FILE" not in role.variables:
+            # Ray would prefix the lines, fold those that look alike and lose the last. We carry them whole.
+            self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+            os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{self._debug.fileno()}"
+
+    def _make_backend(self, role: Role, transport: HubTransport) -> Backend:
+        if self._device is None:
+            from rayreplay.rank.cpu import CpuBackend
+
+            return CpuBackend(transport)
+        from rayreplay.rank.gpu import GpuBackend
+
+        return GpuBackend(self._device, role.library)
+
+    def _new_output(self) -> str:
+        if self._debug is None:
+            return ""
+        descriptor = self._debug.fileno()
+        fresh = os.pread(
+            descriptor, max(os.fstat(descriptor).st_size - self._debug_read, 0), self._debug_read
+        )
+        lines = fresh[: fresh.rfind(b"\n") + 1]
+        self._debug_read += len(lines)
+        return lines.decode(errors="replace")
+
+
+def _make_barrier(role: Role, transport: HubTransport, stop: threading.Event) -> ClusterBarrier:
+    def meet(arrival: int) -> None:
+        transport.exchange([Post(("barrier", arrival), None, role.parties, role.party, None)])
+
+    node = None
+    if role.party_size > 1:
+        name = f"{role.crew}-{role.party}"
+        node = NodeBarrier(name, role.index, role.party_size, stop, spin=role.gpu)
+    return ClusterBarrier(node, meet if role.index == 0 and not role.tight else None, stop, tight=role.tight)
+
+
+def _portable(error: BaseException) -> Exception:
+    """The error as one of our own, which the driver can unpickle without CuPy."""
+    if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
+        return Lost("the actor that connects the ranks, or a buffer on its way, was lost")
+    if isinstance(error, RayReplayError):
+        return (InputError if isinstance(error, InputError) else ReplayError)(str(error))
+    if isinstance(error, Stopped):
+        return ReplayError("it was stopped")
+    traceback.print_exception(error)  # into the worker's log on its node
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return ReplayError(f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})")
