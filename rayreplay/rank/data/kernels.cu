@@ -61,7 +61,7 @@ INLINE Stream stream_of(const Region& region, u64 salt) {
   return {region.pattern, mix(mix(region.key ^ salt)), bits, ones, ones << (bits - 1), even};
 }
 
-// ---- The formulas ----
+// ---- The formulas: patterns.py says why they add up ----
 
 // How many ranks this one comes after the first whose turn it is.
 INLINE u32 place(const Stream& s, u64 index) {
@@ -112,7 +112,9 @@ INLINE u64 word(u32 kind, const Stream& s, u64 index) {
     const u64 negative = value & p.vary;
     return ((value ^ (negative - (negative >> (s.bits - 1)))) & p.keep) + p.base;
   }
-  if (kind == PRODUCT) return times(s, place(s, index) ? p.vary : (noise & p.keep) + p.base, p.factor) ^ p.flip;
+  if (kind == PRODUCT) {
+    return times(s, place(s, index) ? p.vary : (noise & p.keep) + p.base, p.factor) ^ p.flip;
+  }
   return noise;
 }
 
@@ -161,7 +163,8 @@ INLINE Tile tile_of_block(const Region& region) {
   const u64 at = head + 16 * first, byte = region.start + at;
   const u64 own = threadIdx.x * region.item_bytes;
   const u64 edge = first ? region.size : own < head ? own : own + 16 * vectors;
-  return {at, left < region.tile_vectors ? (u32)left : region.tile_vectors, byte / 8, (u32)(byte % 8 * 8), edge};
+  const u32 length = left < region.tile_vectors ? (u32)left : region.tile_vectors;
+  return {at, length, byte / 8, (u32)(byte % 8 * 8), edge};
 }
 
 // Runs `loop(kind, stream, tile)`. The branches differ only in what the compiler knows inside each:
@@ -247,7 +250,9 @@ struct Tally {
 INLINE void check_element(const Region& region, const Stream& s, const char* data, u64 at, Tally& tally) {
   u64 actual = 0;
 #pragma unroll 1
-  for (u32 byte = 0; byte < region.item_bytes; byte++) actual |= (u64)(unsigned char)data[at + byte] << 8 * byte;
+  for (u32 byte = 0; byte < region.item_bytes; byte++) {
+    actual |= (u64)(unsigned char)data[at + byte] << 8 * byte;
+  }
   const u64 expected = element_at(region, s, at);
   if ((actual > expected ? actual - expected : expected - actual) <= s.p.tolerance) return;
   tally = at < tally.first_at ? Tally{tally.count + 1, at, actual}
@@ -255,8 +260,7 @@ INLINE void check_element(const Region& region, const Stream& s, const char* dat
 }
 
 // The rare work, element by element: a region's edges, and vectors that are not bit for bit right.
-static __device__ __attribute__((noinline)) void check_elements(const char* pool, const Region& region,
-                                                                u64 salt, bool vectors_too, u64* verdict) {
+INLINE void check_elements(const char* pool, const Region& region, u64 salt, bool vectors_too, u64* verdict) {
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
   const char* data = pool + region.offset;
@@ -272,7 +276,9 @@ static __device__ __attribute__((noinline)) void check_elements(const char* pool
   if (tally.count == 0) return;
   atomicAdd(verdict, tally.count);
   const u64 key = (LAST_POSITION - region.position - tally.first_at / region.item_bytes) << 16;
-  for (u32 part = 0; part < 4; part++) atomicMax(verdict + 1 + part, key | (tally.first_bits >> 16 * part & 0xFFFF));
+  for (u32 part = 0; part < 4; part++) {
+    atomicMax(verdict + 1 + part, key | (tally.first_bits >> 16 * part & 0xFFFF));
+  }
 }
 
 extern "C" __global__ void check_regions(const char* pool, const Region* table, unsigned long long salt,

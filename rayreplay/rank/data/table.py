@@ -21,7 +21,7 @@ LAST_POSITION = (1 << 48) - 1
 # A block works through one tile of one region. Long tiles spread the cost of finding the region,
 # but short ones finish sooner as long as there are too few to occupy a GPU.
 _BUSY_BLOCKS = 2048
-_MOST_VECTORS_PER_THREAD = 16
+_MOST_VECTORS_PER_THREAD = 32
 
 
 class Kind(IntEnum):
@@ -35,13 +35,16 @@ class Kind(IntEnum):
 
 
 class Pattern(NamedTuple):
-    """A formula's constants: `twin` shows what each does. The defaults describe a result."""
+    """A formula's constants. The defaults describe a result: the input of an only rank."""
 
     keep: int = 0
+    """The bits that come from noise. `base` is added to them, and `flip` inverts bits afterwards."""
     base: int = 0
     vary: int = 0
+    """A float sum's random sign and scale; an extreme's float sign; a product's value out of turn."""
     flip: int = 0
     factor: int = 1
+    """Multiplies each element at the end."""
     kind: int = Kind.NOISE
     rank: int = 0
     nranks: int = 1
@@ -50,7 +53,9 @@ class Pattern(NamedTuple):
     step: int = 0
     """How far the turn moves on from word to word, with 2^32 for all the way round."""
     span: int = 1
+    """How many contributions a float sum stands for; what turns an integer average into its total."""
     shift: int = 0
+    """Which bit of a float's mantissa is worth one unit of its sum."""
     tolerance: int = 0
     """By how many units in the last place a checked element may be off."""
 

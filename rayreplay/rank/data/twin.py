@@ -1,7 +1,7 @@
 """kernels.cu in NumPy, bit for bit. Both build data 64 bits at a time, whatever the element type."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,15 @@ _LOW_HALF = (1 << 32) - 1
 _STRIDE = 0x9E3779B97F4A7C15
 _MIXER = 0xD6E8FEB86659FD93
 
-_Bits = TypeVar("_Bits", int, np.ndarray)
 
-
-def _stir(bits: _Bits) -> _Bits:
+def _stir(bits: Any) -> Any:
     """A one-to-one hash. One round is enough for a word's index, which has been multiplied already."""
-    bits = (bits ^ (bits >> 32)) * _MIXER
+    bits = bits ^ (bits >> 32)
+    bits *= _MIXER
     if isinstance(bits, int):
         bits &= ALL_BITS
-    return bits ^ (bits >> 32)
+    bits ^= bits >> 32
+    return bits
 
 
 def mix(number: int) -> int:
@@ -33,22 +33,24 @@ def mix(number: int) -> int:
 class _Words(NamedTuple):
     """Consecutive words of a stream, before a formula has shaped them."""
 
-    index: np.ndarray
+    indices: np.ndarray
     noise: np.ndarray
     seed: int
 
-    def place(self, pattern: Pattern) -> np.ndarray:
-        """How many ranks this one comes after the first whose turn it is."""
-        index = self.index if pattern.step else np.zeros(1, np.uint64)
-        first = (((index * pattern.step + (self.seed >> 32)) & _LOW_HALF) * pattern.nranks) >> 32
-        behind = pattern.rank - first
+    def place(self, pattern: Pattern) -> Any:
+        """How many ranks this one comes after the first whose turn it is: one int, if that stays put."""
+        turn = (self.indices if pattern.step else 0) * pattern.step + (self.seed >> 32)
+        behind = pattern.rank - (((turn & _LOW_HALF) * pattern.nranks) >> 32)
+        if not pattern.step:
+            return behind % pattern.nranks
         return np.minimum(behind, behind + pattern.nranks)
 
     def variant(self, number: np.ndarray | int) -> np.ndarray:
         """More noise for the same words, different for each number."""
         odd = (number * 0x9E3779B2 + 0x85EBCA6B) & _LOW_HALF
         bits = self.noise * ((odd * odd) & _LOW_HALF)
-        return bits ^ (bits >> 32)
+        bits ^= bits >> 32
+        return bits
 
 
 def _minus(a: np.ndarray, b: np.ndarray, lane: Lanes) -> np.ndarray:
@@ -65,10 +67,16 @@ def _times(a: np.ndarray, factor: int, lane: Lanes) -> np.ndarray:
 
 
 def _float_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+    def contribution(words: _Words, place: Any) -> np.ndarray:
+        change = (words.variant(place) & p.keep) - (words.variant(place + p.span) & p.keep)
+        return p.base + (words.noise & p.vary) + (change << p.shift)
+
     place = words.place(p)
-    change = (words.variant(place) & p.keep) - (words.variant(place + p.span) & p.keep)
-    value = p.base + (words.noise & p.vary) + (change << p.shift)
-    return value if p.active == p.nranks else value * (place < p.active)
+    if p.active == p.nranks:
+        return contribution(words, place)
+    value, active = np.zeros_like(words.noise), np.flatnonzero(place < p.active)
+    value[active] = contribution(words._replace(noise=words.noise[active]), place[active])
+    return value
 
 
 def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
@@ -86,8 +94,11 @@ def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
 
 def _extreme(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
     # As unsigned numbers, clearing bits can only lose. `flip` turns that order into the operator's.
-    worse = words.noise & words.variant(p.rank) & (ALL_BITS ^ lane.ones)
-    value = np.where(words.place(p) == 0, words.noise | lane.ones, worse) ^ p.flip
+    value = words.noise | lane.ones
+    if p.nranks > 1:
+        worse = words.noise & words.variant(p.rank) & (ALL_BITS ^ lane.ones)
+        value = np.where(words.place(p) == 0, value, worse)
+    value ^= p.flip
     # Negative floats count the other way.
     negative = value & p.vary
     return ((value ^ (negative - (negative >> (lane.bits - 1)))) & p.keep) + p.base
