@@ -51,7 +51,7 @@ def convert(
     snapshot = Snapshot(**vars(job))
     if anonymize:
         found = [name for column in ("host", "file") for name in recording.processes[column].to_pylist()]
-        snapshot = anonymized(snapshot, [*inputs, *found])
+        snapshot = anonymized(snapshot, found)
     try:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".rayreplay-") as folder:
             draft = Path(folder, f"draft{output.suffix}")

@@ -125,12 +125,13 @@ def test_anonymize_leaves_no_name_pid_or_address(tmp_path, suffix):
     assert pids.isdisjoint(map(str, after.tasks["pid"].to_pylist()))
 
 
-def test_anonymize_drops_stacks(tmp_path):
-    source = TRACES / "ddp" / "flight_recorder"
-    assert ".py" in everything_in(converted(tmp_path, source, ".parquet"))
-    output = converted(tmp_path, source, ".parquet", "--anonymize", "--force")
-    assert load(output).tasks["stack"].null_count == len(load(output).tasks)
-    assert b".py" not in repr(pq.read_table(output)["stack"].chunk(0).dictionary).encode()
+def test_anonymize_drops_stacks_and_other_free_text(tmp_path):
+    columns = {"rank": [0], "func": ["AllReduce"], "count": [8], "datatype": ["int8"]}
+    private = {name: [f"secret {name}"] for name in ("stack", "algorithm", "file", "host", "note")}
+    source = tmp_path / "by_hand.parquet"
+    pq.write_table(pa.table(columns | private, metadata={"owner": "secret"}), source)
+    assert "secret stack" in everything_in(converted(tmp_path, source, ".parquet"))
+    assert "secret" not in everything_in(converted(tmp_path, source, ".parquet", "--anonymize", "--force"))
 
 
 @both_formats
@@ -244,3 +245,13 @@ def test_two_converted_files_are_not_joined(tmp_path):
         convert(tmp_path / "part", "-o", tmp_path / f"{rank}.parquet")
     with pytest.raises(InputError, match="one at a time"):
         load(tmp_path / "*.parquet")
+
+
+def test_a_changed_byte_is_noticed(tmp_path):
+    path = converted(tmp_path, DDP, ".parquet")
+    column = pq.read_metadata(path).row_group(0).column(pq.read_schema(path).get_field_index("count"))
+    content = bytearray(path.read_bytes())
+    content[column.dictionary_page_offset + column.total_compressed_size - 1] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="checksum"):
+        load(path)

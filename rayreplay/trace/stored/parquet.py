@@ -38,7 +38,8 @@ def write(snapshot: Snapshot, file: BinaryIO) -> None:
     table = snapshot.tasks.drop_columns(["operation", "call"])
     if snapshot.queued is not None:
         table = table.append_column("task", snapshot.queued)
-    pq.write_table(table.replace_schema_metadata({_KEY: json.dumps(notes)}), file, compression="zstd")
+    table = table.replace_schema_metadata({_KEY: json.dumps(notes)})
+    pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 
 def recognises(head: bytes) -> bool:
@@ -68,7 +69,7 @@ def _read_table(source: Source) -> pa.Table:
     with source.open() as stream:
         content = stream.read()  # Parquet is read from its end, which a pipe or a gzip cannot do
     try:
-        file = pq.ParquetFile(pa.BufferReader(content))
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         if file.metadata.num_rows > MAX_ROWS:
             raise InputError(f"{source.name} has {file.metadata.num_rows:,} rows: the limit is {MAX_ROWS:,}")
         table = file.read()
