@@ -27,8 +27,8 @@ class Format(Protocol):
 FORMATS: list[Format] = [
     parquet,
     kineto,
+    recorder,  # Before the pickles: its files begin with a pid, which can look like the start of one.
     flight_recorder,
-    recorder,
     log_reader,
     text,
 ]

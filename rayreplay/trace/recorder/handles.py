@@ -74,8 +74,8 @@ def find_handles(process: int, records: Records) -> list[Handle]:
             handle = current(pointer, line, new=True)
             handle.nranks, handle.comm_rank, handle.device = nranks, rank, int(row["root"])
             # With NCCL_COMM_ID set, one ID makes communicator after communicator.
-            handle.identity = f"{comm_id:x}:{nranks}:{seen[comm_id, nranks, rank]}"
-            seen[comm_id, nranks, rank] += 1
+            handle.identity = f"{comm_id:x}:{nranks}:{seen[comm_id, nranks, handle.device]}"
+            seen[comm_id, nranks, handle.device] += 1
         elif row["type"] == Type.CommSplit:
             parent = current(comm_id, line)
             parent.splits.append(Split(parent=parent, line=line, colour=nranks, key=rank))
