@@ -49,6 +49,11 @@ def marked(indices: np.ndarray, size: int) -> np.ndarray:
     return mask
 
 
+def coverage(starts: np.ndarray, ends: np.ndarray, size: int) -> np.ndarray:
+    """For each index below `size`, how many of the ranges from `starts` up to `ends` hold it."""
+    return np.cumsum(np.bincount(starts, minlength=size + 1) - np.bincount(ends, minlength=size + 1))[:-1]
+
+
 def first_rows(keys: np.ndarray, size: int) -> np.ndarray:
     """The first row of each key below `size`, or the number of rows for a key that has none."""
     first = np.full(size, len(keys))

@@ -1,45 +1,77 @@
 """From a job's tasks to its group calls and findings."""
 
+from collections.abc import Mapping
+from typing import get_args
+
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.findings import Finding, Kind, Severity
 from rayreplay.plan.arrays import runs
 from rayreplay.plan.channels import Channels
 from rayreplay.plan.describe import describe
+from rayreplay.plan.diagnosis import diagnose
+from rayreplay.plan.diagnosis.evidence import Evidence
+from rayreplay.plan.diagnosis.notes import assumed_groups
 from rayreplay.plan.grouping import Seams, logged_groups
+from rayreplay.plan.losses import Losses
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.model import GROUP_CALLS, Job, Plan
-from rayreplay.plan.ordering import order_calls
+from rayreplay.plan.ordering import NO_TIES, Order, order_calls
 from rayreplay.plan.patterns import recognise_patterns
+from rayreplay.plan.realign import realign
+from rayreplay.plan.relocate import relocate_gaps
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import replace
 
 
 def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
-    tasks, group_calls = job.tasks, GROUP_CALLS.empty_table()
+    tasks, group_calls, findings = job.tasks, GROUP_CALLS.empty_table(), [*job.findings]
     if len(tasks):
-        rows = Rows(job)
-        channels = Channels(rows)
-        operations = Operations(rows, channels, channels.position)
-        seams = logged_groups(rows)
-        joined = seams.joined | recognise_patterns(rows, operations, seams)
-        order = order_calls(rows, operations, Seams(joined, seams.open))
-        group = runs(~order.joined)
-        group -= group[rows.opens_rank][runs(rows.opens_rank)]
-        tasks = replace(tasks, group=group, operation=operations.of_row, call=order.call)
-        reason = np.full(len(order.step), -1, np.int32)
-        for code, faulty in enumerate((operations.partial, operations.incomplete, operations.differs)):
-            reason[order.call[faulty[operations.of_row]]] = code
-        reason[order.call[order.cycle >= 0]] = 3
-        kinds = ["partial", "missing", "mismatch", "deadlock"]
-        skipped = pa.DictionaryArray.from_arrays(pa.array(reason, mask=reason < 0), kinds)
-        like = pa.table({"call": np.arange(len(reason)), "step": order.step, "skipped": skipped})
-        group_calls = describe(tasks, like)
+        tasks, outline, findings[:0] = _place_tasks(Rows(job))
+        group_calls = describe(tasks, outline)
     return Plan(
         tasks=tasks,
         communicators=job.communicators,
         ranks=job.ranks,
         group_calls=group_calls,
-        findings=job.findings,
+        findings=tuple(sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))),
     )
+
+
+def _place_tasks(rows: Rows) -> tuple[pa.Table, pa.Table, list[Finding]]:
+    """The tasks with `group`, `operation` and `call`; each call's `step` and `skipped`; the findings."""
+    losses, logged = Losses(rows), logged_groups(rows)
+    operations = Operations(rows, Channels(rows))
+    alignment = realign(rows, losses, operations)
+    if alignment.gapped:
+        operations = Operations(rows, operations.channels, alignment.gapped)
+
+    def arrange(operations: Operations, ties: np.ndarray = NO_TIES) -> Order:
+        joined = logged.joined | recognise_patterns(rows, operations, logged)
+        return order_calls(rows, operations, Seams(joined, logged.open), ties)
+
+    operations, order = relocate_gaps(rows, operations, arrange(operations), arrange)
+    evidence = Evidence(rows, operations, order)
+    diagnosis = diagnose(evidence, alignment.doubtful, losses.unreliable)
+    findings = diagnosis.findings + assumed_groups(evidence, logged)
+    if diagnosis.ties.size:
+        order = arrange(operations, diagnosis.ties)
+
+    group = runs(~order.joined)
+    group -= group[rows.opens_rank][runs(rows.opens_rank)]
+    tasks = replace(rows.job.tasks, group=group, operation=operations.of_row, call=order.call)
+    skipped = _reasons(diagnosis.unfit, order.call[operations.first_row], len(order.step))
+    return (
+        tasks,
+        pa.table({"call": np.arange(len(order.step)), "step": order.step, "skipped": skipped}),
+        findings,
+    )
+
+
+def _reasons(unfit: Mapping[Kind, np.ndarray], call: np.ndarray, calls: int) -> pa.Array:
+    reason = np.full(calls, -1, np.int32)
+    for code, mask in enumerate(unfit.values()):
+        reason[call[mask]] = code
+    return pa.DictionaryArray.from_arrays(pa.array(reason, mask=reason < 0), list(unfit))

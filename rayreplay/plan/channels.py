@@ -49,21 +49,17 @@ class Channels:
     def __len__(self) -> int:
         return len(self.example)
 
-    def sides(self, channel: int) -> list[tuple[int, bool]]:
-        """The rank of each lane that has a log, and whether that lane receives."""
+    def lanes(self, channel: int) -> list[Lane]:
+        """Its lanes that have a log, empty ones included."""
         rows, row = self._rows, self.example[channel]
         if rows.p2p[row]:
             receives = bool(rows.receives[row])
             sides = [(int(rows.rank[row]), receives), (int(rows.peer[row]), not receives)]
         else:
             sides = [(rank, False) for rank in rows.members(rows.comm[row]).tolist()]
-        return [side for side in sides if side[0] >= 0]
-
-    def lanes(self, channel: int) -> list[Lane]:
-        """Its lanes that have a log, empty ones included."""
         held = self._order[self._bounds[channel] : self._bounds[channel + 1]]
         found = {
-            (int(self._rows.rank[lane[0]]), bool(self._rows.receives[lane[0]])): lane
+            (int(rows.rank[lane[0]]), bool(rows.receives[lane[0]])): lane
             for lane in np.split(held, np.flatnonzero(changes(self.lane_of_row[held]))[1:])
         }
-        return [Lane(*side, found.get(side, held[:0])) for side in self.sides(channel)]
+        return [Lane(*side, found.get(side, held[:0])) for side in sides if side[0] >= 0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from rayreplay.plan.arrays import changes, marked, pair, runs, sort_order
+from rayreplay.plan.arrays import changes, coverage, marked, pair, runs, sort_order
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
 
@@ -60,8 +60,7 @@ def _queued_together(rows: Rows, queued: np.ndarray, counted: np.ndarray) -> np.
     first = rows.previous_on_comm[last]
     # A Send or Recv always adds to the queue. If the number did not grow, the group's start was lost.
     grew = queued[last] >= queued[first] + rows.p2p[first]
-    opened, closed = (np.bincount(ends[grew] + 1, minlength=rows.size + 1) for ends in (first, last))
-    return np.cumsum(opened - closed)[:-1] > 0
+    return coverage(first[grew] + 1, last[grew] + 1, rows.size) > 0
 
 
 def _launches(rows: Rows, usable: np.ndarray) -> np.ndarray:

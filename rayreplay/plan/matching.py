@@ -1,11 +1,13 @@
 """Which tasks, on different ranks, are the same operation."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from rayreplay.plan.arrays import first_rows, marked, sort_order, spread
+from rayreplay.plan.arrays import coverage, first_rows, marked, sort_order, spread
 from rayreplay.plan.channels import Channels
+from rayreplay.plan.gaps import Gapped, positions
 from rayreplay.plan.rows import Rows
 
 
@@ -15,18 +17,40 @@ class Operations:
     Arrays have a value per operation unless they say otherwise.
     """
 
-    def __init__(self, rows: Rows, channels: Channels, position: np.ndarray) -> None:
+    def __init__(self, rows: Rows, channels: Channels, gapped: Sequence[Gapped] = ()) -> None:
         self._rows = rows
-        self.channels = channels
+        self.channels, self.gapped = channels, gapped
+        place = positions(channels, gapped) if gapped else channels.position
         lengths = np.zeros(len(channels), np.int64)
-        np.maximum.at(lengths, channels.of_row, position + 1)
-        self.channel, self.position = spread(lengths)
+        np.maximum.at(lengths, channels.of_row, place + 1)
+        channel, position = spread(lengths)
+        first = np.cumsum(lengths) - lengths
+        slot = first[channels.of_row] + place
+
+        gaps = [
+            (first[lane.channel] + start, gap.length, lane.lane.rank, gap.lost)
+            for lane in gapped
+            for start, gap in zip(lane.starts(), lane.gaps, strict=True)
+        ]
+        starts, widths, ranks, lost = np.array(gaps, np.int64).reshape(-1, 4).T
+        ends = starts + widths
+        tasks = np.bincount(slot, minlength=len(channel))
+        # Where every lane has a gap there is no operation.
+        number = np.concatenate([[0], np.cumsum(tasks > 0)])
+        starts, ends = number[starts], number[ends]
+        self._lost_gaps = np.stack([starts, ends, ranks])[:, lost > 0]
+
+        self.of_row = number[slot]
+        self.channel, self.position, self.tasks = channel[tasks > 0], position[tasks > 0], tasks[tasks > 0]
         self.size = len(self.channel)
-        self.of_row = (np.cumsum(lengths) - lengths)[channels.of_row] + position
         self.first_row = first_rows(self.of_row, self.size)
-        self.tasks = np.bincount(self.of_row, minlength=self.size)
-        self.incomplete = self.tasks < channels.logged[self.channel]
+        torn, passed = (coverage(starts[kind], ends[kind], self.size) for kind in (lost > 0, lost == 0))
+        absent = channels.logged[self.channel] - self.tasks - torn
+        self.damaged = torn > 0
+        self.incomplete = absent > 0
         """A rank that has a log does not make the call."""
+        self.stalled = absent > passed
+        """Such a rank makes no later call in the channel either."""
         self.partial = (channels.logged < channels.size)[self.channel]
         """It needs a rank that has no log."""
         odd = rows.signature != rows.signature[self.first_row][self.of_row]
@@ -42,9 +66,14 @@ class Operations:
         return order[starts[operation] :][: self.tasks[operation]]
 
     def lacking(self, operation: int) -> list[int]:
-        """The ranks that have a log and do not make the call."""
+        """The ranks that have a log and do not make the call, rather than having lost its record."""
+        rows, row = self._rows, self.first_row[operation]
         if not self.incomplete[operation]:
             return []
-        held = self.rows(operation)
-        present = set(zip(self._rows.rank[held].tolist(), self._rows.receives[held].tolist(), strict=True))
-        return sorted(side[0] for side in self.channels.sides(self.channel[operation]) if side not in present)
+        if rows.p2p[row]:
+            return [int(rows.peer[row])]
+        starts, ends, ranks = self._lost_gaps
+        excused = [-1, *ranks[(starts <= operation) & (operation < ends)]]
+        return np.setdiff1d(
+            rows.members(rows.comm[row]), np.append(rows.rank[self.rows(operation)], excused)
+        ).tolist()

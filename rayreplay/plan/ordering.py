@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayreplay.plan.arrays import changes, first_rows, marked, pair, previous_rows, runs, sort_order
+from rayreplay.plan.arrays import changes, coverage, first_rows, marked, pair, previous_rows, runs, sort_order
 from rayreplay.plan.graph import components, condense, cycles
 from rayreplay.plan.grouping import Seams
 from rayreplay.plan.matching import Operations
@@ -124,11 +124,7 @@ def _within_cycles(rows: Rows, cycle: np.ndarray) -> np.ndarray:
     """The seams that lie between a rank's first and last task in one cycle."""
     held = np.flatnonzero(cycle >= 0)
     earlier = previous_rows(pair(rows.rank[held], cycle[held]))
-    opened, closed = (
-        np.bincount(ends + 1, minlength=rows.size + 1)
-        for ends in (held[earlier[earlier >= 0]], held[earlier >= 0])
-    )
-    return np.cumsum(opened - closed)[:-1] > 0
+    return coverage(held[earlier[earlier >= 0]] + 1, held[earlier >= 0] + 1, rows.size) > 0
 
 
 def _serialised(rows: Rows, held: np.ndarray, scope: np.ndarray) -> list[np.ndarray]:
@@ -161,10 +157,9 @@ def _untangled(
     free[call[cyclic & ~overtaken]] = False
     held = np.flatnonzero(free[call])
     unit = units[held]
-    later = np.concatenate(
-        [np.stack([e[e >= 0], np.flatnonzero(e >= 0)]) for e in _serialised(rows, held, call[held])], axis=1
-    )
-    component, level = condense(int(units.max()) + 1, *unit[later])
+    earlier = np.concatenate(_serialised(rows, held, call[held]))
+    edges = np.stack([unit[earlier], np.tile(unit, 2)])[:, earlier >= 0]
+    component, level = condense(int(units.max()) + 1, *edges)
     sequence = np.arange(rows.size)
     sequence[held] = held[np.lexsort((component[unit], level[unit], call[held], rows.rank[held]))]
     return sequence

@@ -1,0 +1,67 @@
+"""Where, among one rank's calls, the log may have lost records."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayreplay.plan.arrays import marked, pair
+from rayreplay.plan.rows import Rows
+from rayreplay.trace.columns import array
+
+_ANY_NUMBER = 2**40
+
+
+@dataclass
+class Holes:
+    """One lane's possible losses, in order. Each array has a value per loss."""
+
+    at: np.ndarray
+    """How many of the lane's calls precede it."""
+    records: np.ndarray
+    """How many of its records no gap has claimed yet."""
+    owned: np.ndarray
+    """It is known to be this rank's."""
+
+
+class Losses:
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        table = rows.job.losses
+        self.size = len(table)
+        self.rank, self.comm = array(table, "rank"), array(table, "comm")
+        self._records = array(table, "records", _ANY_NUMBER)
+        self._line = array(table, "line", 0)
+        self._by_rank: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.unreliable = np.zeros(len(rows.job.ranks), bool)
+        """By rank: its file lost many records that nobody can place, so nothing amiss in it is proof."""
+        if self.size:
+            files = rows.job.tasks["file"].combine_chunks()
+            numbers = {name: number for number, name in enumerate(files.dictionary.to_pylist())}
+            self._file = np.array([numbers.get(name, -1) for name in table["file"].to_pylist()])
+            self._row_file, self._row_line = array(rows.job.tasks, "file"), array(rows.job.tasks, "line", 0)
+            bulk = self._file[(self.rank < 0) & (self._records > 1)]
+            self.unreliable = marked(rows.rank[np.isin(self._row_file, bulk)], len(self.unreliable))
+            if len(bulk):  # a rank may have lost every one of its calls
+                self.unreliable |= ~marked(rows.rank, len(self.unreliable)) | (bulk < 0).any()
+
+    def holes(self, rank: int, comm: int, lane: np.ndarray) -> Holes:
+        """The losses that could belong among these rows."""
+        if not self.size:
+            return Holes(lane[:0], lane[:0], np.zeros(0, bool))
+        if rank not in self._by_rank:
+            self._by_rank[rank] = self._placed(rank)
+        losses, before = self._by_rank[rank]
+        fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
+        losses = losses[fits]
+        return Holes(np.searchsorted(lane, before[fits]), self._records[losses], self.rank[losses] >= 0)
+
+    def _placed(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """The losses that could be a rank's, and the row that follows each, in order."""
+        start, end = np.searchsorted(self._rows.rank, np.array([rank, rank + 1], self._rows.rank.dtype))
+        file, line = self._row_file[start:end], self._row_line[start:end]
+        shared = (self.rank < 0) & (np.isin(self._file, file) | (self._file < 0) | (start == end))
+        losses = np.flatnonzero((self.rank == rank) | shared)
+        places = pair(np.append(file, self._file[losses]) + 1, np.append(line, self._line[losses]))
+        before = start + np.searchsorted(np.maximum.accumulate(places[: end - start]), places[end - start :])
+        order = np.argsort(before, kind="stable")
+        return losses[order], before[order]

@@ -1,0 +1,245 @@
+"""Lines a channel's lanes up again after a call that one of them skipped, added or lost.
+
+Matching strictly by order would turn one such call into a mismatch in every later one. The lanes are read
+side by side, and where they disagree the reading that keeps them in step for longest wins. Among identical
+calls a gap shows only at the end of the run; `relocate` may find that it belongs earlier.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rayreplay.plan.arrays import marked
+from rayreplay.plan.channels import Lane
+from rayreplay.plan.gaps import Gap, Gapped, lane_positions
+from rayreplay.plan.losses import Losses
+from rayreplay.plan.matching import Operations
+from rayreplay.plan.rows import Rows
+
+_LOOK_AHEAD = 64
+"""Lanes that agree for this many calls are in step."""
+_LONGEST_SKIP = 4096
+_MOST_REPAIRS = 2000
+"""Besides those for losses. A log with more disagreements than this is beyond lining up."""
+
+
+class Alignment(NamedTuple):
+    gapped: list[Gapped]
+    doubtful: np.ndarray
+    """By channel: the log lost records whose place in it is a guess."""
+
+
+def realign(rows: Rows, losses: Losses, by_order: Operations) -> Alignment:
+    """The gaps in every channel that matching by order alone leaves in doubt."""
+    channels = by_order.channels
+    suspect = marked(by_order.channel[by_order.differs], len(channels))
+    if losses.size:
+        suspect[by_order.channel[by_order.incomplete]] = True
+        # Lanes that each lost a record are as long as each other, and out of step in between.
+        losers = marked(losses.rank[losses.rank >= 0], len(rows.job.ranks))
+        suspect |= (
+            np.bincount(channels.of_row[losers[rows.rank] & (channels.position == 0)], None, len(channels))
+            > 1
+        )
+    found = Alignment([], np.zeros(len(channels), bool))
+    repairs = _MOST_REPAIRS + 4 * losses.size
+    for channel in np.flatnonzero(suspect).tolist():
+        reading = _Reading(rows, losses, channels.comm[channel], channels.lanes(channel))
+        repairs -= reading.line_up(max(repairs, 2))
+        found.doubtful[channel] = reading.doubtful
+        found.gapped.extend(
+            Gapped(channel, lane, sorted(gaps))
+            for lane, gaps in zip(reading.lanes, reading.gaps, strict=True)
+            if gaps
+        )
+    return found
+
+
+class _Reading:
+    """One channel's lanes, read side by side up to `position`. Lanes go by their number."""
+
+    def __init__(self, rows: Rows, losses: Losses, comm: int, lanes: list[Lane]) -> None:
+        self.lanes = lanes
+        self.gaps: list[list[Gap]] = [[] for _ in lanes]
+        self.doubtful = False
+        self._holes = [losses.holes(lane.rank, comm, lane.rows) for lane in lanes]
+        self._unreliable = losses.unreliable[[lane.rank for lane in lanes]]
+        held = np.concatenate([lane.rows for lane in lanes])
+        self._signature, self._op_count = rows.signature[held], rows.op_count[held]
+        self._lengths = np.array([len(lane.rows) for lane in lanes])
+        self._starts = np.cumsum(self._lengths) - self._lengths
+        self._after_hole = np.zeros(len(held), bool)
+        for start, length, holes in zip(self._starts, self._lengths, self._holes, strict=True):
+            near = np.concatenate([holes.at, holes.at + 1])  # a call on the torn line itself may come first
+            self._after_hole[start + near[near < length]] = True
+        self._position = 0
+        self._shift = np.zeros(len(lanes), np.int64)
+        self._resumes = np.zeros(len(lanes), np.int64)
+
+    def line_up(self, most: int) -> int:
+        """Find the gaps, giving up after `most` disagreements. Returns how many it met."""
+        met = 0
+        while met < most and self._advance():
+            met += 1
+            left = self._lengths - (self._position - self._shift)
+            active = np.flatnonzero((left > 0) & (self._resumes <= self._position))
+            if not (self._follow_op_count(active) or self._follow_calls(active, left)):
+                self._position += 1
+        self._close_tails()
+        self.doubtful |= any(holes.records[holes.owned].any() for holes in self._holes) and not any(self.gaps)
+        return met
+
+    def _advance(self) -> bool:
+        """Move to the next position at which the lanes disagree, if there is one."""
+        width = 32
+        while self._position < (self._lengths + self._shift).max():
+            position = self._position + np.arange(width)
+            index = position - self._shift[:, None]
+            valid = (index < self._lengths[:, None]) & (position >= self._resumes[:, None])
+            flat = np.where(valid, self._starts[:, None] + index, 0)
+            flat = np.where(valid, flat, flat.max(axis=0))  # a lane with no call here copies another
+            signature, op_count = self._signature[flat], self._op_count[flat]
+            differs = (signature != signature[0]).any(axis=0)
+            differs |= (op_count != op_count[0]).any(axis=0) & (self._after_hole[flat] & valid).any(axis=0)
+            if differs.any():
+                self._position += int(differs.argmax())
+                return True
+            self._position += width
+            width = min(4 * width, max(2**20 // len(self.lanes), 32))
+        return False
+
+    def _cursor(self, lane: int) -> int:
+        return int(self._position - self._shift[lane])
+
+    def _ahead(self, values: np.ndarray, lane: int) -> np.ndarray:
+        return values[self._starts[lane] :][self._cursor(lane) : self._lengths[lane]]
+
+    def _behind(self, values: np.ndarray, lane: int) -> np.ndarray:
+        return values[self._starts[lane] :][: min(self._cursor(lane), self._lengths[lane])]
+
+    def _in_step(self, lane: int, other: int) -> bool:
+        """Their last few calls had the same `opCount`, so it can be compared between them."""
+        own, theirs = (self._behind(self._op_count, which)[::-1] for which in (lane, other))
+        last = min(len(own), len(theirs), 4)
+        return bool(np.array_equal(own[:last], theirs[:last]))
+
+    def _follow_op_count(self, active: np.ndarray) -> bool:
+        """Open a gap in each lane whose `opCount` jumps at a loss."""
+        heads = self._starts[active] + self._position - self._shift[active]
+        guide = int(active[self._op_count[heads].argmin()])
+        op_counts, signatures = self._ahead(self._op_count, guide), self._ahead(self._signature, guide)
+        opened = False
+        for lane, head in zip(active[self._after_hole[heads]], heads[self._after_hole[heads]], strict=True):
+            holes, cursor = self._holes[lane], self._cursor(lane)
+            near = np.flatnonzero((holes.at == cursor) | (holes.at == cursor - 1))
+            length = int(np.searchsorted(op_counts, self._op_count[head]))
+            if (
+                0 < length < len(op_counts)
+                and length <= holes.records[near].sum()
+                and (op_counts[length], signatures[length]) == (self._op_count[head], self._signature[head])
+                and self._in_step(lane, guide)
+            ):
+                spent = np.minimum(np.cumsum(holes.records[near]), length)
+                holes.records[near] -= np.diff(spent, prepend=0)
+                self.gaps[lane].append(Gap(cursor, length, lost=True))
+                self._pause(lane, length)
+                opened = True
+        return opened
+
+    def _follow_calls(self, active: np.ndarray, left: np.ndarray) -> bool:
+        """Open gaps where the calls that follow show that a lane is ahead of the majority, or behind."""
+        heads = self._signature[self._starts[active] + self._position - self._shift[active]]
+        _, kind, votes = np.unique(heads, return_inverse=True, return_counts=True)
+        best = np.lexsort((left[active], votes[kind]))[-1]
+        guide, majority = int(active[best]), active[kind == kind[best]]
+        opened = False
+        for lane in active[kind != kind[best]].tolist():
+            shift = self._best_shift(lane, guide)
+            if shift > 0:
+                self._open(lane, guide, shift)
+                opened = True
+            elif shift < 0:
+                for other in majority.tolist():
+                    self._open(other, lane, -shift)
+                return True
+        return opened
+
+    def _best_shift(self, lane: int, guide: int) -> int:
+        """How many of the guide's calls the lane lacks. Negative if it has more; 0 for a plain mismatch."""
+        own, theirs = self._ahead(self._signature, lane), self._ahead(self._signature, guide)
+        # Up to three calls in a row may differ, or have changed places, without either lane shifting.
+        in_place = max(
+            _agreement(own[skip:], theirs[skip:]) for skip in (1, 2, 3) if skip <= min(len(own), len(theirs))
+        )
+        best, choice = (in_place, 1 + (len(own) == len(theirs)), 0), 0
+        for sign, short, long, lacking in (1, own, theirs, lane), (-1, theirs, own, guide):
+            surplus = len(long) - len(short)
+            holes = self._holes[lacking]
+            here = holes.records[holes.at == self._cursor(lacking)].sum()
+            lengths = np.flatnonzero(long[:_LONGEST_SKIP] == short[0])[:16].tolist()
+            for length in {*lengths, surplus} if surplus > 0 else lengths:
+                agreement = _agreement(short, long[length:])
+                backing = 2 * (length == surplus) + 3 * (length <= here)
+                if agreement >= (1 if backing else 2) and (score := (agreement, backing, -length)) > best:
+                    best, choice = score, sign * length
+        return choice
+
+    def _pause(self, lane: int, length: int) -> None:
+        self._shift[lane] += length
+        self._resumes[lane] = self._position + length
+
+    def _open(self, lane: int, guide: int, length: int) -> None:
+        op_counts = self._ahead(self._op_count, guide)[:length]
+        counted = self._in_step(lane, guide) and op_counts[-1] not in self._behind(self._op_count, lane)[-1:]
+        lacking = self._ahead(self._signature, guide)[:length]
+        if unexplained := self._explain(lane, self._cursor(lane), lacking, counted=counted):
+            self.gaps[lane].append(Gap(self._cursor(lane), unexplained, lost=False))
+        self._pause(lane, length)
+
+    def _explain(self, lane: int, cursor: int, lacking: np.ndarray, *, counted: bool) -> int:
+        """Put as much of a gap as possible down to losses, and return the length of the rest.
+
+        A loss further back explains it if the calls since then read the same when shifted, unless the
+        lane is `counted`: its `opCount` kept step through them.
+        """
+        holes, left = self._holes[lane], len(lacking)
+        calls = np.concatenate([self._signature[self._starts[lane] :][:cursor], lacking])
+        usable = (holes.records > 0) & (holes.at >= (cursor - 1 if counted else 0))
+        # Ray reports the lines that it folded some time afterwards, and does not say whose they were.
+        usable &= (holes.at <= cursor) | ~holes.owned
+        candidates = np.flatnonzero(usable)
+        candidates = candidates[np.lexsort((np.abs(holes.at[candidates] - cursor), ~holes.owned[candidates]))]
+        for hole in candidates[: left + 16].tolist():
+            at, length = min(int(holes.at[hole]), cursor), min(int(holes.records[hole]), left)
+            if left and np.array_equal(calls[at:cursor], calls[at + length : cursor + length]):
+                self.gaps[lane].append(Gap(at if holes.owned[hole] else cursor, length, lost=True))
+                self.doubtful |= at < cursor or not holes.owned[hole]
+                holes.records[hole] -= length
+                left -= length
+        if left and self._unreliable[lane]:
+            self.gaps[lane].append(Gap(cursor, left, lost=True))
+            return 0
+        return left
+
+    def _close_tails(self) -> None:
+        """A lane that ends early gets a gap only for what it lost. The rest is where its rank stopped."""
+        ends = self._lengths + self._shift
+        source = np.zeros(ends.max(), np.int64)  # by position: one call that is there
+        for lane in np.argsort(ends).tolist():
+            calls = self._lengths[lane]
+            source[lane_positions(calls, self.gaps[lane])] = self._starts[lane] + np.arange(calls)
+        for lane in np.flatnonzero(ends < len(source)).tolist():
+            calls, end = int(self._lengths[lane]), ends[lane]
+            own = self._op_count[self._starts[lane] :][:calls][-1:]
+            counted = own.tolist() == self._op_count[source[end - 1 : end]].tolist()
+            counted &= self._op_count[source[end]] not in own
+            self._explain(lane, calls, self._signature[source[end:]], counted=counted)
+
+
+def _agreement(own: np.ndarray, theirs: np.ndarray) -> int:
+    """For how many calls two lanes agree. Agreeing until both end counts as being in step."""
+    overlap = min(len(own), len(theirs), _LOOK_AHEAD)
+    differs = own[:overlap] != theirs[:overlap]
+    if differs.any():
+        return int(differs.argmax())
+    return _LOOK_AHEAD if len(own) == len(theirs) else overlap
