@@ -18,7 +18,7 @@ def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bo
     for finding in shown:
         title = Text.assemble((f"{finding.severity} [{finding.kind}]", _STYLES[finding.severity]), " ")
         console.print(title + Text(printable(finding.message)))
-        for line in _body(finding, verbose):
+        for line in finding_lines(finding, verbose):
             # Left unwrapped, so that columns stay aligned and a path can be copied.
             console.print(Text(f"    {printable(line)}"), soft_wrap=True)
         console.print()
@@ -27,7 +27,8 @@ def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bo
         console.print(f"{plural(len(hidden), 'more finding')} ({kinds}): --verbose lists them.\n")
 
 
-def _body(finding: Finding, verbose: bool) -> list[str]:
+def finding_lines(finding: Finding, verbose: bool) -> list[str]:
+    """What is shown under a finding's message: ranks, evidence and places."""
     lines = []
     if finding.culprits:
         lines.append(f"culprit: {name_ranks(finding.culprits)}")

@@ -103,3 +103,40 @@ def test_interleaving_and_prefixes_change_no_number(tmp_path, name):
 def test_init_lines_tell_apart_communicators_whose_calls_are_alike(tmp_path, name):
     job = generate(5, data=2, tensor=2, pipeline=2, expert=2, alike=True)
     assert_same_tasks(read_back(tmp_path, job, DIALECTS[name], 5), job, DIALECTS[name])
+
+
+def check_absent(tmp_path, name, seed):
+    dialect, rng = DIALECTS[name], random.Random(seed)
+    job = random_job(seed, native=dialect.native)
+    logs = process_logs(job, dialect, seed=seed)
+    path = tmp_path / f"{seed}.log"
+    path.write_text("".join(rng.sample(logs, rng.randrange(1, job.size))))
+    trace = load(path)
+    assert errors(trace) == []
+    assert "partial" in {finding.kind for finding in trace.findings}
+
+
+def check_torn(tmp_path, name, seed):
+    dialect, rng = DIALECTS[name], random.Random(seed)
+    job = random_job(seed, native=dialect.native, steps=4)
+    lines = log_text(job, dialect, seed=seed).splitlines(keepends=True)
+    for row in rng.sample([row for row, line in enumerate(lines) if "opCount" in line], 3):
+        lines[row] = lines[row][: rng.randrange(lines[row].index("recvbuff"), lines[row].index("nranks"))]
+    path = tmp_path / f"{seed}.log"
+    path.write_text("".join(lines))
+    trace = load(path)
+    assert errors(trace) == []
+    assert "damaged" in {finding.kind for finding in trace.findings}
+    assert len(trace.group_calls) - trace.group_calls["skipped"].null_count <= 6
+
+
+@pytest.mark.parametrize("name", RANKED[::2])
+def test_ranks_without_a_log_are_never_blamed(tmp_path, name):
+    for seed in seeds(name, "absent", count=1):
+        check_absent(tmp_path, name, seed)
+
+
+@pytest.mark.parametrize("name", RANKED[1::2])
+def test_torn_records_are_never_blamed_on_the_job_and_cost_few_calls(tmp_path, name):
+    for seed in seeds(name, "torn", count=1):
+        check_torn(tmp_path, name, seed)
