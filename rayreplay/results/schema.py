@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from rayreplay.trace.columns import TEXT
+
 RANK_ROWS = pa.schema(
     [
         ("call", pa.int64()),
@@ -21,3 +23,16 @@ RANK_ROWS = pa.schema(
     ]
 )
 """What one rank reports for one group call in one repetition."""
+
+KEPT_ROWS = pa.schema([*RANK_ROWS, ("wrong_file", TEXT), ("wrong_line", pa.int64())])
+"""`RANK_ROWS`, and where the input has the task that received the first wrong element."""
+
+TRAFFIC = pa.schema(
+    [
+        ("comm", pa.int32()),
+        ("source", pa.int32()),
+        ("destination", pa.int32()),  # null: each other member of the communicator
+        ("size_bytes", pa.float64()),
+    ]
+)
+"""Bytes that one repetition has to bring from rank to rank, whatever route the library chooses."""

@@ -1,0 +1,197 @@
+"""`Results`, `load_results`, `compare`, and the `Comparison` that it returns."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from rayreplay.errors import InputError
+from rayreplay.findings import Finding
+from rayreplay.report import comparison, overview
+from rayreplay.report.notebook import cells_html, findings_html, paragraph_html
+from rayreplay.results import files
+from rayreplay.results.comparison import Contrast, contrast
+from rayreplay.results.folder import Folder
+from rayreplay.results.record import Record
+from rayreplay.results.store import default_folder
+from rayreplay.results.stragglers import Stragglers, find_stragglers
+from rayreplay.results.tables import per_call
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Path = str | os.PathLike[str]
+_MOST_ROWS = 10
+
+
+class Results:
+    """What a replay measured and found. `replay`, `Session.replay` and `load_results` make one."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    @property
+    def calls(self) -> pa.Table:
+        """A row for each group call and repetition. Its `time_us` is the longest among its ranks."""
+        return self._record.calls
+
+    @property
+    def ranks(self) -> pa.Table:
+        """A row for each rank of each row of `calls`."""
+        return self._record.ranks
+
+    @cached_property
+    def statistics(self) -> pa.Table:
+        """A row for each group call: median, p95, p99 and spread over its repetitions."""
+        return per_call(self.calls)
+
+    @property
+    def ok(self) -> bool:
+        """The replay finished with no wrong data and, if it was `strict`, with nothing skipped."""
+        return self._record.ok
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The trace's findings and the replay's own, errors first."""
+        return self._record.findings
+
+    @property
+    def slow_ranks(self) -> tuple[int, ...]:
+        """Ranks that the others consistently waited for, the latest first."""
+        return tuple(slow.rank for slow in self._stragglers.ranks)
+
+    @cached_property
+    def _stragglers(self) -> Stragglers:
+        return find_stragglers(self._record)
+
+    def save(self, out: Path | None = None) -> str:
+        """Write the files to a folder or URI (by default a new, time-stamped folder), and return its name.
+
+        Raises `InputError` rather than overwrite other results.
+        """
+        folder = Folder(default_folder() if out is None else out)
+        files.begin(folder, self._record)
+        files.end(folder, self._record)
+        return folder.location
+
+    def save_html(self, file: Path) -> None:
+        """Write the page of `rayreplay report --html`."""
+        from rayreplay.report.page import write_page
+
+        write_page(self._record, file)
+
+    def plot_costs(self) -> "Figure":
+        """Where the time goes, by collective and size."""
+        return self._plot("costs")
+
+    def plot_bandwidth(self) -> "Figure":
+        """Bus bandwidth against size, for each collective."""
+        return self._plot("bandwidth")
+
+    def plot_timeline(self) -> "Figure":
+        """What each rank was doing in the first repetition."""
+        return self._plot("timeline")
+
+    def plot_traffic(self) -> "Figure":
+        """Bytes from each rank to each other rank."""
+        return self._plot("traffic")
+
+    def plot_lateness(self) -> "Figure":
+        """How long the others typically waited for each rank."""
+        return self._plot("lateness")
+
+    def _plot(self, name: str) -> "Figure":
+        # Imported here because matplotlib takes longer to load than many replays take to run.
+        from rayreplay.report.plots import draw
+
+        return draw(name, self._record)
+
+    def __repr__(self) -> str:
+        _, title, sentence = overview.verdict(self._record)
+        return f"<Results: {title}. {sentence}>"
+
+    def _repr_html_(self) -> str:
+        record = self._record
+        level, title, sentence = overview.verdict(record)
+        notes = [record.caveat, *overview.event_lines(record)]
+        if self._stragglers.ranks:
+            notes += overview.straggler_lines(record, self._stragglers)
+        parts = [
+            paragraph_html(f"{sentence} {overview.headline(record)}.", f"{title}:", level),
+            findings_html(record.findings),
+            cells_html(overview.size_cells(record, _MOST_ROWS)),
+            *(paragraph_html(note) for note in notes if note),
+        ]
+        return f"<div>{''.join(parts)}</div>"
+
+
+class Comparison:
+    """Run B against the reference run A. A positive percentage means that B takes longer."""
+
+    def __init__(self, contrast: Contrast) -> None:
+        self._contrast = contrast
+
+    @property
+    def verdict(self) -> str:
+        """What B is: `slower`, `faster`, `no detectable change`, or `inconclusive` for want of repetitions."""
+        return self._contrast.total.verdict
+
+    @property
+    def change_pct(self) -> float:
+        """How much more time the whole trace takes in B than in A."""
+        return self._contrast.total.change_pct
+
+    @property
+    def interval_pct(self) -> tuple[float, float]:
+        """The 95% confidence interval of `change_pct`, drift between runs included."""
+        return self._contrast.total.low_pct, self._contrast.total.high_pct
+
+    @property
+    def rows(self) -> pa.Table:
+        """The same figures by collective, size, type and communicator."""
+        return self._contrast.rows
+
+    @property
+    def differences(self) -> dict[str, tuple[str | None, str | None]]:
+        """The library, settings and nodes that differed, each with its value in A and in B."""
+        return {what: (a, b) for what, a, b in self._contrast.differences}
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Reasons to read the verdict with care, such as different traces."""
+        return tuple(self._contrast.warnings)
+
+    def regressed(self, *, fail_over: float = 0.0) -> bool:
+        """B is detectably slower, by more than `fail_over` percent; or it alone hung or gave wrong data."""
+        return self._contrast.regressed(fail_over)
+
+    def __repr__(self) -> str:
+        _, title, sentence = comparison.verdict(self._contrast)
+        marks = "" if self._contrast.same_trace else " of different traces"
+        return f"<Comparison{marks}, A the first argument and B the second. {title}: {sentence}>"
+
+    def _repr_html_(self) -> str:
+        return comparison.comparison_html(self._contrast)
+
+
+def load_results(folder: Path) -> Results:
+    """Read a result folder or URI, also one whose replay was cut off or is still running."""
+    return Results(_record(folder))
+
+
+def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = None) -> Comparison:
+    """Judge `b` against the reference `a`: `compare(before, after)`, as in `rayreplay compare A B`.
+
+    `drift` is the percentage by which equal runs may differ: 5 by default, and 50 if either run used
+    the cpu backend or shared a GPU. Raises `InputError` if the runs have no call in common.
+    """
+    return Comparison(contrast(_record(a), _record(b), drift))
+
+
+def _record(source: Any) -> Record:
+    if isinstance(source, Results):
+        return source._record
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected results or the name of their folder, not a {type(source).__name__}")
+    return files.load(source)

@@ -1,0 +1,29 @@
+"""`rayreplay report`."""
+
+import click
+
+from rayreplay.cli.common import json_option, print_json
+from rayreplay.report.console import console
+from rayreplay.report.summary import print_summary, summary_json
+from rayreplay.results.files import load
+from rayreplay.units import printable
+
+
+@click.command()
+@click.argument("results")
+@click.option("--html", metavar="FILE", help="Also write one page, with plots, that works offline.")
+@click.option("--verbose", is_flag=True, help="List every finding, node and size.")
+@json_option
+def command(results: str, html: str | None, verbose: bool, as_json: bool) -> None:
+    """Summarise the folder RESULTS that a replay wrote, finished or not."""
+    record = load(results)
+    if html is not None:
+        from rayreplay.report.page import write_page  # only the page needs matplotlib
+
+        write_page(record, html)
+    if as_json:
+        print_json(summary_json(record))
+    else:
+        print_summary(console(), record, verbose=verbose)
+    if html is not None:
+        click.echo(f"Wrote {printable(html)}", err=True)

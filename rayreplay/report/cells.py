@@ -1,0 +1,88 @@
+"""Tables of plain text, which the terminal, the HTML page and notebooks each show in their own way."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from rayreplay.units import printable
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    head: str
+    cell: Callable[[Row], str]
+    left: bool = False
+
+
+@dataclass(frozen=True)
+class Cells:
+    heads: list[str]
+    left: list[bool]
+    rows: list[list[str]]
+    more: str = ""
+    """What was left out to keep it short."""
+
+
+def tabulate(rows: Iterable[Row], columns: Sequence[Column], more: str = "") -> Cells:
+    """The rows as text, without the columns that would be empty."""
+    text = [[one_line(column.cell(row)) for column in columns] for row in rows]
+    used = [number for number in range(len(columns)) if any(row[number] for row in text)]
+    return Cells(
+        [columns[number].head for number in used],
+        [columns[number].left for number in used],
+        [[row[number] for number in used] for row in text],
+        more,
+    )
+
+
+def column(head: str, key: str, format: Callable[[Any], str] = str, *, left: bool = False) -> Column:
+    """A column that shows one key of each row, and nothing for a null."""
+    return Column(head, lambda row: "" if row[key] is None else format(row[key]), left)
+
+
+def left_out(shown: int, total: int, what: str) -> str:
+    return f"The {shown:,} {what}, of {total:,}." if shown < total else ""
+
+
+def print_cells(console: Console, cells: Cells) -> None:
+    """The table and a blank line, if it has rows."""
+    if not cells.rows:
+        return
+    # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
+    rows = [cells.heads, *cells.rows]
+    widths = [max(map(len, values)) for values in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(
+            cell.ljust(width) if left else cell.rjust(width)
+            for cell, width, left in zip(row, widths, cells.left, strict=True)
+        )
+        console.print(Text(line.rstrip(), "bold" if row is cells.heads else ""), soft_wrap=True)
+    console.print(Text(f"{cells.more}\n" if cells.more else "", "dim"))
+
+
+def one_line(text: str) -> str:
+    """Untrusted text that can neither steer a terminal nor pass for a line of ours."""
+    return printable(text).replace("\n", "\\n")
+
+
+def format_number(value: float) -> str:
+    """Three significant digits or more, never with an exponent."""
+    if abs(value) >= 99.95 or value == 0:
+        return f"{value:,.0f}"
+    return f"{value:.{1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3}f}"
+
+
+def time_unit(time_us: float) -> tuple[str, float]:
+    """The unit that suits this time, and its length in microseconds."""
+    return ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
+
+
+def format_time(time_us: float) -> str:
+    """`3.02 us`, `41.5 ms`, `2.10 s`."""
+    unit, length = time_unit(time_us)
+    return f"{format_number(time_us / length)} {unit}"

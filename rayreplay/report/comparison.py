@@ -1,0 +1,146 @@
+"""A comparison in words, for the terminal, notebooks and `--json`. Each of them says which run is which."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from rayreplay.report.cells import (
+    Cells,
+    Column,
+    column,
+    format_time,
+    left_out,
+    one_line,
+    print_cells,
+    tabulate,
+)
+from rayreplay.report.notebook import cells_html, paragraph_html
+from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, Verdict
+from rayreplay.results.comparison import TIMER_US, Contrast
+from rayreplay.results.record import Record
+from rayreplay.trace.columns import array
+from rayreplay.units import plural
+
+_MOST_ROWS = 25
+
+
+def verdict(contrast: Contrast) -> Verdict:
+    total = contrast.total
+    figures = (
+        f"B takes {total.change_pct:+.1f}% time against A (95% interval {total.low_pct:+.1f}% to "
+        f"{total.high_pct:+.1f}%): {format_time(total.b_us)} against {format_time(total.a_us)} for the trace."
+    )
+    if changed := int(_changed(contrast).sum()):
+        figures += f" Changed on their own: {changed:,} of {plural(len(contrast.rows), 'kind')} of call."
+    if contrast.broke:
+        return Verdict("error", contrast.broke, f"Speed: {total.verdict}. {figures}")
+    if total.verdict == "slower":
+        return Verdict("error", "B is slower than A", figures)
+    if total.verdict == "faster":
+        return Verdict("good", "B is faster than A", figures)
+    if total.verdict == "inconclusive":
+        repeat = max(20, 4 * min(contrast.a.repetitions, contrast.b.repetitions))
+        advice = f"The timings are too few or too noisy: run both with more repetitions (--repeat {repeat})."
+        return Verdict("warning", "Cannot tell", f"{figures} {advice}")
+    return Verdict("good", "Verdict", f"no detectable change. {figures}")
+
+
+def _changed(contrast: Contrast) -> np.ndarray:
+    return np.isin(contrast.rows["verdict"].to_pylist(), ["slower", "faster"])
+
+
+def _label(record: Record) -> str:
+    started = f"started {record.run['started']}, " if "started" in record.run else ""
+    return f"{record.folder or 'unsaved results'} ({started}{plural(record.repetitions, 'repetition')})"
+
+
+def _sides(contrast: Contrast) -> list[str]:
+    return [f"A, the reference: {_label(contrast.a)}", f"B, judged against it: {_label(contrast.b)}"]
+
+
+def _assumption(contrast: Contrast) -> str:
+    return (
+        f"Assumed: equal runs differ by up to {contrast.drift_pct:g}%, or by {TIMER_US:g} us a call. "
+        "Repetitions within a run cannot show that drift; set it with --drift."
+    )
+
+
+def _difference_cells(contrast: Contrast) -> Cells:
+    rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in contrast.differences]
+    heads = {"what": "what differed", "a": "A", "b": "B"}
+    return tabulate(rows, [column(head, key, left=True) for key, head in heads.items()])
+
+
+def _row_cells(contrast: Contrast) -> Cells:
+    """The rows that changed, then those that weigh most."""
+    rows = contrast.rows
+    shown = np.sort(np.lexsort((-array(rows, "share_pct"), ~_changed(contrast)))[:_MOST_ROWS])
+    columns = [
+        COLLECTIVE,
+        column("comm", "comm"),
+        NRANKS,
+        SIZE,
+        column("type", "datatype", left=True),
+        column("calls", "calls", "{:,}".format),
+        column("share", "share_pct", "{:.1f}%".format),
+        column("A", "a_us", format_time),
+        column("B", "b_us", format_time),
+        column("B vs A", "change_pct", "{:+.1f}%".format),
+        Column("interval", lambda row: f"{row['low_pct']:+.0f}% to {row['high_pct']:+.0f}%"),
+        Column("B is", lambda row: _SHORT.get(row["verdict"], row["verdict"]), left=True),
+    ]
+    more = left_out(len(shown), len(rows), "kinds of call that changed or weigh most")
+    return tabulate(rows.take(shown).to_pylist(), columns, more)
+
+
+_SHORT = {"no detectable change": "alike", "inconclusive": "unclear"}
+
+
+def print_comparison(console: Console, contrast: Contrast) -> None:
+    def say(line: str, style: str = "") -> None:
+        console.print(Text(one_line(line), style), soft_wrap=True)
+
+    for line in _sides(contrast):
+        say(line, "bold")
+    console.print()
+    print_cells(console, _difference_cells(contrast))
+    print_cells(console, _row_cells(contrast))
+    if not contrast.differences:
+        say("The runs had the same library, settings and nodes.")
+    for line in contrast.warnings:
+        say(line, "yellow")
+    say(_assumption(contrast))
+    level, title, sentence = verdict(contrast)
+    say(f"{title}: {sentence}", STYLES[level])
+
+
+def comparison_html(contrast: Contrast) -> str:
+    level, title, sentence = verdict(contrast)
+    parts = [
+        paragraph_html(sentence, f"{title}:", level),
+        *map(paragraph_html, _sides(contrast)),
+        *(paragraph_html(line, "Note:", "warning") for line in contrast.warnings),
+        cells_html(_difference_cells(contrast)),
+        cells_html(_row_cells(contrast)),
+        paragraph_html(_assumption(contrast)),
+    ]
+    return f"<div>{''.join(parts)}</div>"
+
+
+def comparison_json(contrast: Contrast, fail_over_pct: float) -> dict[str, Any]:
+    _, title, sentence = verdict(contrast)
+    return {
+        "a": contrast.a.folder,
+        "b": contrast.b.folder,
+        **dataclasses.asdict(contrast.total),
+        "regression": contrast.regressed(fail_over_pct),
+        "message": f"{title}: {sentence}",
+        "drift_pct": contrast.drift_pct,
+        "same_trace": contrast.same_trace,
+        "differences": [difference._asdict() for difference in contrast.differences],
+        "warnings": contrast.warnings,
+        "rows": contrast.rows.to_pylist(),
+    }

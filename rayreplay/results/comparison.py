@@ -1,0 +1,156 @@
+"""Is run B slower than run A? The method and its assumptions are in docs/compare.md."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.errors import InputError
+from rayreplay.results.differences import Difference, differences, doubts
+from rayreplay.results.groups import label_rows
+from rayreplay.results.intervals import Typical, sampling_error, student_t, typical
+from rayreplay.results.record import Record
+from rayreplay.results.tables import by_name_and_size
+from rayreplay.trace.columns import array
+
+Outcome = Literal["slower", "faster", "no detectable change", "inconclusive"]
+
+GPU_DRIFT_PCT = 5.0
+REHEARSAL_DRIFT_PCT = 50.0
+TIMER_US = 0.5
+"""The resolution of GPU events."""
+_RISK = 0.05
+_KEYS = ("name", "nranks", "size_bytes", "datatype", "comm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """B's time against A's. A positive percentage means that B is slower."""
+
+    verdict: Outcome
+    change_pct: float
+    low_pct: float
+    high_pct: float
+    a_us: float
+    b_us: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contrast:
+    """Two records, lined up."""
+
+    a: Record
+    b: Record
+    total: Change
+    rows: pa.Table
+    drift_pct: float
+    same_trace: bool
+    differences: list[Difference]
+    warnings: list[str]
+
+    @property
+    def broke(self) -> str | None:
+        """What went wrong in B and not in A, whatever their speed."""
+        if self.b.failed and not self.a.failed:
+            return "B delivered wrong data and A did not"
+        return "B hung and A did not" if self.b.stuck and not self.a.stuck else None
+
+    def regressed(self, over_pct: float) -> bool:
+        return bool(self.broke) or (self.total.verdict == "slower" and self.total.change_pct > over_pct)
+
+
+def contrast(a: Record, b: Record, drift_pct: float | None = None) -> Contrast:
+    """Compare B with the reference A, allowing for equal runs to differ by `drift_pct`."""
+    if drift_pct is None:
+        drift_pct = REHEARSAL_DRIFT_PCT if a.caveat or b.caveat else GPU_DRIFT_PCT
+    if not 0 <= drift_pct < math.inf:
+        raise InputError(f"the drift must be a percentage of 0 or more, not {drift_pct}")
+    for label, record in (("A", a), ("B", b)):
+        if not len(record.calls):
+            raise InputError(
+                f"nothing to compare: no call finished in {label} ({record.folder or 'unsaved'})"
+            )
+    same_trace = a.run["trace"].get("fingerprint") == b.run["trace"].get("fingerprint")
+    # Two traces number their communicators independently.
+    kinds, labels_a, labels_b = _line_up(a.calls, b.calls, _KEYS if same_trace else _KEYS[:-1])
+    if not len(kinds):
+        raise InputError(
+            "nothing to compare: the two results have no collective of the same size, type and number of "
+            "ranks in common. Replay the same trace, with the same --calls and --max-bytes, in both runs"
+        )
+    in_a, in_b = typical(a.calls, labels_a), typical(b.calls, labels_b)
+    _, distinct = np.unique(array(a.calls, "call"), return_index=True)
+    calls = np.bincount(labels_a[distinct] + 1, minlength=len(kinds) + 1)[1:]
+    drift = math.log1p(drift_pct / 100)
+    return Contrast(
+        a=a,
+        b=b,
+        total=_total(in_a, in_b, calls, drift),
+        rows=_rows(kinds, in_a, in_b, calls, drift),
+        drift_pct=drift_pct,
+        same_trace=same_trace,
+        differences=differences(a, b),
+        warnings=doubts(a, b, same_trace, labels_a >= 0, labels_b >= 0),
+    )
+
+
+def _line_up(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+    """The kinds of call that both runs made, and each row's kind or -1."""
+    both = pa.concat_tables([a.select(_KEYS), b.select(_KEYS)]).unify_dictionaries()
+    labels, first = label_rows(both, keys)
+    shared = np.intersect1d(labels[: len(a)], labels[len(a) :])
+    renumbered = np.full(len(first), -1)
+    renumbered[shared] = np.arange(len(shared))
+    kinds = both.take(first[shared])
+    if "comm" not in keys:
+        kinds = kinds.drop_columns("comm").append_column("comm", pa.nulls(len(kinds), pa.int32()))
+    return kinds, renumbered[labels[: len(a)]], renumbered[labels[len(a) :]]
+
+
+def _judge(
+    a_us: np.ndarray, b_us: np.ndarray, noise: np.ndarray, allowance: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The fields of `Change`. `noise` and `allowance` are half-widths for the logarithm of B over A."""
+    change, margin = np.log(b_us / a_us), np.hypot(noise, allowance)
+    unsure = noise > np.maximum(allowance, math.log1p(GPU_DRIFT_PCT / 100))
+    verdict = np.select(
+        [change > margin, change < -margin, unsure],
+        ["slower", "faster", "inconclusive"],
+        "no detectable change",
+    )
+    ends = {"change_pct": change, "low_pct": change - margin, "high_pct": change + margin}
+    percentages = {name: 100 * np.expm1(np.minimum(end, 20)) for name, end in ends.items()}
+    return {"a_us": a_us, "b_us": b_us, **percentages, "verdict": verdict}
+
+
+def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], risk: float) -> np.ndarray:
+    """Welch's half-width from two variances, each with its degrees of freedom."""
+    variance = a[0] + b[0]
+    freedom = variance**2 / np.maximum(a[0] ** 2 / a[1] + b[0] ** 2 / b[1], 1e-300)
+    return student_t(risk, np.maximum(freedom, 2)) * np.sqrt(variance)
+
+
+def _total(a: Typical, b: Typical, calls: np.ndarray, drift: float) -> Change:
+    a_us, b_us = calls @ a.time_us, calls @ b.time_us
+    noise = _noise(sampling_error(a, calls), sampling_error(b, calls), _RISK)
+    allowance = np.maximum(drift, np.log1p(TIMER_US * calls.sum() / min(a_us, b_us)))
+    return Change(**{name: value.item() for name, value in _judge(a_us, b_us, noise, allowance).items()})
+
+
+def _rows(kinds: pa.Table, a: Typical, b: Typical, calls: np.ndarray, drift: float) -> pa.Table:
+    """The intervals are widened to hold all at once, or one row in twenty would stand out by chance."""
+    risk = _RISK / len(kinds)
+    noise = _noise((a.variance, a.freedom), (b.variance, b.freedom), risk)
+    widened = drift * student_t(risk, 1e6) / student_t(_RISK, 1e6)
+    allowance = np.maximum(widened, np.log1p(TIMER_US / np.minimum(a.time_us, b.time_us)))
+    table = pa.table(
+        {
+            **{name: kinds[name] for name in _KEYS},
+            "calls": calls,
+            "share_pct": 100 * calls * a.time_us / (calls @ a.time_us),
+            **_judge(a.time_us, b.time_us, noise, allowance),
+        }
+    )
+    return table.take(by_name_and_size(table))

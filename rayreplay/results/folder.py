@@ -1,0 +1,104 @@
+"""A folder of versioned files, local or at a URI, each of which appears whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+from rayreplay.errors import InputError
+
+FORMAT_VERSION = 1
+_METADATA = b"rayreplay.results"
+
+
+class Folder:
+    """Every failure is an `InputError` that names the file."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.fspath(location)
+        with self._trying("open"):
+            if "://" in self.location:
+                self._files, self._root = pyarrow.fs.FileSystem.from_uri(self.location)
+            else:
+                self._files = pyarrow.fs.LocalFileSystem()
+                self._root = os.path.abspath(os.path.expanduser(self.location))
+
+    def describe(self, name: str) -> str:
+        """One of its files as the user would write it."""
+        return f"{self.location.rstrip('/')}/{name}" if name else self.location
+
+    def _path(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+    @contextmanager
+    def _trying(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+            raise InputError(f"cannot {verb} {self.describe(name)}: {error}") from error
+
+    def names(self, under: str = "") -> list[str]:
+        """What it, or one of its subfolders, holds. Nothing if there is no such folder."""
+        with self._trying("list", under):
+            if self._files.get_file_info(self._path(under)).type == pyarrow.fs.FileType.File:
+                raise NotADirectoryError("it is a file, and results are a folder")
+            selector = pyarrow.fs.FileSelector(self._path(under), allow_not_found=True)
+            return sorted(info.base_name for info in self._files.get_file_info(selector))
+
+    def create(self, under: str = "") -> None:
+        with self._trying("create", under):
+            self._files.create_dir(self._path(under))
+
+    def remove(self, under: str) -> None:
+        """Delete a subfolder and what it holds."""
+        with self._trying("remove", under):
+            self._files.delete_dir(self._path(under))
+
+    def write(self, name: str, data: bytes | pa.Buffer) -> None:
+        """Object stores show a file only once it is closed; a local disk needs a rename for that."""
+        path = self._path(name)
+        staged = f"{path}.tmp" if isinstance(self._files, pyarrow.fs.LocalFileSystem) else path
+        with self._trying("write", name):
+            with self._files.open_output_stream(staged) as stream:
+                stream.write(data)
+            if staged != path:
+                self._files.move(staged, path)
+
+    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, default=str)
+        self.write(name, f"{text}\n".encode())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with self._trying("read", name), self._files.open_input_stream(self._path(name)) as stream:
+            return self._versioned(name, json.loads(stream.read()))
+
+    def write_table(self, name: str, table: pa.Table, **notes: Any) -> None:
+        metadata = {_METADATA: json.dumps({"format_version": FORMAT_VERSION, **notes})}
+        sink = pa.BufferOutputStream()
+        pq.write_table(table.replace_schema_metadata(metadata), sink, write_page_checksum=True)
+        self.write(name, sink.getvalue())
+
+    def read_table(self, name: str, schema: pa.Schema) -> tuple[pa.Table, dict[str, Any]]:
+        """The table in this schema, and the notes that were written with it."""
+        with self._trying("read", name), self._files.open_input_file(self._path(name)) as file:
+            table = pq.ParquetFile(file, page_checksum_verification=True).read()
+            notes = self._versioned(name, json.loads((table.schema.metadata or {}).get(_METADATA, "{}")))
+            if absent := [column for column in schema.names if column not in table.column_names]:
+                raise ValueError(f"it lacks the columns {', '.join(absent)}")
+            return table.select(schema.names).cast(schema), notes
+
+    def _versioned(self, name: str, content: Any) -> dict[str, Any]:
+        version = content.pop("format_version", None) if isinstance(content, dict) else None
+        if not isinstance(version, int):
+            raise InputError(f"{self.describe(name)} was not written by rayreplay: it has no format version")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.describe(name)} has format version {version}, and this rayreplay reads up to "
+                f"{FORMAT_VERSION}: upgrade rayreplay"
+            )
+        return content

@@ -1,0 +1,75 @@
+"""How many bytes each rank has for each other rank. The library's real routes are not known."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreplay.collectives import FACTS, ITEM_BYTES, Func
+from rayreplay.plan.model import Plan
+from rayreplay.results.groups import label_rows
+from rayreplay.results.schema import TRAFFIC
+from rayreplay.results.tables import positions
+from rayreplay.trace.columns import array, make_table
+
+_FROM_ROOT = [func for func in Func if FACTS[func].root_sends]
+_TO_ONE = [func for func in Func if FACTS[func].root_receives] + [Func.Send]
+_EVERYONE = -1
+
+
+def traffic(plan: Plan) -> pa.Table:
+    """`TRAFFIC` of the calls that are not skipped, as if every rank sent directly to every other."""
+    tasks = plan.tasks
+    func, root, comm, rank = (array(tasks, name) for name in ("func", "root", "comm", "rank"))
+    item = ITEM_BYTES[array(tasks, "datatype")].astype(float)
+    runs = array(plan.group_calls, "skipped")[positions(plan.group_calls, array(tasks, "call"))] < 0
+    silent = (func == Func.Recv) | (np.isin(func, _FROM_ROOT) & (array(tasks, "comm_rank") != root))
+    even = np.flatnonzero(runs & ~silent & (func != Func.AllToAllv))
+    # An AllReduce is a ReduceScatter and an AllGather of one share of the buffer.
+    share = np.where(func == Func.AllReduce, 2 / array(tasks, "nranks"), 1)
+
+    uneven = np.flatnonzero(runs & (func == Func.AllToAllv))
+    counts = tasks["send_counts"].take(uneven).combine_chunks()
+    owner = pc.list_parent_indices(counts).to_numpy()
+    rows = np.concatenate([even, uneven[owner]])
+    peer = np.concatenate(
+        [
+            np.where(np.isin(func, _TO_ONE), root, _EVERYONE)[even],
+            np.arange(len(owner)) - np.searchsorted(owner, owner),
+        ]
+    )
+    size = item[rows] * np.concatenate([(array(tasks, "count") * share)[even], counts.flatten().to_numpy()])
+
+    keys = pa.table({"comm": comm[rows], "source": rank[rows], "peer": peer})
+    labels, first = label_rows(keys, keys.column_names)
+    comm, source, peer = comm[rows[first]], rank[rows[first]], peer[first]
+    members = plan.communicators["ranks"].combine_chunks()
+    offsets = members.offsets.to_numpy()[np.searchsorted(array(plan.communicators, "comm"), comm)]
+    named = members.values.fill_null(-1).to_numpy()[offsets + np.maximum(peer, 0)]
+    destination = np.where(peer == _EVERYONE, _EVERYONE, named)
+    table = make_table(
+        TRAFFIC,
+        {
+            "comm": comm,
+            "source": source,
+            "destination": destination,
+            "size_bytes": np.bincount(labels, size).astype(float),
+        },
+    )
+    return table.filter((destination != source) & ((peer == _EVERYONE) | (named >= 0)))
+
+
+def traffic_matrix(table: pa.Table, communicators: pa.Table, ranks: int, block: int = 1) -> np.ndarray:
+    """Bytes by source and destination, summed over blocks of consecutive ranks."""
+    side = -(-ranks // block)
+    matrix = np.zeros((side, side))
+    comm, source, destination, size = (array(table, name) for name in TRAFFIC.names)
+    direct = destination != _EVERYONE
+    np.add.at(matrix, (source[direct] // block, destination[direct] // block), size[direct])
+    for row in communicators.filter(np.isin(array(communicators, "comm"), comm[~direct])).to_pylist():
+        mine = ~direct & (comm == row["comm"])
+        sent = np.bincount(source[mine] // block, size[mine], minlength=side)
+        members = np.bincount([rank // block for rank in row["ranks"] if rank is not None], minlength=side)
+        blocks = np.flatnonzero(members)
+        others = members[blocks] - np.eye(len(blocks))
+        matrix[np.ix_(blocks, blocks)] += sent[blocks, None] * others
+    return matrix
