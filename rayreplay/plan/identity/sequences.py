@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, P2P, Func, in_place_shift
+from rayreplay.plan.arrays import sort_order
 from rayreplay.plan.identity.model import Handle
 from rayreplay.trace.columns import array
 
@@ -32,12 +33,6 @@ def scramble(values: np.ndarray) -> np.ndarray:
     mixed ^= mixed >> np.uint64(29)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     return mixed ^ (mixed >> np.uint64(32))
-
-
-def sort_order(keys: np.ndarray) -> np.ndarray:
-    """The stable order of keys from 0. NumPy sorts 16-bit keys in linear time."""
-    small = keys.max(initial=0) < 2**16
-    return np.argsort(keys.astype(np.uint16) if small else keys, kind="stable")
 
 
 def digest_runs(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -9,10 +9,10 @@ import pyarrow as pa
 from rayreplay.collectives import ALLOWS_IN_PLACE, in_place_shift
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
+from rayreplay.plan.arrays import sort_order
 from rayreplay.plan.identity.model import Communicator
 from rayreplay.plan.identity.numbering import Numbering
 from rayreplay.plan.identity.runs import Run
-from rayreplay.plan.identity.sequences import sort_order
 from rayreplay.plan.identity.workers import group_by
 from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
 from rayreplay.trace.columns import array, make_table
@@ -65,14 +65,14 @@ def _tasks(
     calls: pa.Table, ranks: pa.Table, rank: np.ndarray, comm: np.ndarray, seat: np.ndarray, nranks: np.ndarray
 ) -> pa.Table:
     columns = {name: calls[name] for name in TASKS.names if name in calls.column_names}
-    group = np.where(calls["group"].is_valid(), _number_on_rank(calls["group"], rank), -1)
+    group = np.where(calls["group"].is_valid(), number_on_rank(calls["group"], rank), -1)
     columns |= {
         "rank": rank,
         "comm": comm,
         "comm_rank": seat,
         "nranks": nranks,
         "in_place": _in_place(calls, seat),
-        "stream": _number_on_rank(calls["stream"].fill_null(0), rank),
+        "stream": number_on_rank(calls["stream"].fill_null(0), rank),
         "group": group,
         "host": ranks["host"].combine_chunks().dictionary_encode().take(rank),
         "pid": ranks["pid"].take(rank),
@@ -88,7 +88,7 @@ def _in_place(calls: pa.Table, seat: np.ndarray) -> np.ndarray:
     return np.where(calls["in_place"].is_valid(), array(calls, "in_place"), derived)
 
 
-def _number_on_rank(column: pa.ChunkedArray, rank: np.ndarray) -> np.ndarray:
+def number_on_rank(column: pa.ChunkedArray, rank: np.ndarray) -> np.ndarray:
     """Each rank's distinct values numbered from 0, by first use. `rank` is sorted; nulls get -1."""
     numbers = np.full(len(rank), -1)
     if column.null_count < len(column):

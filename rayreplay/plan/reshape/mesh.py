@@ -1,0 +1,112 @@
+"""The job's ranks as a mesh, such as tensor x data x pipeline, and a mesh of the same kind at another size."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Which of the job's ranks each new rank imitates.
+
+    An axis that shrinks keeps a stretch of neighbours, so chains along it stay whole. One that grows
+    repeats itself, and each repeat is a block. Shapes list the axis of adjacent ranks first.
+    """
+
+    old_shape: tuple[int, ...]
+    new_shape: tuple[int, ...]
+    model: np.ndarray
+    """By new rank."""
+    blocks: np.ndarray
+    """By axis and new rank."""
+
+    def spanned(self, ranks: np.ndarray) -> np.ndarray:
+        """By axis: whether these old ranks cover all of it."""
+        along = _coordinates(ranks, self.old_shape)
+        return np.array([len(set(on.tolist())) for on in along]) == self.old_shape
+
+
+def map_ranks(
+    old: int, new: int, communicators: list[tuple[np.ndarray, int]], links: np.ndarray, anchor: int
+) -> Mapping:
+    """`communicators` are members and tasks, `links` the (sender, receiver) of chains; `anchor` is kept."""
+    shape = _shape(old, communicators, links)
+    crossed = np.not_equal(*(_coordinates(ends, shape) for ends in links))
+    chained = crossed.any(axis=1)
+    weight = (crossed & (crossed.sum(axis=0) == 1)).sum(axis=1)
+    for ranks, tasks in communicators:
+        varies = np.ptp(_coordinates(ranks, shape), axis=1) > 0
+        weight += varies * tasks * (varies.sum() == 1)
+    # Jobs scale by their data-parallel axis: the outermost that is no pipeline.
+    elastic = max(range(len(shape)), key=lambda axis: (not chained[axis], axis))
+    new_shape = _new_shape(shape, new, elastic, weight.tolist())
+    sizes, new_sizes = np.array(shape)[:, None], np.array(new_shape)[:, None]
+    start = _coordinates(np.array([anchor]), shape) // new_sizes * new_sizes
+    start = np.clip(start, 0, np.maximum(sizes - new_sizes, 0))
+    blocks, along = np.divmod(_coordinates(np.arange(new), new_shape) + start, sizes)
+    return Mapping(shape, new_shape, np.asarray(np.ravel_multi_index(tuple(along), shape, order="F")), blocks)
+
+
+def _coordinates(ranks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return np.array(np.unravel_index(ranks, shape, order="F"))
+
+
+def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.ndarray) -> tuple[int, ...]:
+    """Axes begin and end where evenly spaced communicators do. The busiest win if they disagree."""
+    votes: Counter[int] = Counter()
+    for ranks, tasks in communicators:
+        ordered = np.sort(ranks)
+        gaps = set(np.diff(ordered).tolist())
+        if len(gaps) == 1:
+            votes[gap := gaps.pop()] += tasks
+            votes[gap * len(ranks)] += tasks
+    # The links of a pipeline can be pairs. They mark where their axis starts, but not where it ends.
+    distances, messages = np.unique(np.abs(links[0] - links[1]), return_counts=True)
+    votes.update(
+        {int(d): int(n) for d, n in zip(distances, messages, strict=True) if d and n * 4 >= links.shape[1]}
+    )
+    bounds = {1, size}
+    for bound, _ in votes.most_common():
+        if all(bound % other == 0 or other % bound == 0 for other in bounds) and bound < size:
+            inner = max(other for other in bounds if other <= bound)
+            along = np.abs(links[0] - links[1]) == inner
+            if inner == bound or not (links[0][along] // bound != links[1][along] // bound).any():
+                bounds.add(bound)
+    return tuple(outer // inner for inner, outer in pairwise(sorted(bounds))) or (1,)
+
+
+def _new_shape(shape: tuple[int, ...], size: int, elastic: int, weight: list[int]) -> tuple[int, ...]:
+    """Only the elastic axis changes if that will do. Otherwise as many axes as possible keep two ranks."""
+    others = math.prod(shape) // shape[elastic]
+    if size % others == 0 and size >= 2 * others:
+        return (*shape[:elastic], size // others, *shape[elastic + 1 :])
+    new = [1] * len(shape)
+    for prime in _prime_factors(size):
+        fitting = [axis for axis, length in enumerate(shape) if new[axis] * prime <= length]
+        costs = {
+            axis: (
+                new[axis] > 1,
+                not weight[axis],
+                shape[axis] % (new[axis] * prime) != 0,
+                new[axis],
+                -weight[axis],
+            )
+            for axis in fitting
+        }
+        new[min(costs, key=costs.__getitem__, default=elastic)] *= prime
+    return tuple(new)
+
+
+def _prime_factors(number: int) -> list[int]:
+    """Largest first."""
+    factors = []
+    for prime in range(2, number + 1):
+        while number % prime == 0:
+            factors.append(prime)
+            number //= prime
+        if number == 1:
+            break
+    return factors[::-1]
