@@ -1,1 +1,44 @@
-"""Diagnose NCCL and RCCL logs, and replay their collective calls on a Ray cluster."""
+"""Diagnose NCCL and RCCL logs, and replay their collective calls on a Ray cluster.
+
+The names in `__all__` are the whole public API. The subpackages are private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rayreplay.errors import InputError, RayReplayError, ReplayError
+
+if TYPE_CHECKING:
+    from rayreplay.api.results import compare, load_results
+    from rayreplay.api.session import Session, replay
+    from rayreplay.api.trace import load
+
+__all__ = [
+    "InputError",
+    "RayReplayError",
+    "ReplayError",
+    "Session",
+    "compare",
+    "load",
+    "load_results",
+    "replay",
+]
+
+# Imported on first use, so that reading a log never waits for Ray.
+_MODULES = {
+    "load": "trace",
+    "replay": "session",
+    "Session": "session",
+    "compare": "results",
+    "load_results": "results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rayreplay' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rayreplay.api.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

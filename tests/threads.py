@@ -47,9 +47,9 @@ class Network:
 
 
 class Ranks:
-    def __init__(self, trace, *, tight=True, include_faulty=False):
-        self.schedule = Schedule(trace._plan, include_faulty=include_faulty)
-        count = len(trace._plan.ranks)
+    def __init__(self, plan, *, tight=True, include_faulty=False):
+        self.schedule = Schedule(plan, include_faulty=include_faulty)
+        count = len(plan.ranks)
         self.network = Network(count, tight)
         self.backends = [CpuBackend(self.network) for _ in range(count)]
         self.runners = [Runner(rank, backend) for rank, backend in enumerate(self.backends)]

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from rayreplay.api.trace import load
+import rayreplay
 from rayreplay.errors import InputError
 from rayreplay.rank import ledger, schedule
 from rayreplay.rank.contract import Settings, Stopped
@@ -13,6 +13,10 @@ from tests.cases import CASES, Tasks
 from tests.threads import Ranks
 
 MODES = ["lockstep", "overlap"]
+
+
+def load(source):
+    return rayreplay.load(source)._plan
 
 
 def repeated(calls, ranks=2, count=256):
@@ -61,9 +65,9 @@ def test_wrong_data_is_pinned_to_its_call_rank_and_element(library, mode):
 
     library.instead = corrupt
     tasks = Tasks(3).collective("AllReduce", 10).ring(40, "int32").collective("AllReduce", 10)
-    trace = load(tasks.table())
-    (row,) = [row for row in Ranks(trace).run(mode=mode) if row["wrong"]]
-    (receive,) = [task for task in trace.tasks.to_pylist() if (task["func"], task["rank"]) == ("Recv", 1)]
+    plan = load(tasks.table())
+    (row,) = [row for row in Ranks(plan).run(mode=mode) if row["wrong"]]
+    (receive,) = [task for task in plan.tasks.to_pylist() if (task["func"], task["rank"]) == ("Recv", 1)]
     assert (row["call"], row["rank"], row["wrong"], row["wrong_index"]) == (1, 1, 1, 7)
     assert row["wrong_operation"] == receive["operation"]
     assert row["expected"] != row["actual"]
@@ -99,8 +103,8 @@ def test_timings_without_warm_up_are_marked():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("tight", [True, False])
 def test_a_run_starts_where_it_is_told(mode, tight):
-    trace = load(TRACES / "pipe_moe" / "logs")
-    rows = Ranks(trace, tight=tight).run(mode=mode, repeat=3, start=(1, 20))
+    plan = load(TRACES / "pipe_moe" / "logs")
+    rows = Ranks(plan, tight=tight).run(mode=mode, repeat=3, start=(1, 20))
     wanted = [(1, call) for call in range(20, 34)] + [(2, call) for call in range(34)]
     assert sorted({(row["repeat"], row["call"]) for row in rows}) == wanted
     assert not any(row["wrong"] for row in rows)
@@ -136,15 +140,15 @@ def test_no_verdict_is_lost_when_nobody_collects(library):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_hang_shows_who_entered_and_keeps_what_finished(mode):
-    trace = load(TRACES / "fault_missing" / "logs")
-    ranks = Ranks(trace, include_faulty=True).start(mode=mode)
-    faulty = len(trace.group_calls) - 1
+    plan = load(TRACES / "fault_missing" / "logs")
+    ranks = Ranks(plan, include_faulty=True).start(mode=mode)
+    faulty = len(plan.group_calls) - 1
     rows, deadline = [], time.monotonic() + 60
 
     def entered():
         return [runner.position[2:] == (faulty, True) for runner in ranks.runners]
 
-    while time.monotonic() < deadline and (len(rows) < len(trace.tasks) - 3 or sum(entered()) < 3):
+    while time.monotonic() < deadline and (len(rows) < len(plan.tasks) - 3 or sum(entered()) < 3):
         rows += ranks.rows()
         time.sleep(0.01)
     assert entered() == [True, True, False, True]

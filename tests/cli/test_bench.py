@@ -1,0 +1,121 @@
+import pyarrow as pa
+import pytest
+from click.testing import CliRunner
+
+from rayreplay.cli import main
+from rayreplay.cluster.sweep import measure
+from rayreplay.collectives import FACTS, DataType, Func, Op
+from rayreplay.plan.sweep import Method, Point
+from rayreplay.report.sweep import SweepTable
+from rayreplay.results.schema import RANK_ROWS
+from tests.clusters import env_flags, fault, rayreplay
+from tests.threads import Ranks
+
+DEFAULT = Method(iters=3, agg_iters=1, warmup_iters=1, check=1, blocking=0, average=1, cudagraph=0)
+
+
+def point(func, size=4000, ranks=3):
+    op, root = Op.sum if FACTS[func].reduces else None, 1 if FACTS[func].rooted else None
+    return Point(func=func, asked_bytes=size, datatype=DataType.float32, op=op, root=root, ranks=ranks)
+
+
+class ThreadEngine:
+    def __init__(self):
+        self.settings = []
+
+    def measure(self, plan, settings, timeout_s):
+        self.settings.append(settings)
+        return pa.Table.from_pylist(Ranks(plan).run(**vars(settings)), RANK_ROWS)
+
+
+class TimedEngine:
+    """Rank r takes 10 (r + 1) microseconds for a group."""
+
+    def measure(self, plan, settings, timeout_s):
+        rows = [
+            {"repeat": repeat, "call": call, "rank": rank, "time_us": 10.0 * (rank + 1), "wrong": call}
+            for repeat in range(settings.repeat)
+            for call in range(2)
+            for rank in range(3)
+        ]
+        return pa.Table.from_pylist(rows, RANK_ROWS)
+
+
+@pytest.mark.parametrize(
+    ("func", "count", "size"),
+    [
+        (Func.AllReduce, 1000, 4000),
+        (Func.Broadcast, 1000, 4000),
+        (Func.Reduce, 1000, 4000),
+        (Func.Send, 1000, 4000),
+        (Func.AllGather, 332, 3984),
+        (Func.ReduceScatter, 332, 3984),
+        (Func.Gather, 332, 3984),
+        (Func.Scatter, 332, 3984),
+        (Func.AllToAll, 332, 3984),
+        (Func.AllToAllv, 332 + 664, 3984),
+    ],
+)
+def test_every_collective_has_nccl_tests_sizes_and_is_checked(func, count, size):
+    assert (point(func).count, point(func).size_bytes) == (count, size)
+    halves = measure(ThreadEngine(), point(func), DEFAULT._replace(agg_iters=2), memory="coarse", timeout_s=9)
+    assert [wrong for _, wrong in halves] == [0, 0 if FACTS[func].allows_in_place else None]
+    assert all(time_us > 0 for time_us, _ in halves)
+
+
+@pytest.mark.parametrize(("average", "time_us"), [(0, 5), (1, 10), (2, 5), (3, 15)])
+def test_time_is_per_call_and_combined_over_ranks(average, time_us):
+    method = DEFAULT._replace(average=average, agg_iters=2, blocking=1, check=2)
+    halves = measure(TimedEngine(), point(Func.AllReduce), method, memory="coarse", timeout_s=9)
+    assert halves == [(time_us, 0), (time_us, 6)]
+
+
+def test_graphs_are_launched_as_often_as_asked():
+    engine = ThreadEngine()
+    measure(
+        engine, point(Func.AllReduce), DEFAULT._replace(cudagraph=4, check=0), memory="coarse", timeout_s=9
+    )
+    assert [(settings.graph, settings.repeat, settings.burst) for settings in engine.settings] == [
+        (True, 4, 3)
+    ]
+
+
+def test_a_row_has_nccl_tests_columns():
+    table = SweepTable()
+    assert table.row(point(Func.AllReduce, 2**30, ranks=8), [(10000.0, 0), (123456.7, None)]) == (
+        "  1073741824     268435456     float     sum      -1"
+        "  10000.0  107.37  187.90       0   123457    8.70   15.22     N/A"
+    )
+    assert table.footer().splitlines()[:2] == [
+        "# Out of bounds values : 0 OK",
+        "# Avg bus bandwidth    : 101.563 ",
+    ]
+
+
+@pytest.mark.ray
+def test_the_command_prints_the_table_and_fails_on_wrong_data(cluster):
+    flags = ["--backend", "cpu", "--ranks", 2, "-b", 64, "--maxbytes", "1K", "-f", 4, "-d", "half", "-n", 2]
+    done = rayreplay("bench", "broadcast_perf", *flags, "-r", "all", *env_flags(fault("corrupt", rank=1)))
+    rows = [line.split() for line in done.stdout.splitlines() if not line.startswith("#")]
+    assert [row[:5] for row in rows] == [
+        [str(size), str(size // 2), "half", "none", str(root)] for root in (0, 1) for size in (64, 256, 1024)
+    ]
+    assert {(len(row), row[8], row[12]) for row in rows} == {(13, "1", "1")}
+    assert "# Out of bounds values : 12 FAILED" in done.stdout
+    assert "say nothing about GPUs" in done.stdout
+    assert done.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hypercube"], "not one of broadcast"),
+        (["allreduce", "-d", "float128"], "not one of int8"),
+        (["allreduce", "-b", "1G"], "above -e"),
+        (["reduce", "-r", "1"], "a rank from 0 to 0"),
+        (["allreduce", "-b", "8", "-i", "0"], "never reaches"),
+    ],
+)
+def test_bad_flags_say_why(arguments, message):
+    result = CliRunner().invoke(main, ["bench", *arguments])
+    assert (result.exit_code, message in result.stderr) == (2, True)
