@@ -45,7 +45,9 @@ def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Tally) -> 
     entries = [entry for entry in dump.entries if uses_library(entry)]
     marks = {_launch(entry): entry for entry in entries if closes_batch(entry)}
     batched = Counter(_launch(entry) for entry in entries if entry.p2p)
-    last = {entry.group_name: entry for entry in entries}
+    # Unbatched messages finish in any order, so the status says nothing of them until the group is idle.
+    batching = {key[0] for key, calls in batched.items() if calls > 1 or key in marks}
+    batching |= {entry.group_name for entry in entries if len(set(dump.status.get(entry.group_id, ()))) == 1}
     # The ring buffer may have overwritten the start of its oldest batch of collectives.
     cut = None if dump.whole or not entries or entries[0].p2p else marks.get(_launch(entries[0]))
     launches: dict[object, int] = {}
@@ -67,14 +69,10 @@ def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Tally) -> 
         mark = marks.get(key)
         outcome = mark if mark and mark.record > entry.record else entry
         finished = outcome.finished
-        if entry.p2p and not mark:
+        if entry.p2p and not mark and entry.group_name in batching and not dump.whole:
             # A dump of unfinished entries keeps a finished batch, but not its mark.
-            enqueued, completed = dump.status.get(entry.group_id, (0, -1))
-            launched = _launch(last[entry.group_name]) != key
-            finished |= enqueued == completed == entry.p2p_sequence or (
-                launched
-                and (batched[key] > 1 or entry.p2p_sequence <= completed <= last[key[0]].p2p_sequence)
-            )
+            completed = dump.status.get(entry.group_id, (0, -1))[1]
+            finished |= entry.p2p_sequence <= completed
         for call in found:
             call.launch = launches.setdefault((key, entry.p2p), len(launches))
             call.finished, call.recorded_us = finished, outcome.recorded_us

@@ -18,7 +18,7 @@ _DROPPED = Remark(
     "assumed",
     "note",
     "The files hold different stretches of each rank's calls. They were lined up, leaving out {calls} "
-    "that another member made but does not hold.",
+    "that another member made but does not hold. Findings count from the first call that was kept.",
 )
 _RESTORED = Remark(
     "assumed",

@@ -78,13 +78,7 @@ def build_recording(format: str, ranks: Sequence[Rank], tally: Tally) -> Recordi
                 "file": [rank.file for rank in ranks for _ in rank.calls],
                 "line": [call.line or None for call in calls],
                 "stream": _numbered([_stream(call) for call in calls]),
-                "group": _numbered(
-                    [
-                        None if call.launch is None else (rank, call.launch)
-                        for rank in ranks
-                        for call in rank.calls
-                    ]
-                ),
+                "group": _numbered([_launch(rank, call) for rank in ranks for call in rank.calls]),
             },
         ),
         processes=make_table(
@@ -121,6 +115,11 @@ def _refuse_absurd_sizes(ranks: Sequence[Rank]) -> None:
 
 def _packed(counts: np.ndarray | None) -> np.ndarray | None:
     return None if counts is None else np.cumsum(counts) - counts
+
+
+def _launch(rank: Rank, call: Call) -> tuple[Rank, int] | None:
+    """An `isend` overlaps with the calls after it. If it finished, the planner may join them as it needs."""
+    return None if call.launch is None or (call.own_stream and call.finished) else (rank, call.launch)
 
 
 def _stream(call: Call) -> tuple[ProcessGroup, int | None]:

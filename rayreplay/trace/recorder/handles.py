@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,8 @@ class Handle:
     """Its communication records."""
     opening: list[tuple[int, ...]] = field(default_factory=list)
     """Its first collectives, which are the same on every member."""
+    messages: dict[tuple[int, int], list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    """The count and type of its first messages, by Send or Recv and peer."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -100,10 +103,14 @@ def find_handles(process: int, records: Records) -> list[Handle]:
 def _give_rows(handle: Handle, rows: np.ndarray, own: np.ndarray) -> None:
     first = rows[own[0]]
     handle.rows, handle.line = own, min(handle.line, int(first["line"]))
-    if handle.identity is None:
-        handle.nranks, handle.comm_rank, handle.device = (int(first[n]) for n in ("nranks", "rank", "device"))
-    collectives = own[~np.isin(rows["type"][own], (Type.Send, Type.Recv))][:_FIRST_CALLS]
-    handle.opening = rows[collectives][["type", "count", "datatype"]].tolist()
+    if handle.identity is not None:
+        return
+    handle.nranks, handle.comm_rank, handle.device = (int(first[n]) for n in ("nranks", "rank", "device"))
+    p2p = np.isin(rows["type"][own], (Type.Send, Type.Recv))
+    handle.opening = rows[own[~p2p][:_FIRST_CALLS]][["type", "count", "datatype"]].tolist()
+    messages = rows[own[p2p][: 2 * _FIRST_CALLS * int(first["nranks"])]]
+    for kind, peer, count, datatype in messages[["type", "root", "count", "datatype"]].tolist():
+        handle.messages[kind, peer].append((count, datatype))
 
 
 def adopt_children(handles: Sequence[Handle], tally: Tally) -> None:
@@ -114,30 +121,40 @@ def adopt_children(handles: Sequence[Handle], tally: Tally) -> None:
     """
     orphans = [handle for handle in handles if handle.identity is None]
     parents = [handle for handle in handles if handle.identity is not None]
-    openings: dict[str, list[tuple[int, ...]]] = {}
+    members: dict[str, dict[int | None, Handle]] = defaultdict(dict)
     free: dict[int, list[Split]] = defaultdict(list)
+
+    def adopt(child: Handle, *, guess: bool) -> bool:
+        scores = {split: _likeness(child, members[split.identity]) for split in _candidates(child, free)}
+        best = sorted(
+            scores, key=lambda split: (-scores[split], lacking.get(_claim(child, split), 0), split.line)
+        )
+        # Being the only one that fits is clear. So is agreeing best with members that are known.
+        if not best or not (guess or len(best) == 1 or scores[best[0]] > max(scores[best[1]], 0)):
+            return False
+        if len(best) > 1 and len(child.rows):
+            tally.count(_GUESSED, child.file, child.line, calls=len(child.rows))
+        split = best[0]
+        free[child.process].remove(split)
+        child.identity, child.parent = split.identity, split.parent
+        if len(child.rows):
+            members[split.identity][child.comm_rank] = child
+        elif split.place:
+            child.nranks, child.comm_rank = split.place
+        return True
+
     while orphans and parents:
         for split in _identify_splits(parents):
             free[split.parent.process].append(split)
-        parents = []
-        # The clear cases first: their calls then tell the others apart.
-        for child in sorted(orphans, key=lambda child: len(_candidates(child, free))):
-            candidates = _candidates(child, free)
-            if not candidates:
-                continue
-            split = max(
-                candidates, key=lambda split: (_likeness(child, openings.get(split.identity)), -split.line)
-            )
-            if len(candidates) > 1 and len(child.rows):
-                tally.count(_GUESSED, child.file, child.line, calls=len(child.rows))
-            free[child.process].remove(split)
-            child.identity, child.parent = split.identity, split.parent
-            if len(child.rows):
-                openings.setdefault(split.identity, child.opening)
-            elif split.place:
-                child.nranks, child.comm_rank = split.place
-            parents.append(child)
-        orphans = [child for child in orphans if child.identity is None]
+        lacking = _lacking(orphans, free)
+        parents, guess = [], False
+        while True:
+            adopted = [child for child in orphans if adopt(child, guess=guess)]
+            parents += adopted
+            orphans = [child for child in orphans if child.identity is None]
+            if guess:
+                break
+            guess = not adopted
 
 
 def _identify_splits(parents: Sequence[Handle]) -> list[Split]:
@@ -171,11 +188,27 @@ def _candidates(child: Handle, free: dict[int, list[Split]]) -> list[Split]:
     ]
 
 
-def _likeness(child: Handle, opening: list[tuple[int, ...]] | None) -> int:
-    """Above 0 if the child begins like the members found so far, and 0 if there are none yet."""
-    if opening is None:
+def _claim(child: Handle, split: Split) -> tuple[object, ...]:
+    return split.identity, *child.opening[:1]
+
+
+def _lacking(orphans: Sequence[Handle], free: dict[int, list[Split]]) -> dict[tuple[object, ...], int]:
+    """For each split and first collective, how many members have no child that could bear that out."""
+    sizes = Counter(split.identity for splits in free.values() for split in splits)
+    claims = {(split, _claim(child, split)) for child in orphans for split in _candidates(child, free)}
+    backers = Counter(claim for _, claim in claims)
+    return {claim: sizes[split.identity] - backers[claim] for split, claim in claims}
+
+
+def _likeness(child: Handle, members: dict[int | None, Handle]) -> int:
+    """How many of the child's first calls agree with the members found so far. -1 if the very first differ."""
+    if not members or child.comm_rank is None:
         return 0
-    same = [one == other for one, other in zip(child.opening, opening, strict=False)]
-    if child.opening[:1] != opening[:1]:
+    pairs: list[tuple[list[Any], list[Any]]] = [(child.opening, next(iter(members.values())).opening)]
+    for (kind, peer), own in child.messages.items():
+        if peer in members:
+            mirrored = Type.Recv if kind == Type.Send else Type.Send
+            pairs.append((own, members[peer].messages.get((mirrored, child.comm_rank), [])))
+    if any(own[:1] != other[:1] for own, other in pairs):
         return -1
-    return 1 + (same.index(False) if False in same else len(same))
+    return sum(a == b for own, other in pairs for a, b in zip(own, other, strict=False))
