@@ -1,5 +1,7 @@
 """Small jobs for the planner's tests, written as what each rank calls."""
 
+from collections import Counter, defaultdict
+
 import numpy as np
 import pyarrow as pa
 
@@ -124,3 +126,27 @@ def column(plan, name):
 
 def verdicts(plan, severity="error"):
     return [(found.kind, found.culprits) for found in plan.findings if found.severity == severity]
+
+
+def assert_replayable(plan):
+    """Act out the calls that are not skipped, in order, as blocking ranks would make them."""
+    by_call = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    sizes = {}
+    for task in plan.tasks.select(["call", "rank", "group", "operation", "func", "nranks"]).to_pylist():
+        by_call[task["call"]][task["rank"]][task["group"]].append(task["operation"])
+        sizes[task["operation"]] = 2 if task["func"] in ("Send", "Recv") else task["nranks"]
+    busy = defaultdict(set)
+    for described in plan.group_calls.select(["call", "step", "skipped"]).to_pylist():
+        queues = {rank: list(groups.values()) for rank, groups in by_call[described["call"]].items()}
+        assert busy[described["step"]].isdisjoint(queues), f"{described} shares a rank with its step"
+        busy[described["step"]].update(queues)
+        posted = Counter(operation for groups in queues.values() for operation in groups[0])
+        while queues and not described["skipped"]:
+            free = [r for r, groups in queues.items() if all(posted[o] == sizes[o] for o in groups[0])]
+            assert free, f"{described} hangs with {queues}"
+            for rank in free:
+                del queues[rank][0]
+                if queues[rank]:
+                    posted.update(queues[rank][0])
+                else:
+                    del queues[rank]

@@ -31,12 +31,13 @@ def build_plan(job: Job) -> Plan:
     if len(tasks):
         tasks, outline, findings[:0] = _place_tasks(Rows(job))
         group_calls = describe(tasks, outline)
+    findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
     return Plan(
         tasks=tasks,
         communicators=job.communicators,
         ranks=job.ranks,
         group_calls=group_calls,
-        findings=tuple(sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))),
+        findings=tuple(dict.fromkeys(findings)),
     )
 
 

@@ -72,6 +72,11 @@ class _Reading:
         for start, length, holes in zip(self._starts, self._lengths, self._holes, strict=True):
             near = np.concatenate([holes.at, holes.at + 1])  # a call on the torn line itself may come first
             self._after_hole[start + near[near < length]] = True
+        # In a damaged log a record can vanish without trace, but for the number that it took.
+        self._jumps = np.zeros(len(held), bool)
+        if losses.size:
+            self._jumps[1:] = (np.diff(self._op_count) > 1) & (rows.previous_on_comm[held[1:]] == held[:-1])
+        self._after_hole |= self._jumps
         self._position = 0
         self._shift = np.zeros(len(lanes), np.int64)
         self._resumes = np.zeros(len(lanes), np.int64)
@@ -83,7 +88,7 @@ class _Reading:
             met += 1
             left = self._lengths - (self._position - self._shift)
             active = np.flatnonzero((left > 0) & (self._resumes <= self._position))
-            if not (self._follow_op_count(active) or self._follow_calls(active, left)):
+            if not (self._follow_op_count(active, left) or self._follow_calls(active, left)):
                 self._position += 1
         self._close_tails()
         self.doubtful |= any(holes.records[holes.owned].any() for holes in self._holes) and not any(self.gaps)
@@ -120,22 +125,22 @@ class _Reading:
     def _in_step(self, lane: int, other: int) -> bool:
         """Their last few calls had the same `opCount`, so it can be compared between them."""
         own, theirs = (self._behind(self._op_count, which)[::-1] for which in (lane, other))
-        last = min(len(own), len(theirs), 4)
+        last = min(self._position - max(self._resumes[lane], self._resumes[other]), 4)
         return bool(np.array_equal(own[:last], theirs[:last]))
 
-    def _follow_op_count(self, active: np.ndarray) -> bool:
+    def _follow_op_count(self, active: np.ndarray, left: np.ndarray) -> bool:
         """Open a gap in each lane whose `opCount` jumps at a loss."""
         heads = self._starts[active] + self._position - self._shift[active]
-        guide = int(active[self._op_count[heads].argmin()])
+        guide = int(active[np.lexsort((-left[active], self._op_count[heads]))[0]])
         op_counts, signatures = self._ahead(self._op_count, guide), self._ahead(self._signature, guide)
         opened = False
         for lane, head in zip(active[self._after_hole[heads]], heads[self._after_hole[heads]], strict=True):
             holes, cursor = self._holes[lane], self._cursor(lane)
             near = np.flatnonzero((holes.at == cursor) | (holes.at == cursor - 1))
             length = int(np.searchsorted(op_counts, self._op_count[head]))
+            room = max(holes.records[near].sum(), self._jumps[head] * (left[guide] - left[lane]))
             if (
-                0 < length < len(op_counts)
-                and length <= holes.records[near].sum()
+                0 < length <= min(room, len(op_counts) - 1)
                 and (op_counts[length], signatures[length]) == (self._op_count[head], self._signature[head])
                 and self._in_step(lane, guide)
             ):
@@ -166,23 +171,36 @@ class _Reading:
 
     def _best_shift(self, lane: int, guide: int) -> int:
         """How many of the guide's calls the lane lacks. Negative if it has more; 0 for a plain mismatch."""
-        own, theirs = self._ahead(self._signature, lane), self._ahead(self._signature, guide)
         # Up to three calls in a row may differ, or have changed places, without either lane shifting.
-        in_place = max(
-            _agreement(own[skip:], theirs[skip:]) for skip in (1, 2, 3) if skip <= min(len(own), len(theirs))
-        )
-        best, choice = (in_place, 1 + (len(own) == len(theirs)), 0), 0
-        for sign, short, long, lacking in (1, own, theirs, lane), (-1, theirs, own, guide):
-            surplus = len(long) - len(short)
-            holes = self._holes[lacking]
-            here = holes.records[holes.at == self._cursor(lacking)].sum()
-            lengths = np.flatnonzero(long[:_LONGEST_SKIP] == short[0])[:16].tolist()
+        best, choice = max((self._agreement(lane, skip, guide, skip), 1, 0) for skip in (1, 2, 3)), 0
+        for sign, short, long in (1, lane, guide), (-1, guide, lane):
+            own, theirs = self._ahead(self._signature, short), self._ahead(self._signature, long)
+            surplus, holes = len(theirs) - len(own), self._holes[short]
+            unclaimed = holes.records[holes.at <= self._cursor(short)].sum()
+            lengths = np.flatnonzero(theirs[:_LONGEST_SKIP] == own[0])[:16].tolist()
             for length in {*lengths, surplus} if surplus > 0 else lengths:
-                agreement = _agreement(short, long[length:])
-                backing = 2 * (length == surplus) + 3 * (length <= here)
+                agreement = self._agreement(short, 0, long, length)
+                backing = 2 * (length == surplus) + 3 * (length <= unclaimed)
                 if agreement >= (1 if backing else 2) and (score := (agreement, backing, -length)) > best:
                     best, choice = score, sign * length
         return choice
+
+    def _agreement(self, lane: int, skip: int, other: int, other_skip: int) -> int:
+        """For how many calls two lanes agree, after skipping some.
+
+        Agreeing until both end, or until either may have lost a record, counts as being in step.
+        """
+        own, theirs = self._ahead(self._signature, lane), self._ahead(self._signature, other)
+        left = len(own) - skip, len(theirs) - other_skip
+        overlap = min(*left, _LOOK_AHEAD)
+        if overlap < 0:
+            return 0
+        differs = own[skip:][:overlap] != theirs[other_skip:][:overlap]
+        agreed = int(differs.argmax()) if differs.any() else overlap
+        for which, start in (lane, skip), (other, other_skip):
+            if agreed and self._ahead(self._after_hole, which)[start + 1 : start + agreed + 1].any():
+                return _LOOK_AHEAD
+        return _LOOK_AHEAD if left == (agreed, agreed) else agreed
 
     def _pause(self, lane: int, length: int) -> None:
         self._shift[lane] += length
@@ -234,12 +252,3 @@ class _Reading:
             counted = own.tolist() == self._op_count[source[end - 1 : end]].tolist()
             counted &= self._op_count[source[end]] not in own
             self._explain(lane, calls, self._signature[source[end:]], counted=counted)
-
-
-def _agreement(own: np.ndarray, theirs: np.ndarray) -> int:
-    """For how many calls two lanes agree. Agreeing until both end counts as being in step."""
-    overlap = min(len(own), len(theirs), _LOOK_AHEAD)
-    differs = own[:overlap] != theirs[:overlap]
-    if differs.any():
-        return int(differs.argmax())
-    return _LOOK_AHEAD if len(own) == len(theirs) else overlap
