@@ -103,9 +103,9 @@ class Results:
 
     def _plot(self, name: str) -> "Figure":
         # Imported here because matplotlib takes longer to load than many replays take to run.
-        from rayreplay.report.plots import draw
+        from rayreplay.report.plots import PLOTS
 
-        return draw(name, self._record)
+        return PLOTS[name](self._record)
 
     def __repr__(self) -> str:
         _, title, sentence = overview.verdict(self._record)
@@ -134,7 +134,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """What B is: `slower`, `faster`, `no detectable change`, or `inconclusive` for want of repetitions."""
+        """What B is: `slower`, `faster`, `no detectable change`, or `inconclusive` (repeat more)."""
         return self._contrast.total.verdict
 
     @property

@@ -65,7 +65,7 @@ def doubts(a: Record, b: Record, same_trace: bool, used_a: np.ndarray, used_b: n
             "ranks are compared, weighted as in A's trace."
         )
     lines += [
-        f"The runs used different {key}s ({a.run.get(key)} and {b.run.get(key)}), which time calls differently."
+        f"The {key}s differ ({a.run.get(key)} and {b.run.get(key)}), and so does what their times mean."
         for key in ("backend", "mode")
         if a.run.get(key) != b.run.get(key)
     ]

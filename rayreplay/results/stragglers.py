@@ -18,7 +18,7 @@ from rayreplay.trace.columns import array
 
 # In every other call the ranks have different parts, and so different times.
 _SYMMETRIC = [func.name for func in (Func.AllReduce, Func.AllGather, Func.ReduceScatter, Func.AllToAll)]
-FEWEST_CALLS = 12
+_FEWEST_CALLS = 12
 _CONSISTENT = 0.75
 _SIZEABLE = 0.2
 _GPU_FLOOR_US = 100.0  # the root of a tree is done this much before its leaves
@@ -47,28 +47,61 @@ class Stragglers:
     """Why this run could not have shown a slow rank."""
 
 
+class _Evidence:
+    """The ranks' rows, and which of their calls give all ranks the same part."""
+
+    def __init__(self, record: Record) -> None:
+        self._ranks, calls = record.ranks, record.calls
+        self._starts = call_starts(self._ranks)
+        sizes = np.diff(self._starts, append=len(self._ranks))
+        self._call = np.repeat(np.arange(len(calls)), sizes)
+        self._rank = array(self._ranks, "rank")
+        named = pc.is_in(calls["name"].cast(pa.string()), pa.array(_SYMMETRIC)).to_numpy()
+        self.symmetric = named & (sizes > 1) & (array(calls, "size_bytes") > 0)
+
+    def after_equal_work(self) -> np.ndarray:
+        """The symmetric calls whose ranks all came from one symmetric call."""
+        order = np.argsort(self._rank, kind="stable")
+        previous = np.full(len(order), -1)
+        previous[order[1:]] = np.where(np.diff(self._rank[order]) == 0, self._call[order[:-1]], -1)
+        earliest, latest = (extreme.reduceat(previous, self._starts) for extreme in (np.minimum, np.maximum))
+        return self.symmetric & (earliest >= 0) & (earliest == latest) & self.symmetric[earliest]
+
+    def delays(self, column: str, calls: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row of these calls: its rank, how much less it spent than its call's median, and that."""
+        spent_us = array(self._ranks, column)
+        groups = Groups(self._call, spent_us)
+        rows = calls[self._call]
+        usual = groups.nth(groups.sizes // 2)[self._call[rows]]
+        return self._rank[rows], usual - spent_us[rows], usual
+
+
+def typical_delays(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks that took part in symmetric calls, and the median of how late each was in them."""
+    evidence = _Evidence(record)
+    rank, delay, _ = evidence.delays("time_us", evidence.symmetric)
+    ranks, labels = np.unique(rank, return_inverse=True)
+    return ranks, Groups(labels, delay).median()
+
+
 def find_stragglers(record: Record) -> Stragglers:
     if record.run.get("shared_gpu"):
         return Stragglers(unjudged="ranks that share a GPU wait for their turn on it")
     if record.run.get("mode") == "overlap":
         return Stragglers(unjudged="ranks start their calls together only in lockstep mode")
-    ranks, calls = record.ranks, record.calls
-    sizes = np.diff(call_starts(ranks), append=len(ranks))
-    call = np.repeat(np.arange(len(calls)), sizes)
-    named = pc.is_in(calls["name"].cast(pa.string()), pa.array(_SYMMETRIC)).to_numpy()
-    symmetric = named & (sizes > 1) & (array(calls, "size_bytes") > 0)
-    rank = array(ranks, "rank")
-    if np.bincount(rank[symmetric[call]]).max(initial=0) < FEWEST_CALLS:
+    evidence = _Evidence(record)
+    in_calls = evidence.delays("time_us", evidence.symmetric)
+    if np.bincount(in_calls[0]).max(initial=0) < _FEWEST_CALLS:
         return Stragglers(
-            unjudged=f"it takes {FEWEST_CALLS} calls in which several ranks have the same part to play"
+            unjudged=f"that takes {_FEWEST_CALLS} collectives in which several ranks do the same"
         )
+    before_calls = evidence.delays("wait_us", evidence.after_equal_work())
     floor_us = _HOST_FLOOR_US if record.run.get("backend") == "cpu" else _GPU_FLOOR_US
-    level = symmetric & _after_equal_work(rank, call, symmetric)
     slow = {
         found.rank: found
         for found in (
-            *_waited_for(rank, call, array(ranks, "wait_us"), level, _HOST_FLOOR_US, at_barrier=True),
-            *_waited_for(rank, call, array(ranks, "time_us"), symmetric, floor_us, at_barrier=False),
+            *_waited_for(*before_calls, _HOST_FLOOR_US, at_barrier=True),
+            *_waited_for(*in_calls, floor_us, at_barrier=False),
         )
     }
     hosts = [
@@ -79,30 +112,10 @@ def find_stragglers(record: Record) -> Stragglers:
     return Stragglers(ranks=tuple(sorted(slow.values(), key=lambda one: -one.delay_us)), hosts=tuple(hosts))
 
 
-def _after_equal_work(rank: np.ndarray, call: np.ndarray, symmetric: np.ndarray) -> np.ndarray:
-    """For each call, whether all its ranks came from one symmetric call."""
-    order = np.argsort(rank, kind="stable")
-    previous = np.full(len(rank), -1)
-    previous[order[1:]] = np.where(np.diff(rank[order]) == 0, call[order[:-1]], -1)
-    starts = np.searchsorted(call, np.arange(len(symmetric)))
-    earliest = np.minimum.reduceat(previous, starts)
-    return (earliest >= 0) & (earliest == np.maximum.reduceat(previous, starts)) & symmetric[earliest]
-
-
 def _waited_for(
-    rank: np.ndarray,
-    call: np.ndarray,
-    spent_us: np.ndarray,
-    usable: np.ndarray,
-    floor_us: float,
-    *,
-    at_barrier: bool,
+    rank: np.ndarray, delay: np.ndarray, usual: np.ndarray, floor_us: float, *, at_barrier: bool
 ) -> list[SlowRank]:
     """Ranks that nearly always spent much less time than at least half of their call's ranks."""
-    groups = Groups(call, spent_us)
-    rows = usable[call]
-    usual = groups.nth(groups.sizes // 2)[call[rows]]
-    rank, delay = rank[rows], usual - spent_us[rows]
     late = delay > np.maximum(floor_us, _SIZEABLE * usual)
     chances = np.bincount(rank)
     times = np.bincount(rank[late], minlength=len(chances))
@@ -114,5 +127,5 @@ def _waited_for(
             delay_us=float(np.median(delay[late & (rank == one)])),
             at_barrier=at_barrier,
         )
-        for one in np.flatnonzero((chances >= FEWEST_CALLS) & (times >= _CONSISTENT * chances))
+        for one in np.flatnonzero((chances >= _FEWEST_CALLS) & (times >= _CONSISTENT * chances))
     ]

@@ -1,0 +1,140 @@
+"""Plots with a row for each rank. They are images, so their size does not grow with the replay."""
+
+import numpy as np
+import pyarrow as pa
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
+from matplotlib.patches import Patch
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
+
+from rayreplay.report.style import MUTED, Plot, colour, dress, new_plot, nothing, ticks, time_ticks
+from rayreplay.results.record import Record
+from rayreplay.results.tables import positions
+from rayreplay.results.traffic import traffic_matrix
+from rayreplay.trace.columns import array
+from rayreplay.units import format_size
+
+_MOST_ROWS, _COLUMNS = 256, 1000
+_CLOSE_UP_STEPS = 120
+_GAPPED_RANKS = 32
+
+
+def _block(record: Record) -> tuple[int, int]:
+    """How many consecutive ranks share a row, and the number of rows."""
+    world = record.run["trace"]["world"]
+    block = -(-world // _MOST_ROWS)
+    return block, -(-world // block)
+
+
+def _rank_ticks() -> MaxNLocator:
+    return MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10], min_n_ticks=1)
+
+
+def timeline(record: Record) -> Plot:
+    """The first repetition. In lockstep its steps are laid end to end, without the replay's own work."""
+    repeat = array(record.ranks, "repeat")
+    rows = record.ranks.slice(0, int((repeat == repeat.min(initial=2**31 - 1)).sum()))
+    time_us = array(rows, "time_us")
+    if not time_us.any():
+        return nothing(record, "No call was timed.")
+    calls = record.group_calls.select(["name", "step"]).take(
+        positions(record.group_calls, array(rows, "call"))
+    )
+    names = calls["name"].cast(pa.string()).combine_chunks().dictionary_encode()
+    _, step = np.unique(array(calls, "step"), return_inverse=True)
+    if record.run.get("mode") == "overlap":
+        start_us, clock = array(rows, "start_us"), "time since the first call"
+    else:
+        lengths = np.zeros(step.max() + 1)
+        np.maximum.at(lengths, step, time_us)
+        start_us, clock = (np.cumsum(lengths) - lengths)[step], "time in calls"
+    views = {"": step >= 0}
+    if step.max() >= 3 * _CLOSE_UP_STEPS:
+        views = {"The whole trace": views[""], "Its beginning": step < _CLOSE_UP_STEPS}
+    height = min(3.0, 0.75 + 0.25 * record.run["trace"]["world"])
+    figure = new_plot(record, 0.6 + height * len(views))
+    labels = names.dictionary.to_pylist()
+    for place, (title, shown) in enumerate(views.items(), 1):
+        axes = figure.add_subplot(len(views), 1, place)
+        spans = array(rows, "rank")[shown], start_us[shown], (start_us + time_us)[shown]
+        _draw_spans(axes, record, *spans, names.indices.to_numpy()[shown], labels)
+        dress(axes, x=clock, y="rank", title=title)
+    figure.legend(
+        handles=[Patch(color=colour(name), label=name) for name in sorted(labels)],
+        loc="outside lower center",
+        ncols=6,
+        frameon=False,
+        fontsize=9,
+        labelcolor=MUTED,
+        handlelength=1,
+    )
+    return figure
+
+
+def _draw_spans(
+    axes: Axes,
+    record: Record,
+    rank: np.ndarray,
+    start_us: np.ndarray,
+    end_us: np.ndarray,
+    kind: np.ndarray,
+    names: list[str],
+) -> None:
+    """Each pixel has the colour of the collective that fills most of it, and is paler the idler it is."""
+    block, height = _block(record)
+    total_us = max(end_us.max(), 1e-3)
+    start, end = (np.maximum(edge, 0) * _COLUMNS / total_us for edge in (start_us, end_us))
+    end = np.where(end - start > 4, end - 1, end)  # a hairline between calls that are wide enough
+    changes = np.zeros((len(names), height, _COLUMNS + 2))
+    for edge, sign in ((start, 1), (end, -1)):
+        pixel = edge.astype(np.int64)
+        np.add.at(changes, (kind, rank // block, pixel), sign * (pixel + 1 - edge))
+        np.add.at(changes, (kind, rank // block, pixel + 1), sign * (edge - pixel))
+    cover = changes.cumsum(axis=2)[:, :, :_COLUMNS] / block
+    palette = np.array([to_rgb(colour(name)) for name in names])
+    busy = np.clip(cover.sum(axis=0), 0, 1).round(1)[..., None]
+    image = busy * palette[cover.argmax(axis=0)] + (1 - busy) * 0.965
+    bottom = height * block - 0.5
+    axes.imshow(image, aspect="auto", interpolation="none", extent=(0, total_us, bottom, -0.5))
+    if height <= _GAPPED_RANKS:
+        axes.hlines(
+            np.arange(height - 1) + 0.5, 0, total_us, color="white", linewidth=2 if height <= 12 else 0.8
+        )
+    axes.xaxis.set_major_formatter(time_ticks(total_us))
+    axes.yaxis.set_major_locator(_rank_ticks())
+
+
+def traffic(record: Record) -> Plot:
+    """Bytes from each rank to each other rank in one repetition."""
+    block, side = _block(record)
+    matrix = traffic_matrix(record.traffic, record.communicators, record.run["trace"]["world"], block)
+    if not (matrix >= 1).any():
+        return nothing(record, "No rank has data for another.")
+    figure = new_plot(record, 4.6 if side <= 16 else 6, 6 if side <= 16 else 7.4, timed=False)
+    axes = figure.subplots()
+    # The scale spans at least a factor of four, so that near-equal traffic looks it.
+    high = np.ceil(np.log2(matrix.max()))
+    low = min(np.floor(np.log2(matrix[matrix >= 1].min())), high - 2)
+    shades = LinearSegmentedColormap.from_list("traffic", colormaps["Blues"](np.linspace(0.2, 1, 16)))
+    norm, edge = LogNorm(2**low, 2**high), side * block - 0.5
+    image = axes.imshow(
+        np.ma.masked_less(matrix, 1),
+        cmap=shades,
+        norm=norm,
+        interpolation="none",
+        extent=(-0.5, edge, edge, -0.5),
+    )
+    for (source, destination), size in np.ndenumerate(matrix if side <= 6 else np.zeros((0, 0))):
+        if size >= 1:
+            shade = "white" if norm(size) > 0.45 else "black"
+            axes.text(destination, source, format_size(size), ha="center", va="center", size=8.5, color=shade)
+    axes.xaxis.set_major_locator(_rank_ticks())
+    axes.yaxis.set_major_locator(_rank_ticks())
+    dress(axes, x="to rank", y="from rank")
+    marks = FixedLocator((2 ** np.arange(high, max(low, 0) - 1, -np.ceil((high - low) / 6))).tolist())
+    scale = figure.colorbar(image, ticks=marks, format=ticks(format_size), shrink=0.8)
+    scale.ax.yaxis.set_minor_locator(NullLocator())
+    scale.ax.spines["outline"].set_visible(False)
+    dress(scale.ax, y=f"between blocks of {block} ranks" if block > 1 else "")
+    return figure

@@ -1,0 +1,98 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+import base64
+import io
+import os
+import posixpath
+
+import jinja2
+
+from rayreplay.report import overview
+from rayreplay.report.cells import format_time, left_out, one_line
+from rayreplay.report.findings import finding_lines
+from rayreplay.report.plots import PLOTS
+from rayreplay.results.differences import settings
+from rayreplay.results.folder import Folder
+from rayreplay.results.record import Record
+from rayreplay.results.stragglers import find_stragglers
+from rayreplay.trace.columns import array
+
+_MOST_FINDINGS, _MOST_ROWS, _MOST_SIZES, _MOST_NODES, _MOST_INPUTS = 40, 12, 200, 512, 3
+_LONGEST_TEXT = 2000
+
+
+def write_page(record: Record, file: str | os.PathLike[str]) -> None:
+    """Write the page to a file or URI."""
+    parent, name = posixpath.split(os.fspath(file))
+    Folder(parent or ".").write(name, render_page(record).encode())
+
+
+def render_page(record: Record) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rayreplay.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["text"] = _text
+    stragglers = find_stragglers(record)
+    return environment.get_template("page.html").render(
+        record=record,
+        inputs=_inputs(record),
+        verdict=overview.verdict(record),
+        headline=overview.headline(record),
+        figures=_figures(record),
+        events=overview.event_lines(record),
+        findings=[(finding, finding_lines(finding, False)) for finding in record.findings[:_MOST_FINDINGS]],
+        more_findings=left_out(_MOST_FINDINGS, len(record.findings), "first findings"),
+        calls=overview.call_cells(record, _MOST_ROWS),
+        has_recorded=record.calls["recorded_us"].null_count < len(record.calls),
+        communicators=overview.communicator_cells(record, _MOST_ROWS),
+        sizes=overview.size_cells(record, _MOST_SIZES),
+        tuning=overview.tuning_cells(record, 2 * _MOST_ROWS),
+        stragglers=stragglers,
+        straggler_lines=overview.straggler_lines(record, stragglers),
+        layout=overview.layout_cells(record, _MOST_NODES),
+        settings=_settings(record),
+        plot=lambda name: _plot_uri(name, record),
+    )
+
+
+def _text(text: object) -> str:
+    line = one_line(str(text))
+    return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
+
+
+def _plot_uri(name: str, record: Record) -> str:
+    image = io.BytesIO()
+    PLOTS[name](record).savefig(image, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+
+def _inputs(record: Record) -> str:
+    inputs = [str(name) for name in record.run.get("inputs", [])]
+    more = f" and {len(inputs) - _MOST_INPUTS:,} more" if len(inputs) > _MOST_INPUTS else ""
+    return ", ".join(inputs[:_MOST_INPUTS]) + more or "a table of tasks"
+
+
+def _figures(record: Record) -> list[tuple[str, str, bool]]:
+    """The tiles under the verdict: label, value, and whether it is bad news."""
+    in_calls_us = array(record.calls, "time_us").sum() / max(record.repetitions, 1)
+    return [
+        ("executed", f"{record.executed:,}", False),
+        ("skipped", f"{record.skipped:,}", record.skipped > 0),
+        ("failed", f"{record.failed:,}", record.failed > 0),
+        ("repetitions", f"{record.repetitions:,}", False),
+        ("call time per repetition", format_time(in_calls_us), False),
+    ]
+
+
+def _settings(record: Record) -> list[tuple[str, str]]:
+    rows = list(settings(record).items())
+    rows += [
+        (label, format_time(record.run[key] * 1e6))
+        for label, key in (("set-up", "setup_s"), ("execution", "execution_s"))
+        if key in record.run
+    ]
+    return rows

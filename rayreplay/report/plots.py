@@ -1,0 +1,155 @@
+"""Plots of a replay's costs, bandwidth and late ranks."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from matplotlib.axes import Axes
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
+
+from rayreplay.report.cells import format_time
+from rayreplay.report.maps import timeline, traffic
+from rayreplay.report.style import (
+    ALARM,
+    INK,
+    MUTED,
+    NEUTRAL,
+    WIDTH,
+    Plot,
+    colour,
+    dress,
+    new_plot,
+    nothing,
+    ticks,
+    time_ticks,
+)
+from rayreplay.results.record import Record
+from rayreplay.results.stragglers import find_stragglers, typical_delays
+from rayreplay.results.tables import costliest, per_size
+from rayreplay.trace.columns import array
+from rayreplay.units import format_size, plural
+
+_MOST_BARS, _MOST_POINTS, _PANELS_ACROSS = 10, 60, 3
+_MARKERS = "osD^"
+
+
+def costs(record: Record) -> Plot:
+    """The share of the time that each collective and size takes."""
+    table = per_size(record.calls)
+    if not (total := array(table, "total_us").sum()):
+        return nothing(record, "No call was timed.")
+    rows = costliest(table, _MOST_BARS).to_pylist()
+    labels = [
+        f"{row['name']}, {format_size(row['size_bytes'])}, {plural(row['nranks'], 'rank')}" for row in rows
+    ]
+    shares = [row["total_us"] / total for row in rows]
+    notes = [f"{plural(row['calls'], 'call')} of {format_time(row['median_us'])}" for row in rows]
+    colours = [colour(row["name"]) for row in rows]
+    if rest := len(table) - len(rows):
+        labels.append(plural(rest, "other"))
+        shares.append(1 - sum(shares))
+        notes.append("")
+        colours.append("#c5ccd6")
+    figure = new_plot(record, 0.7 + 0.3 * len(labels))
+    axes = figure.subplots()
+    bars = axes.barh(range(len(labels)), shares, color=colours, height=0.68)
+    texts = [f"{share:.1%}   {note}" for share, note in zip(shares, notes, strict=True)]
+    axes.bar_label(bars, texts, padding=6, size=9, color=MUTED)
+    dress(axes)
+    axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    axes.tick_params(axis="y", length=0, labelcolor=INK)
+    axes.set(xticks=[], xlim=(0, max(shares) * 1.4), ylim=(len(labels) - 0.5, -0.5))
+    axes.spines["bottom"].set_visible(False)
+    return figure
+
+
+def bandwidth(record: Record) -> Plot:
+    """A panel for each collective, with a line for each number of ranks."""
+    table = per_size(record.calls)
+    table = table.filter(array(table, "algbw_gbps") > 0)
+    names = table["name"].cast(pa.string())
+    if not len(table):
+        return nothing(record, "No call moved any data.")
+    panels = names.unique().to_pylist()
+    across = min(len(panels), _PANELS_ACROSS) if len(panels) != 4 else 2
+    down = -(-len(panels) // across)
+    figure = new_plot(record, 0.3 + 2.6 * down, WIDTH)
+    for place, name in enumerate(panels, 1):
+        _bandwidth_panel(figure.add_subplot(down, across, place), name, table.filter(pc.equal(names, name)))
+    return figure
+
+
+def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
+    nranks, sizes = array(table, "nranks"), array(table, "size_bytes")
+    # With one rank most bus factors are 0, and a line along the axis would say nothing.
+    on_bus = bool(array(table, "busbw_gbps").any())
+    rate = array(table, "busbw_gbps" if on_bus else "algbw_gbps")
+    counts, labels = np.unique(nranks, return_inverse=True)
+    heaviest = counts[np.argsort(-np.bincount(labels, array(table, "total_us")))[: len(_MARKERS)]]
+    for count, marker, line in zip(
+        sorted(heaviest, reverse=True), _MARKERS, ("-", "--", ":", "-."), strict=False
+    ):
+        axes.plot(
+            *_thinned(sizes[nranks == count], rate[nranks == count]),
+            color=colour(name),
+            linestyle=line,
+            linewidth=1.4,
+            marker=marker,
+            markersize=4.5,
+            markerfacecolor=colour(name) if marker == _MARKERS[0] else "white",
+            label=plural(int(count), "rank"),
+        )
+    low, high = np.floor(np.log2(sizes.min()) - 0.3), np.ceil(np.log2(sizes.max()) + 0.3)
+    axes.set_xscale("log", base=2)
+    axes.set(xlim=(2**low, 2**high), ylim=(0, rate.max() * 1.12))
+    step = np.ceil((high - low) / 4)
+    axes.xaxis.set_major_locator(
+        FixedLocator((2 ** np.arange(np.ceil(max(low, 0) / step) * step, high + 1, step)).tolist())
+    )
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(ticks(format_size))
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_formatter(ticks("{:,.6g}".format))
+    dress(axes, y="busbw, GB/s" if on_bus else "algbw, GB/s", title=name, grid="both")
+    axes.legend(frameon=False, fontsize=8.5, labelcolor=MUTED)
+
+
+def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Medians over equal stretches of the logarithmic axis, where there are too many sizes to draw."""
+    if len(sizes) <= _MOST_POINTS:
+        return sizes, rates
+    stretch = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MOST_POINTS // 2))
+    medians = [
+        np.median([sizes[stretch == one], rates[stretch == one]], axis=1) for one in np.unique(stretch)
+    ]
+    return np.array(medians)[:, 0], np.array(medians)[:, 1]
+
+
+def lateness(record: Record) -> Plot:
+    """How much later than the middle rank each rank typically entered the collectives."""
+    found = find_stragglers(record)
+    if found.unjudged:
+        return nothing(record, f"Slow ranks were not looked for: {found.unjudged}.")
+    ranks, delay_us = typical_delays(record)
+    slow = np.isin(ranks, [one.rank for one in found.ranks])
+    figure = new_plot(record, 2.3)
+    axes = figure.subplots()
+    dot = 36 if len(ranks) <= 64 else 7
+    for chosen, shade in ((~slow, NEUTRAL), (slow, ALARM)):
+        axes.vlines(ranks[chosen], 0, delay_us[chosen], color=shade, linewidth=1.2)
+        axes.scatter(
+            ranks[chosen], delay_us[chosen], s=dot, color=shade, linewidths=0, zorder=3, clip_on=False
+        )
+    # Scaled to at least a typical call, so that noise does not look like a finding.
+    top = max(delay_us.max() * 1.15, float(np.median(array(record.calls, "time_us"))), 1)
+    axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
+    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
+    axes.yaxis.set_major_formatter(time_ticks(top))
+    dress(axes, x="rank", y="the others wait", grid="y")
+    return figure
+
+
+PLOTS: dict[str, Callable[[Record], Plot]] = {
+    plot.__name__: plot for plot in (costs, bandwidth, timeline, traffic, lateness)
+}
