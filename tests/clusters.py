@@ -12,7 +12,10 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import ray
+from ray._private import ray_constants
+from ray._private.utils import detect_fate_sharing_support, set_kill_on_parent_death_linux
 
 from rayreplay.cluster.connection import make_scratch, quiet_environment
 
@@ -27,6 +30,24 @@ _TOKEN = secrets.token_hex(32)  # one for all clusters, since a process keeps th
 def fault(kind, **details):
     """The `env` that makes tests/sabotage plant a fault."""
     return {"RCCL_TEST_FAULT": json.dumps({"kind": kind, **details}, default=str)}
+
+
+def all_reduces(*, ranks=2, calls=3, count=256, per_host=None, alone=False):
+    """A table of tasks: so many AllReduce calls of all ranks together, or of each rank `alone`."""
+    rows = [
+        {"rank": rank, "comm": rank if alone else 0, "host": f"host{rank // (per_host or ranks)}"}
+        | {"func": "AllReduce", "count": count, "datatype": "float32", "op": "sum"}
+        for rank in range(ranks)
+        for _ in range(calls)
+    ]
+    return pa.Table.from_pylist(rows)
+
+
+def assert_each_once(results, *, calls, ranks, repeat=1):
+    every = [(turn, call, rank) for turn in range(repeat) for call in range(calls) for rank in range(ranks)]
+    columns = (results.ranks[name].to_pylist() for name in ("repeat", "call", "rank"))
+    assert list(zip(*columns, strict=True)) == every
+    assert len(results.calls) == calls * repeat
 
 
 def env_flags(variables):
@@ -89,7 +110,8 @@ class LocalCluster:
         self._head = [
             *("--head", f"--port={self.port}", f"--num-cpus={cpus}", "--num-gpus=0"),
             *(f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"),
-            *(f"--ray-client-server-port={client_port}", "--disable-usage-stats"),
+            *([f"--ray-client-server-port={client_port}"] if dashboard else []),
+            "--disable-usage-stats",
         ]
         self._arguments = arguments
 
@@ -124,8 +146,9 @@ class LocalCluster:
 
     def point_at(self, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", self.address)
-        for name in ("RAY_AUTH_TOKEN", "RAY_TMPDIR"):
+        for name in ("RAY_AUTH_TOKEN", "RAY_TMPDIR", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
             monkeypatch.setenv(name, self.env[name])
+        monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)  # this driver is on loopback too
 
     @contextlib.contextmanager
     def joined(self):
@@ -169,6 +192,8 @@ class LocalCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                # So that no node outlives a test run that is killed.
+                preexec_fn=set_kill_on_parent_death_linux if detect_fate_sharing_support() else None,
             )
         self._nodes.append(node)
         eventually(lambda: node.poll() is not None or "Ray runtime started" in log.read_text(), "a Ray node")

@@ -1,6 +1,7 @@
 """Keeps every Ray that the tests start on loopback and out of the home folder, and shares one of them."""
 
 import os
+import signal
 
 import pytest
 
@@ -24,3 +25,11 @@ def cluster(_shared_cluster, monkeypatch):
     """A running Ray with one node and no GPU, which replays in this process and in its children join."""
     _shared_cluster.point_at(monkeypatch)
     return _shared_cluster
+
+
+@pytest.fixture
+def ctrl_c():
+    """Make SIGINT work here and in children: a shell has it ignored in whatever it runs in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

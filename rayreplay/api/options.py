@@ -50,7 +50,10 @@ class Options:
         if request.backend == "cpu" and (request.share_gpu or request.library):
             flag = "--share-gpu" if request.share_gpu else "--library"
             raise InputError(f"{flag} is for the gpu backend: leave it out, or drop --backend cpu")
-        return dataclasses.replace(self, request=request, **checked)
+        options = dataclasses.replace(self, request=request, **checked)
+        if request.backend == "cpu" and options.memory not in ("coarse", "host"):
+            raise InputError(f"the cpu backend has no {options.memory} memory: leave out --memory")
+        return options
 
     @property
     def settings(self) -> Settings:

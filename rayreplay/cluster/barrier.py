@@ -5,10 +5,11 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from rayreplay.rank.contract import Stopped
+from rayreplay.rank.contract import Post, Stopped, Transport
 
 _SLOT_WORDS = 16  # 128 bytes, so that no two ranks write to one cache line
 _SPINS = range(200)  # some 5 µs
@@ -56,7 +57,7 @@ class NodeBarrier:
         began = time.perf_counter()
         while slots[other] < count:
             waited_s = time.perf_counter() - began
-            if waited_s < (_YIELD_S if self._spin else _SHORTEST_NAP_S):
+            if self._spin and waited_s < _YIELD_S:
                 os.sched_yield()
             elif self._stop.is_set():
                 raise Stopped
@@ -64,32 +65,50 @@ class NodeBarrier:
                 time.sleep(min(max(waited_s / 16, _SHORTEST_NAP_S), _LONGEST_NAP_S))
 
 
-class ClusterBarrier:
-    """One rank's `Barrier`, made of the parts that its replay needs."""
+class Seat(NamedTuple):
+    """A rank's place at the barrier. Ranks of one party meet in memory, and its first goes on to Ray."""
 
-    def __init__(
-        self,
-        node: NodeBarrier | None,
-        meet: Callable[[int], None] | None,
-        stop: threading.Event,
-        *,
-        tight: bool,
-    ) -> None:
-        """`node` is None if the rank meets nobody in memory, and `meet` if it makes no Ray call."""
-        self.tight = tight
+    name: str
+    """Unique to these ranks."""
+    party: int
+    parties: int
+    place: int
+    party_size: int
+    tight: bool
+
+    @classmethod
+    def deal(cls, layout: Sequence[Sequence[int]], name: str, *, through_ray: bool) -> dict[int, Self]:
+        """Each rank's seat."""
+        parties = [(rank,) for node in layout for rank in node] if through_ray else layout
+        tight = len(layout) == 1 and not through_ray
+        return {
+            rank: cls(name, party, len(parties), place, len(ranks), tight)
+            for party, ranks in enumerate(parties)
+            for place, rank in enumerate(ranks)
+        }
+
+
+class ClusterBarrier:
+    """One rank's `Barrier`."""
+
+    def __init__(self, seat: Seat, transport: Transport, stop: threading.Event, *, spin: bool) -> None:
+        self.tight = seat.tight
         self.arrivals = 0
         """The watchdog compares these to see who has not come."""
-        self._node = node
-        self._meet = meet
+        self._seat = seat
+        self._transport = transport
         self._stop = stop
+        self._node = NodeBarrier(f"{seat.name}-{seat.party}", seat.place, seat.party_size, stop, spin=spin)
 
     def wait(self) -> None:
         if self._stop.is_set():
             raise Stopped
         self.arrivals += 1
-        if self._node:
+        self._node.wait()
+        if not self.tight:
+            seat = self._seat
+            if seat.place == 0:
+                self._transport.exchange(
+                    [Post(("barrier", self.arrivals), None, seat.parties, seat.party, None)]
+                )
             self._node.wait()
-        if self._meet:
-            self._meet(self.arrivals)
-        if self._node and not self.tight:
-            self._node.wait()  # for the rank that went to meet the other nodes

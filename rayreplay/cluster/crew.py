@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayreplay.cluster import environment
+from rayreplay.cluster.barrier import Seat
 from rayreplay.cluster.hub import Hub
 from rayreplay.cluster.interrupts import deferred
 from rayreplay.cluster.placement import Placement
@@ -42,7 +43,9 @@ class Crew:
         self._request = request
         self._progress = progress
         self._gpu = placement.gpus_per_rank > 0
-        self._tight = request.barrier == "shared" and len(placement.layout) == 1
+        name = f"rayreplay-{uuid.uuid4().hex}"
+        self._seats = Seat.deal(placement.layout, name, through_ray=request.barrier == "ray")
+        self._tight = self._seats[0].tight
         self._actors: list[Any] = []
         self._hub: Any = None
         self._roles: list[Role] = []
@@ -68,22 +71,24 @@ class Crew:
         found = iter(zip(self._locate(), self._actors, strict=True))
 
         # Ray gives out a node's GPUs in no particular order, so the ranks are dealt afterwards.
-        name, seats = f"rayreplay-{uuid.uuid4().hex}", []
-        parties = (
-            layout if self._request.barrier == "shared" else [(rank,) for node in layout for rank in node]
-        )
+        dealt: dict[int, tuple[Site, Any]] = {}
         for node in layout:
             here = sorted((next(found) for _ in node), key=lambda pair: pair[0].device or 0)
-            seats += zip(node, here, strict=True)
-        self.sites, self._actors = map(list, zip(*(seat for _, seat in sorted(seats)), strict=True))
-        common = {"gpu": self._gpu, "share_gpu": self._request.share_gpu, "library": self._request.library}
-        common |= {"variables": variables, "hub": self._hub, "crew": name, "tight": self._tight}
-        roles = [
-            Role(rank=rank, party=party, parties=len(parties), index=index, party_size=len(ranks), **common)  # type: ignore[arg-type]
-            for party, ranks in enumerate(parties)
-            for index, rank in enumerate(ranks)
+            dealt |= zip(node, here, strict=True)
+        self.sites = [dealt[rank][0] for rank in sorted(dealt)]
+        self._actors = [dealt[rank][1] for rank in sorted(dealt)]
+        self._roles = [
+            Role(
+                rank=rank,
+                gpu=self._gpu,
+                share_gpu=self._request.share_gpu,
+                library=self._request.library,
+                variables=variables,
+                hub=self._hub,
+                seat=self._seats[rank],
+            )
+            for rank in sorted(dealt)
         ]
-        self._roles = sorted(roles, key=lambda role: role.rank)
         self._open()
 
     def connect(self, communicators: pa.Table) -> None:

@@ -14,11 +14,11 @@ import pyarrow as pa
 import ray
 
 from rayreplay.cluster import environment
-from rayreplay.cluster.barrier import ClusterBarrier, NodeBarrier
+from rayreplay.cluster.barrier import ClusterBarrier, Seat
 from rayreplay.cluster.hub import HubTransport
 from rayreplay.errors import InputError, RayReplayError, ReplayError
 from rayreplay.rank.backend import Backend
-from rayreplay.rank.contract import Membership, Position, Post, Settings, Stopped
+from rayreplay.rank.contract import Membership, Position, Settings, Stopped
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
 
@@ -46,15 +46,7 @@ class Role:
     library: str | None
     variables: dict[str, str]
     hub: Any
-    crew: str
-    """Unique to these actors."""
-    party: int
-    """Ranks of one party meet in shared memory, and the first of each goes to the hub."""
-    parties: int
-    index: int
-    """The rank's place in its party."""
-    party_size: int
-    tight: bool
+    seat: Seat
 
 
 class Report(NamedTuple):
@@ -143,7 +135,7 @@ class Worker:
     def _open(self, role: Role) -> dict[str, Any]:
         transport = HubTransport(role.hub, self._stop)
         if self._barrier is None:
-            self._barrier = _make_barrier(role, transport, self._stop)
+            self._barrier = ClusterBarrier(role.seat, transport, self._stop, spin=role.gpu)
             self._set_variables(role)
         self._close_runner()
         self._backend = self._make_backend(role, transport)
@@ -155,7 +147,7 @@ class Worker:
         self._recorded = environment.library_settings(os.environ)
         if role.share_gpu:
             # The library refuses two ranks on one GPU, unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"{role.crew}-{role.rank}"
+            os.environ["NCCL_HOSTID"] = f"{role.seat.name}-{role.rank}"
         if "NCCL_DEBUG" in role.variables and "NCCL_DEBUG_FILE" not in role.variables:
             # Ray would prefix the lines, fold those that look alike and lose the last. We carry them whole.
             self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
@@ -180,17 +172,6 @@ class Worker:
         lines = fresh[: fresh.rfind(b"\n") + 1]
         self._debug_read += len(lines)
         return lines.decode(errors="replace")
-
-
-def _make_barrier(role: Role, transport: HubTransport, stop: threading.Event) -> ClusterBarrier:
-    def meet(arrival: int) -> None:
-        transport.exchange([Post(("barrier", arrival), None, role.parties, role.party, None)])
-
-    node = None
-    if role.party_size > 1:
-        name = f"{role.crew}-{role.party}"
-        node = NodeBarrier(name, role.index, role.party_size, stop, spin=role.gpu)
-    return ClusterBarrier(node, meet if role.index == 0 and not role.tight else None, stop, tight=role.tight)
 
 
 def _portable(error: BaseException) -> Exception:

@@ -1,0 +1,125 @@
+"""Actors that die, freeze or fail, and drivers that are stopped."""
+
+import json
+import signal
+import subprocess
+
+import pyarrow.parquet as pq
+import pytest
+
+from rayreplay.api.results import load_results
+from rayreplay.api.session import replay
+from rayreplay.cluster import crew
+from rayreplay.errors import ReplayError
+from rayreplay.results.store import read_run
+from tests.clusters import (
+    PATIENCE_S,
+    RAYREPLAY,
+    all_reduces,
+    assert_each_once,
+    env_flags,
+    eventually,
+    fault,
+    rayreplay,
+)
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(autouse=True)
+def _joined_and_left_clean(cluster):
+    with cluster.joined():
+        yield
+        cluster.assert_clean()
+
+
+def test_a_killed_actor_is_replaced_and_every_call_recorded_once(tmp_path):
+    killed = fault("signal", name="SIGKILL", rank=1, after=150, marker=tmp_path / "pid")
+    results = replay(all_reduces(calls=40), backend="cpu", repeat=5, env=killed, out=tmp_path / "out")
+    assert results.ok
+    assert_each_once(load_results(tmp_path / "out"), calls=40, ranks=2, repeat=5)
+    (restart,) = read_run(tmp_path / "out")["restarts"]
+    assert "rank 1 on " in restart["reason"]
+    assert (0, 0) < (restart["repeat"], restart["call"]) <= (3, 29)
+
+
+def test_restarts_are_bounded():
+    with pytest.raises(ReplayError, match=r"(?s)rank 0 on .* was lost.*Gave up after 1 restart "):
+        replay(
+            all_reduces(ranks=1), backend="cpu", max_restarts=1, env=fault("signal", name="SIGKILL", rank=0)
+        )
+
+
+def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):
+    failing = fault("error", rank=1, after=3, text="remote process exited or there was a network error")
+    with pytest.raises(ReplayError) as raised:
+        replay(all_reduces(calls=6), backend="cpu", warmup=0, env=failing, out=tmp_path)
+    host = read_run(tmp_path)["placement"][1]["host"]
+    assert (
+        str(raised.value)
+        == f"rank 1 on {host}, in group call 3: remote process exited or there was a network error"
+    )
+    assert_each_once(load_results(tmp_path), calls=3, ranks=2)
+
+
+def test_a_frozen_process_is_named_and_killed(monkeypatch):
+    monkeypatch.setattr(crew, "_ROLL_CALL_S", 3)
+    frozen = fault("signal", name="SIGSTOP", rank=1, after=2)
+    results = replay(all_reduces(), backend="cpu", timeout=3, env=frozen)
+    (finding,) = [finding for finding in results.findings if finding.kind == "stuck"]
+    assert (finding.culprits, finding.waiting) == ((1,), (0,))
+    assert any("does not answer" in line for line in finding.details)
+
+
+def test_set_up_has_a_deadline_of_its_own(monkeypatch):
+    # Shorten it only once the actors are up, which a busy machine may be slow about.
+    supervise = crew.Crew._supervise
+    monkeypatch.setattr(
+        crew.Crew,
+        "_supervise",
+        lambda self, busy, limit_s: supervise(self, busy, 3 if self.facts else limit_s),
+    )
+    with pytest.raises(ReplayError, match=r"(?s)--setup-timeout.*rank 1 on \S+: creating communicator 0"):
+        replay(all_reduces(), backend="cpu", env=fault("no_connection", rank=1))
+
+
+def test_a_run_survives_a_killed_driver_and_a_stopped_one(tmp_path, cluster):
+    out, calls = tmp_path / "out", 150
+    pq.write_table(all_reduces(calls=calls), tmp_path / "trace.parquet")
+
+    def stop_after_more_results(arguments, number):
+        before = set(out.glob("parts/*.parquet"))
+        command = [*RAYREPLAY, "run", *map(str, arguments)]
+        with subprocess.Popen(
+            command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as driver:
+            try:
+                eventually(
+                    lambda: set(out.glob("parts/*.parquet")) - before or driver.poll() is not None, "results"
+                )
+            finally:
+                driver.send_signal(number)
+            errors = driver.communicate(timeout=PATIENCE_S)[1]
+        cluster.assert_clean()
+        kept = load_results(out)
+        assert not kept.ok
+        assert_each_once(kept, calls=len(kept.calls), ranks=2)
+        return driver.returncode, errors, kept
+
+    slow = env_flags(fault("delay", rank=0, seconds=0.03))
+    status, _, first = stop_after_more_results(
+        ["trace.parquet", "--backend", "cpu", "--out", out, *slow], signal.SIGKILL
+    )
+    assert status == -signal.SIGKILL
+    status, errors, second = stop_after_more_results(["--resume", out], signal.SIGTERM)
+    assert status == 3 and f"--resume {out}" in errors and "Traceback" not in errors
+    assert 0 < len(first.calls) < len(second.calls) < calls
+
+    refused = rayreplay("run", "--resume", out, "--repeat", "2")
+    assert refused.returncode == 2 and "--repeat differs" in refused.stderr
+    done = rayreplay("run", "--resume", out, "--json")
+    assert (done.returncode, json.loads(done.stdout)["executed"]) == (0, calls)
+    results = load_results(out)
+    assert_each_once(results, calls=calls, ranks=2)
+    assert results.calls["time_us"][: len(second.calls)] == second.calls["time_us"]
+    assert [restart["call"] for restart in read_run(out)["restarts"]] == [len(first.calls), len(second.calls)]

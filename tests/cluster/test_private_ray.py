@@ -1,0 +1,79 @@
+"""The Ray that rayreplay starts for itself, seen from a caller who has set nothing up."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import TRACES
+from tests.clusters import PATIENCE_S
+
+pytestmark = pytest.mark.ray
+
+CALLER = """
+import json, os, pathlib
+import psutil
+import ray
+from rayreplay.api.session import Session, replay
+from rayreplay.errors import InputError
+from tests.clusters import all_reduces, eventually, living
+
+seen, before = {}, dict(os.environ)
+with Session(all_reduces()) as session:
+    results = session.replay()
+    family = psutil.Process().children(recursive=True)
+    sockets = [one for process in [psutil.Process(), *living(family)] for one in process.net_connections()]
+    ends = [end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end]
+    seen["addresses"] = sorted({ip.removeprefix("::ffff:") for ip in ends})
+    actor = ray.get(ray.remote(num_cpus=0)(lambda: dict(os.environ)).remote())
+    seen["bootstrap"] = pathlib.Path(actor["HOME"], "ray_bootstrap_config.yaml").exists()
+    seen["cache"], seen["debug_file"] = actor["CUPY_CACHE_DIR"], actor.get("NCCL_DEBUG_FILE")
+    try:
+        replay(all_reduces(), backend="gpu")
+    except InputError as error:
+        seen["refusal"] = str(error)
+    seen["ok"] = results.ok and session.replay().ok
+    seen["backend"] = results._record.run["backend"]
+    seen["same_environment"] = dict(os.environ) == before
+seen["initialised"], seen["scratch"] = ray.is_initialized(), os.path.exists(actor["HOME"])
+eventually(lambda: not living(family), "Ray's processes to end", 60)
+seen["again"] = replay(all_reduces(ranks=1)).ok
+print(json.dumps(seen))
+"""
+
+
+def test_it_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
+    home, temp = tmp_path / "home", tmp_path / ("long" * 30)
+    home.mkdir()
+    temp.mkdir()
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "CUPY_"))}
+    env |= {"HOME": str(home), "TMPDIR": str(temp), "NCCL_DEBUG_FILE": "job.log"}
+    env |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", CALLER],
+        env=env,
+        cwd=TRACES.parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+    refusal = seen.pop("refusal")
+    assert "needs 2 GPUs" in refusal and "--share-gpu" in refusal and "--backend cpu" in refusal
+    assert seen == {
+        "addresses": ["127.0.0.1"],
+        "bootstrap": True,
+        "cache": str(home / ".cupy" / "kernel_cache"),
+        "debug_file": None,
+        "ok": True,
+        "backend": "cpu",
+        "same_environment": True,
+        "initialised": False,
+        "scratch": False,
+        "again": True,
+    }
+    assert "No GPU found" in done.stderr
+    assert list(home.iterdir()) == list(temp.iterdir()) == []
