@@ -26,7 +26,7 @@ from rayreplay.units import format_size
 HEAD_BYTES = 64 << 10
 
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": gzip.open,
+    rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),
@@ -92,10 +92,8 @@ class _Decompressed(io.RawIOBase):
             return 0
         try:
             # A read that fails loses what it had decoded. Arrow has no short reads, so ask it for little.
-            short_reads = isinstance(self._stream, io.BufferedIOBase)
-            data = (
-                self._stream.read1(len(buffer)) if short_reads else self._stream.read(min(len(buffer), 8192))
-            )
+            is_arrow = isinstance(self._stream, pa.NativeFile)
+            data = self._stream.read1(min(len(buffer), 8192) if is_arrow else len(buffer))
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             self._source.broken, self._ended = str(error), True
             return 0

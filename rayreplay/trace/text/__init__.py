@@ -15,7 +15,7 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.trace.columns import make_table
 from rayreplay.trace.schema import CALLS, WARNINGS, Recording
-from rayreplay.trace.sources import Source
+from rayreplay.trace.sources import HEAD_BYTES, Source
 from rayreplay.trace.text.damage import Damage
 from rayreplay.trace.text.endings import settle_endings
 from rayreplay.trace.text.groups import assign_groups
@@ -44,7 +44,7 @@ def recognises(head: bytes) -> bool:
 def is_binary(head: bytes) -> bool:
     """Whether the start of a file is anything but text. A run of NUL bytes counts once: logs have holes."""
     decoded = head.decode(encoding(head), errors="replace")
-    return len(_NOT_TEXT.findall(decoded)) * 20 > len(decoded.replace(HOLE, ""))
+    return head != bytes(HEAD_BYTES) and len(_NOT_TEXT.findall(decoded)) * 20 > len(decoded.replace(HOLE, ""))
 
 
 def read(sources: Sequence[Source]) -> Recording:
@@ -66,7 +66,7 @@ def read(sources: Sequence[Source]) -> Recording:
     del scanned.calls
 
     damage.read_fragments(calls, notes)
-    calls = damage.mend_strays(calls, holds)
+    calls = damage.mend_strays(calls, scanned.names, holds)
     calls = damage.lose_calls(calls, settle_endings(calls, notes.texts, holds, processes), torn=True)
     simulated = assign_groups(calls, notes, traced, damaged=bool(damage))
     message = "Left out {calls} in groups that ncclGroupSimulateEnd closed: the job did not run them."

@@ -12,6 +12,7 @@ from rayreplay.trace.columns import make_table
 from rayreplay.trace.schema import LOSSES
 from rayreplay.trace.text import messages
 from rayreplay.trace.text.fields import address
+from rayreplay.trace.text.functions import FUNCTIONS
 from rayreplay.trace.text.lifecycle import Hold
 from rayreplay.trace.text.lines import CUT, HOLE
 from rayreplay.trace.text.messages import Kind, Notes
@@ -23,11 +24,12 @@ _DAMAGE = re.compile(f"{messages.DAMAGE}|{CUT}")
 _BEGUN = re.compile(r"^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s")
 _FIRST_HALF = re.compile(messages.FIRST_HALF)
 _SECOND_HALF = re.compile(messages.SECOND_HALF)
+_TORN_CALL_LINE = re.compile(messages.TORN_CALL_LINE)
 _FOLDED = re.compile(messages.FOLDED)
 _POINTER = re.compile(r"comm (0x[0-9a-f]+) \[")
 _STREAM = re.compile(r"stream (0x[0-9a-f]+)")
 _CUT_RECORD = re.compile(
-    r"^(?:NCCL INFO ?[\w-]*(?:: ?[opCunt]*)?|NCCL CALL[^)]*"
+    r"^(?:NCCL INFO ?[\w-]*(?:: ?[opCunt]*)?"
     rf"|[\w.-]*[A-Za-z][\w.-]*:\d+(?::\d*(?: \[?\d*\]?)?[NCLIFO A]*)?){CUT}"
 )
 _LOCATIONS = 5
@@ -90,6 +92,7 @@ class Damage:
         if not len(rows["text"]):
             return
         by_pointer, by_stream = _sole_users(calls, "pointer"), _sole_users(calls, "stream")
+        only_traced = set(np.unique(calls["process"][calls["twin"]]).tolist())
         waiting: Counter[int] = Counter()
         columns = (rows[name].tolist() for name in ("text", "kind", "position", "line", "process"))
         for index, kind, position, line, process in zip(*columns, strict=True):
@@ -101,7 +104,10 @@ class Damage:
             pointer = address(found[1]) if (found := _POINTER.search(text)) else 0
             stream = address(found[1]) if (found := _STREAM.search(text)) else 0
             owner = by_pointer.get(pointer) or by_stream.get(stream, 0)
-            if first or _CUT_RECORD.match(text):
+            if _TORN_CALL_LINE.match(text) and not second:
+                self._tear(line, process)
+                self.losses += [Loss(position, line, process)] * (process in only_traced)
+            elif first or _CUT_RECORD.match(text):
                 # The prefix is this record's only if the record starts the message.
                 process = process if text.startswith("NCCL") and (not first or _BEGUN.match(text)) else owner
                 whole = bool(second) and owner in (0, process)
@@ -129,7 +135,7 @@ class Damage:
                 # The line that Ray prints is one of the repeats. The others came from any process.
                 self.losses.append(Loss(position, line, records=max(int(found[1]) - 1, 1)))
 
-    def mend_strays(self, calls: Rows, holds: list[Hold]) -> Rows:
+    def mend_strays(self, calls: Rows, names: list[str], holds: list[Hold]) -> Rows:
         """Gives a whole record whose prefix was torn off, or is another's, to the owner of its pointer."""
         anonymous = calls["process"] == 0
         if anonymous.all() or not (self or anonymous.any()):
@@ -163,7 +169,11 @@ class Damage:
         )
         for name in ("tid", "device"):
             calls[name][moved] = np.append(calls[name][settled], -1)[before]
-        return self.lose_calls(calls, owner[use] < 0, torn=True)
+        # The tear may have gone through the name: `Reduce` is also what is left of `AllReduce`.
+        doubtful = np.array(
+            [name not in FUNCTIONS or name in ("Reduce", "Gather", "Scatter") for name in names]
+        )
+        return self.lose_calls(calls, (owner[use] < 0) | (~settled & doubtful[calls["name"]]), torn=True)
 
     def table(self, calls: Rows, handles: Rows, process_row: np.ndarray, handle_row: np.ndarray) -> pa.Table:
         """The losses, against the final calls."""

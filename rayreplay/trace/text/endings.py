@@ -83,6 +83,9 @@ def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | 
     could_go_on = digits != "0" and int(digits) * 10 < nranks
     if could_go_on and rest.startswith((CUT, HOLE)):
         return None
+    # Too large a rank has other digits glued on. Only a single digit is then certain to be its own.
+    if int(digits) >= nranks and rest[:1].strip(CUT + HOLE) and int(digits[:2]) >= nranks:
+        digits = digits[0]
     return min(int(digits), nranks)
 
 

@@ -12,7 +12,9 @@ def assign_groups(calls: Rows, notes: Notes, traced: np.ndarray, *, damaged: boo
     `traced` lists the processes that printed the CALL line of some call.
     """
     brackets = notes.of(Kind.GROUP_START, Kind.GROUP_END, Kind.GROUP_SIMULATED)
-    brackets = take(brackets, brackets["process"] > 0)
+    if brackets["process"].any():
+        damaged |= not brackets["process"].all()  # some brackets have lost their prefix
+        brackets = take(brackets, brackets["process"] > 0)
     exact = np.isin(calls["process"], np.union1d(traced, brackets["process"]))
     calls["group"] = np.where(exact, calls["position"], -1)
     if not len(brackets["kind"]):

@@ -11,7 +11,7 @@ import numpy as np
 
 from rayreplay.trace.text.lifecycle import parse_init
 from rayreplay.trace.text.messages import Kind, Notes
-from rayreplay.trace.text.prefixes import Spelling
+from rayreplay.trace.text.prefixes import NOBODY, Spelling
 from rayreplay.trace.text.rows import Rows, distinct
 
 _LONGEST_HOST = 255
@@ -29,15 +29,15 @@ class _Evidence:
 def true_hosts(spellings: list[Spelling], calls: Rows, notes: Notes) -> list[str]:
     """The host's real name for each spelling."""
     hosts = [spelling.host for spelling in spellings]
-    known = set(hosts)
-    endings = {host: [end for end in _endings(host) if end in known] for host in known}
+    known = {spelling.host for spelling in spellings if spelling != NOBODY}
+    endings = {host: [end for end in _endings(host) if end in known] for host in set(hosts)}
     if not any(endings.values()):
         return hosts
     evidence = _gather(len(spellings), calls, notes)
     by_name: dict[tuple[str, int], list[int]] = defaultdict(list)
     for index, spelling in enumerate(spellings):
         by_name[spelling.host, spelling.pid].append(index)
-    seen_apart = {host for host, shown in zip(hosts, evidence, strict=True) if shown.apart}
+    seen_apart = {host for host, shown in zip(hosts, evidence, strict=True) if shown.apart and host}
 
     # Shorter names first, so that each spelling can join the family of one that it ends with.
     family = list(range(len(spellings)))
@@ -45,8 +45,10 @@ def true_hosts(spellings: list[Spelling], calls: Rows, notes: Notes) -> list[str
         host, pid, _ = spellings[index]
         shorter = [other for end in endings[host] for other in by_name.get((end, pid), ())]
         for other in shorter:
-            lost_digits = spellings[other].stamped and host.removesuffix(hosts[other]).isdigit()
-            if lost_digits or _same_process(evidence[other], evidence[index]):
+            extra = host.removesuffix(hosts[other])
+            # The libraries cut a name at its first dot, and a timestamp takes a name's leading digits.
+            is_no_name = "." in extra or not hosts[other] or (spellings[other].stamped and extra.isdigit())
+            if is_no_name or _same_process(evidence[other], evidence[index]):
                 family[index] = family[other]
                 break
         if not shorter and host not in seen_apart:
@@ -54,19 +56,19 @@ def true_hosts(spellings: list[Spelling], calls: Rows, notes: Notes) -> list[str
 
     def trust(index: int) -> tuple[bool, bool, int]:
         # The shortest name is right, unless it is the rare remnant of a torn line.
-        usual = evidence[index].records * 20 >= most[family[index]]
-        return usual, not spellings[index].stamped and evidence[index].apart > 0, -len(hosts[index])
+        usual = evidence[index].apart * 2 >= most[family[index]]
+        return not spellings[index].stamped and evidence[index].apart > 0, usual, -len(hosts[index])
 
     most: dict[int, int] = defaultdict(int)
     for index, root in enumerate(family):
-        most[root] = max(most[root], evidence[index].records)
+        most[root] = max(most[root], evidence[index].apart)
     best = {family[index]: hosts[index] for index in sorted(range(len(family)), key=trust)}
     return [best[root] for root in family]
 
 
 def _endings(host: str) -> list[str]:
     """What a name ends with, longest first."""
-    return [host[start:] for start in range(max(1, len(host) - _LONGEST_HOST), len(host))]
+    return [host[start:] for start in range(max(1, len(host) - _LONGEST_HOST), len(host) + 1)]
 
 
 def _gather(spellings: int, calls: Rows, notes: Notes) -> list[_Evidence]:

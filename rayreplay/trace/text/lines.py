@@ -79,25 +79,28 @@ class Lines:
 
 def _blocks(source: Source) -> Iterator[bytes]:
     with io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="") as stream:
-        unfinished = ""
+        unfinished, length = "", 0
         while block := _read(stream, source):
-            if HOLE in block:
-                block = _HOLES.sub(HOLE, block)
             # Where a whole block has no line feed, carriage returns are what ends its lines.
             if "\n" not in block and len(block) > limits.MAX_RECORD_BYTES:
                 block = block[:-1].replace("\r", "\n") + block[-1]
             end = block.rfind("\n") + 1
-            if len(unfinished) + (block.find("\n") if end else len(block)) > limits.MAX_LINE_BYTES:
+            length += block.find("\n") if end else len(block)
+            if length > limits.MAX_LINE_BYTES:
                 raise InputError(
                     f"{source.name} has a line longer than the limit of "
                     f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
                 )
             if end:
-                yield (unfinished + block[:end]).encode()
-                unfinished = ""
-            unfinished += block[end:]
+                yield _squeeze(unfinished + block[:end]).encode()
+                unfinished, length = "", len(block) - end
+            unfinished = _squeeze(unfinished + block[end:])
         if unfinished:
             yield f"{unfinished}{CUT}\n".encode()
+
+
+def _squeeze(text: str) -> str:
+    return _HOLES.sub(HOLE, text) if HOLE in text else text
 
 
 def _read(stream: io.TextIOWrapper, source: Source) -> str:

@@ -49,13 +49,14 @@ _COMPILED = [(kind, re.compile(pattern)) for kind, pattern in _PATTERNS.items()]
 
 FIRST_HALF = r"[A-Za-z]:\s+opCount\s+[0-9a-f]+\s+sendbuff|^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s"
 """The start of a call record."""
-SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream |^[ a-z]* (?:0x[0-9a-f]+|\(nil\)) task \d+ globalrank "
+SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream "
 """The end of a call record."""
 FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
-DAMAGE = f"{FIRST_HALF}|{SECOND_HALF}|{FOLDED}|{HOLE}"
+TORN_CALL_LINE = r"^NCCL CALL [^)]*$"
+DAMAGE = f"{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{FOLDED}|{HOLE}"
 OF_INTEREST = "|".join([*_PATTERNS.values(), DAMAGE, CUT, _CALL, r":\s+opCount\s"])
 
-CLOSES_RECORD = r"^(?:\s*$|\s+[^t\s\x04]|[^\w\s\x00\x04])"
+CLOSES_RECORD = r"""^(?:\s*$|\s+[^t\s\x04]|["'`\\,;)\]<])"""
 """Text after a call record that shows the record to be whole."""
 AFTER_CALL = "(call) "
 """Stands for a whole call record, in front of the text that followed it."""

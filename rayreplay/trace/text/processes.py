@@ -130,11 +130,13 @@ def process_table(
     """The table of the processes in `owners`, and each process's row in it (-1 for the others)."""
     total = len(processes.names)
     first, last = np.full(total, np.iinfo(np.int64).max), np.full(total, -1)
+    appears = first.copy()
     for rows in (calls, notes.rows):
+        np.minimum.at(appears, rows["process"], rows["position"])
         np.minimum.at(first, rows["process"], rows["line"])
         np.maximum.at(last, rows["process"], rows["line"])
     kept = np.unique(owners)
-    kept = kept[np.argsort(first[kept], kind="stable")]
+    kept = kept[np.argsort(appears[kept])]
     row = np.full(total, -1, np.int32)
     row[kept] = np.arange(len(kept))
     file, first_line = processes.lines.locate(first[kept])

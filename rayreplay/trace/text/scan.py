@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rayreplay.trace import limits
 from rayreplay.trace.text import fields, messages
-from rayreplay.trace.text.lines import Lines
+from rayreplay.trace.text.lines import HOLE, Lines
 from rayreplay.trace.text.prefixes import NOBODY, Spelling, read_prefixes
 from rayreplay.trace.text.rows import Rows, concatenate, encode, matches, merge, take, to_arrow
 from rayreplay.trace.text.segments import Segments
@@ -85,63 +85,79 @@ def _scan_chunks(lines: Lines) -> Iterator[Scan]:
 
 
 def _scan_chunk(chunk: bytes) -> Scan:
-    segments = Segments(chunk)
-    names: dict[str, int] = {}
-    texts: dict[str, int] = {}
-    regular, regular_fields = fields.read_regular(segments, names)
-    is_prefix = np.roll(segments.headed, -1) & ~segments.marked
-    others = ~is_prefix
-    others[regular] = False
-    others, _ = segments.split(np.flatnonzero(others), messages.OF_INTEREST)
-    irregular, others = segments.split(others, fields.IRREGULAR)
-    twins, others = segments.split(others, fields.TWIN)
+    return _ChunkScanner(Segments(chunk)).finish()
 
-    # What follows a whole call record can be damage in its own right.
-    found = pc.extract_regex(segments.take(irregular), fields.IRREGULAR)
-    trailed = matches(found.field("rest"), messages.DAMAGE)
-    noted = np.union1d(others, segments.split(twins, messages.DAMAGE)[0])
-    kept = np.sort(np.concatenate([regular, irregular, twins, others]))
-    prefixes, spellings = read_prefixes(segments, kept)
-    prefixes |= {"position": kept, "line": segments.line[kept]}
 
-    def who(which: np.ndarray) -> Rows:
-        return take(prefixes, np.searchsorted(kept, which))
+class _ChunkScanner:
+    """Sorts a chunk's segments into regular calls, irregular calls, CALL twins, other messages and noise."""
 
-    def intern(text: pa.Array) -> np.ndarray:
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._names: dict[str, int] = {}
+        self._texts: dict[str, int] = {}
+        regular, regular_fields = fields.read_regular(segments, self._names)
+        unread = segments.marked | ~np.roll(segments.headed, -1)  # a prefix is read with its record
+        unread[regular] = False
+        others, _ = segments.split(np.flatnonzero(unread), messages.OF_INTEREST)
+        self._irregular, others = segments.split(others, fields.IRREGULAR)
+        self._twins, others = segments.split(others, fields.TWIN)
+
+        kept = np.sort(np.concatenate([regular, self._irregular, self._twins, others]), kind="stable")
+        prefixes, self._spellings = read_prefixes(segments, kept)
+        self._records = prefixes | {"position": kept, "line": segments.line[kept]}
+        self._record = np.zeros(len(unread), np.int64)
+        self._record[kept] = np.arange(len(kept))
+        self._calls = [self._call_rows(regular, regular_fields, twin=False)]
+        self._notes = [self._note_rows(others, segments.take(others))]
+
+    def finish(self) -> Scan:
+        """Reads the rarer kinds of call, whose patterns are slow even to compile."""
+        if len(self._twins):
+            self._read_twins(self._twins)
+        if len(self._irregular):
+            self._read_irregular(self._irregular)
+        return Scan(
+            calls=merge(self._calls),
+            notes=merge(self._notes),
+            spellings=self._spellings,
+            names=list(self._names),
+            texts=list(self._texts),
+            segments=len(self._segments.starts),
+            lines=self._segments.lines,
+        )
+
+    def _read_twins(self, which: np.ndarray) -> None:
+        damaged, _ = self._segments.split(which, f"{messages.FOLDED}|{HOLE}")
+        self._notes.append(self._note_rows(damaged, self._segments.take(damaged)))
+        # The CALL lines of a process that prints COLL lines say nothing new, except that it prints them.
+        spelling = self._records["spelling"][self._record[which]]
+        needed = ~np.isin(spelling, self._calls[0]["spelling"])
+        needed[np.unique(spelling, return_index=True)[1]] = True
+        found = pc.extract_regex(self._segments.take(which[needed]), fields.TWIN)
+        self._calls.append(self._call_rows(which[needed], fields.read_twins(found, self._names), twin=True))
+
+    def _read_irregular(self, which: np.ndarray) -> None:
+        found = pc.extract_regex(self._segments.take(which), fields.IRREGULAR)
+        calls = self._call_rows(which, fields.read_irregular(found, self._names), twin=False)
+        rest = found.field("rest")
+        doubted = np.flatnonzero(
+            ~matches(rest, messages.CLOSES_RECORD) | ~matches(found.field("stream"), ".")
+        )
+        calls["ending"][doubted] = self._intern(found.field("ending").take(to_arrow(doubted)))
+        self._calls.append(calls)
+        # What follows a whole record can be damage in its own right.
+        damaged = np.flatnonzero(matches(rest, messages.DAMAGE))
+        text = pc.binary_replace_slice(rest.take(to_arrow(damaged)), 0, 0, messages.AFTER_CALL)
+        self._notes.append(self._note_rows(which[damaged], text))
+
+    def _call_rows(self, which: np.ndarray, columns: Rows, *, twin: bool) -> Rows:
+        extra = {"twin": np.full(len(which), twin), "ending": np.full(len(which), -1, np.int32)}
+        return columns | take(self._records, self._record[which]) | extra
+
+    def _note_rows(self, which: np.ndarray, text: pa.Array) -> Rows:
+        return take(self._records, self._record[which]) | {"text": self._intern(text)}
+
+    def _intern(self, text: pa.Array) -> np.ndarray:
         codes, distinct = encode(text)
         cut = pc.utf8_slice_codeunits(distinct, 0, limits.MAX_RECORD_BYTES)
-        return _renumber(cut.to_pylist(), texts)[codes]
-
-    # The CALL lines of a process that prints COLL lines say nothing new, except that it prints them.
-    twin_spellings = who(twins)["spelling"]
-    needed = ~np.isin(twin_spellings, who(regular)["spelling"])
-    needed[np.unique(twin_spellings, return_index=True)[1]] = True
-    twins = twins[needed]
-
-    closed = matches(found.field("rest"), messages.CLOSES_RECORD) & matches(found.field("stream"), ".")
-    endings = np.full(len(irregular), -1, np.int32)
-    endings[~closed] = intern(found.field("ending").take(to_arrow(np.flatnonzero(~closed))))
-    parts = [
-        regular_fields | who(regular),
-        fields.read_irregular(found, names) | who(irregular),
-        fields.read_twins(pc.extract_regex(segments.take(twins), fields.TWIN), names) | who(twins),
-    ]
-    for part, is_twin in zip(parts, (False, False, True), strict=True):
-        part["twin"] = np.full(len(part["name"]), is_twin)
-        part["ending"] = np.full(len(part["name"]), -1, np.int32)
-    parts[1]["ending"] = endings
-    trailers = found.field("rest").take(to_arrow(np.flatnonzero(trailed)))
-    notes = [
-        who(noted) | {"text": intern(segments.take(noted))},
-        who(irregular[trailed])
-        | {"text": intern(pc.binary_replace_slice(trailers, 0, 0, messages.AFTER_CALL))},
-    ]
-    return Scan(
-        calls=merge(parts),
-        notes=merge(notes),
-        spellings=spellings,
-        names=list(names),
-        texts=list(texts),
-        segments=len(segments.starts),
-        lines=segments.lines,
-    )
+        return _renumber(cut.to_pylist(), self._texts)[codes]
