@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.plan.model import Plan
+from rayreplay.report.cells import Cells, column, one_line, print_cells, tabulate
 from rayreplay.report.findings import file_and_line
 from rayreplay.trace.columns import array
-from rayreplay.units import format_size, plural, printable
+from rayreplay.units import format_size, plural
 
 _MOST_COMMUNICATORS = 12
 _MOST_HOSTS = 4
@@ -56,15 +56,14 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
         shown = list(hosts.items())[: None if verbose else _MOST_HOSTS]
         listed = ", ".join(f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in shown)
         more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
-        console.print(printable(f"{plural(len(hosts), 'host')}: {listed}{more}"))
+        console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}{more}"))
     libraries = _ranks_by(plan, "library")
     if libraries:
         named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
-        console.print(printable(", ".join(named if len(libraries) > 1 else libraries)))
-    for table in (_communicators(plan, verbose), _traffic(plan)):
-        console.print()
-        console.print(table)
+        console.print(one_line(", ".join(named if len(libraries) > 1 else libraries)))
     console.print()
+    print_cells(console, _communicators(plan, verbose))
+    print_cells(console, _traffic(plan))
 
 
 def print_verdict(console: Console, plan: Plan) -> None:
@@ -111,44 +110,39 @@ def _task_line(task: dict[str, Any]) -> str:
     if task["in_place"]:
         words.append("in place")
     call = f"comm {task['comm']:<3} {task['func']:<13} {', '.join(filter(None, words)):<42}"
-    return f"  rank {task['rank']:<4} {call} {printable(file_and_line(task['file'], task['line']))}".rstrip()
+    return f"  rank {task['rank']:<4} {call} {one_line(file_and_line(task['file'], task['line']))}".rstrip()
 
 
-def _ranks_by(plan: Plan, column: str) -> dict[str, list[int]]:
+def _ranks_by(plan: Plan, name: str) -> dict[str, list[int]]:
     ranks = defaultdict(list)
-    for rank, value in enumerate(plan.ranks[column].to_pylist()):
+    for rank, value in enumerate(plan.ranks[name].to_pylist()):
         if value is not None:
             ranks[value].append(rank)
     return ranks
 
 
-def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for head in heads:
-        table.add_column(head, justify="left" if head in left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
+def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> Cells:
+    columns = [column(head, head, left=head in left) for head in heads]
+    return tabulate((dict(zip(heads, row, strict=True)) for row in rows), columns)
 
 
-def _communicators(plan: Plan, verbose: bool) -> Table:
+def _communicators(plan: Plan, verbose: bool) -> Cells:
     """A row for each communicator or, where there are many, for each size."""
     comms = array(plan.communicators, "comm")
     sizes = array(plan.communicators, "nranks")
     tasks = np.bincount(np.searchsorted(comms, array(plan.tasks, "comm")), minlength=len(comms))
     if verbose or len(comms) <= _MOST_COMMUNICATORS:
-        named = plan.communicators["name"].null_count < len(comms)
-        heads = ["comm", "nranks", "tasks", "ranks", "name"][: 5 if named else 4]
         rows = [
             [str(row["comm"]), f"{row['nranks']:,}", f"{number:,}", _members(row["ranks"]), row["name"] or ""]
             for row, number in zip(plan.communicators.to_pylist(), tasks, strict=True)
         ]
-        return _table(heads, ["ranks", "name"], (row[: len(heads)] for row in rows))
+        return _table(["comm", "nranks", "tasks", "ranks", "name"], ["ranks", "name"], rows)
     rows = []
     for size in np.unique(sizes)[::-1]:
         alike = np.flatnonzero(sizes == size)
-        examples = [_members(plan.communicators["ranks"][int(row)].as_py()) for row in alike[:2]]
-        shown = " | ".join(examples + ["..."] * (len(alike) > 2))
+        listed = plan.communicators["ranks"].take(alike[:_MOST_COMMUNICATORS]).to_pylist()
+        examples = list(dict.fromkeys(map(_members, listed)))
+        shown = " | ".join(examples[:2] + ["..."] * (len(examples) > 2 or len(listed) < len(alike)))
         rows.append([f"{len(alike):,}", f"{size:,}", f"{tasks[alike].sum():,}", shown])
     return _table(["communicators", "nranks", "tasks", "ranks"], ["ranks"], rows)
 
@@ -163,7 +157,7 @@ def _members(ranks: list[int | None]) -> str:
     return text if len(known) == len(ranks) else f"{text} ({len(ranks) - len(known):,} unknown)"
 
 
-def _traffic(plan: Plan) -> Table:
+def _traffic(plan: Plan) -> Cells:
     """A row for each kind of group call, with sizes as nccl-tests counts them."""
     names = plan.group_calls["name"].combine_chunks()
     sizes, codes = array(plan.group_calls, "size_bytes"), array(plan.group_calls, "name")

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rayreplay.findings import Finding, Location, name_ranks
+from rayreplay.report.cells import one_line
 from rayreplay.units import plural, printable
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -35,7 +36,7 @@ def finding_lines(finding: Finding, verbose: bool) -> list[str]:
     if finding.waiting:
         lines.append(f"waiting: {name_ranks(finding.waiting)}")
     details = [line for detail in finding.details for line in detail.split("\n")]
-    places = [f"at {place}" for place in map(_place, finding.locations) if place]
+    places = [f"at {_place(at)}" for at in finding.locations if at.file or at.line or at.host]
     for items, most, noun in ((details, _MOST_DETAILS, "line"), (places, _MOST_LOCATIONS, "place")):
         if verbose or len(items) <= most + 1:
             lines += items
@@ -49,7 +50,7 @@ def _place(location: Location) -> str:
     known = {"rank": location.rank, "host": location.host, "pid": location.pid}
     who = ", ".join(f"{name} {value}" for name, value in known.items() if value is not None)
     where = file_and_line(location.file, location.line)
-    return (f"{where} ({who})" if where and who else where or who).replace("\n", "\\n")
+    return one_line(f"{where} ({who})" if where and who else where or who)
 
 
 def file_and_line(file: str | None, line: int | None) -> str:
