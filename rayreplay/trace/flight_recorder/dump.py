@@ -87,6 +87,7 @@ class _Parser:
         # A pickle can refer to one long list many times, so the work is bounded by the file's size.
         self._steps_left = 16 * size_bytes
         self._stacks: dict[str, str] = {}
+        self._frames: dict[int, str] = {}
 
     def _spend(self, steps: int) -> None:
         self._steps_left -= steps
@@ -168,13 +169,16 @@ class _Parser:
         return tensors
 
     def _stack(self, frames: list[Any]) -> str | None:
-        lines = []
-        for frame in frames[:_MOST_FRAMES]:
-            name = text(typed(frame, dict, "a frame").get("name"), "a frame's name")
-            line = integer(frame.get("line"), "a frame's line", -1)
-            lines.append(f"{name} at {text(frame.get('filename'), 'filename')}:{line}".replace("\n", " "))
-        stack = "\n".join(lines)
+        stack = "\n".join(map(self._frame, frames[:_MOST_FRAMES]))
         return self._stacks.setdefault(stack, stack) or None
+
+    def _frame(self, frame: Any) -> str:
+        # A pickle stores each frame once, however many entries pass through it.
+        if id(frame) not in self._frames:
+            name = text(typed(frame, dict, "a frame").get("name"), "a frame's name")
+            place = f"{text(frame.get('filename'), 'filename')}:{integer(frame.get('line'), 'line', -1)}"
+            self._frames[id(frame)] = f"{name} at {place}".replace("\n", " ")
+        return self._frames[id(frame)]
 
 
 def _rank(file: str, groups: list[tuple[int, ...]]) -> int:

@@ -26,16 +26,16 @@ def recognises(head: bytes) -> bool:
 def read(sources: Sequence[Source]) -> Recording:
     """Read one trace per rank."""
     groups, tally = Groups(), Tally()
-    ends_us = {}
+    windows = {}
     for source in sources:
         try:
             events = read_events(source)
             _require_metadata(events)
-            ends_us[RankReader(source.name, events, groups, tally).read()] = events.end_us
+            windows[RankReader(source.name, events, groups, tally).read()] = events.start_us, events.end_us
         except Malformed as error:
             raise InputError(f"{source.name}: cannot be read as a profiler trace: {error}.") from None
-    ranks = in_rank_order(list(ends_us))
-    number_calls({rank: ends_us[rank] for rank in ranks})
+    ranks = in_rank_order(list(windows))
+    number_calls({rank: windows[rank] for rank in ranks})
     return build_recording(NAME, ranks, tally)
 
 

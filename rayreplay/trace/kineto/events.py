@@ -5,10 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from rayreplay.trace.pytorch.fields import Malformed, integer, number, typed
 from rayreplay.trace.sources import Source
+
+_DEEPEST = 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -35,8 +40,9 @@ class Events:
     kernels: dict[int | None, list[Event]] = field(default_factory=lambda: defaultdict(list))
     spans: dict[int | None, list[Event]] = field(default_factory=lambda: defaultdict(list))
     """The annotations again, as the GPU ran them."""
+    start_us: float = 0.0
     end_us: float = 0.0
-    """When the trace's last event ends."""
+    """These two: when the profiler was on."""
 
 
 def read_events(source: Source) -> Events:
@@ -50,21 +56,47 @@ def read_events(source: Source) -> Events:
     return events
 
 
+class _GuardedJson:
+    """Valid UTF-8, which names of kernels are not always, and of bounded depth.
+
+    The parser's memory grows with the square of the depth: 60 KB of brackets would take gigabytes.
+    """
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = codecs.EncodedFile(stream, "utf-8", errors="replace")
+        self._depth = self._quotes = 0
+        self._escape = b""
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        plain = (self._escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" * plain.endswith(b"\\")
+        marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
+        if len(marks):
+            quotes = self._quotes + np.cumsum(marks == ord('"'))
+            steps = np.isin(marks, list(b"[{")).astype(np.int64) - np.isin(marks, list(b"]}"))
+            depths = self._depth + np.cumsum(steps * (quotes % 2 == 0))
+            if depths.max() > _DEEPEST:
+                raise Malformed(f"the JSON is damaged, or nested more than {_DEEPEST} deep")
+            self._depth, self._quotes = int(depths[-1]), int(quotes[-1])
+        return data
+
+
 def _items(source: Source, prefix: str) -> Iterator[Any]:
     import ijson  # Only this format needs it.
 
     with source.open() as stream:
-        # Names of operators and kernels are not always valid UTF-8.
-        recoded = codecs.EncodedFile(stream, "utf-8", errors="replace")
         try:
-            yield from ijson.items(recoded, prefix)
+            yield from ijson.items(_GuardedJson(stream), prefix)
         except (ijson.JSONError, ArithmeticError, ValueError) as error:
             raise Malformed("the JSON is cut short or damaged") from error
 
 
 def _keep(events: Events, line: int, raw: dict[str, Any]) -> None:
     name, category, args = raw.get("name"), raw.get("cat"), raw.get("args")
-    if name == "Record Window End":
+    if name == "Iteration Start: PyTorch Profiler":
+        events.start_us = _time(raw, "ts")
+    elif name == "Record Window End":
         events.end_us = _time(raw, "ts")
     if not isinstance(name, str) or not isinstance(args, dict) or raw.get("ph", "X") != "X":
         return

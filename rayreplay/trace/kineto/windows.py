@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from rayreplay.collectives import Func
 from rayreplay.trace.pytorch.model import Call, Rank, collectives_by_group
 
 
-def number_calls(ends_us: Mapping[Rank, float]) -> None:
-    """Set each call's `sequence`, and each rank's `made` and `all_p2p`. `ends_us`: when its trace ends."""
-    ranks = list(ends_us)
+def number_calls(windows: Mapping[Rank, tuple[float, float]]) -> None:
+    """Set each call's `sequence`, and each rank's `made` and `all_p2p`, given when its profiler was on."""
+    ranks = list(windows)
     shifted = False
     for group, held in collectives_by_group(ranks).items():
         longest = max(held.values(), key=len)
@@ -18,14 +19,18 @@ def number_calls(ends_us: Mapping[Rank, float]) -> None:
         for rank, calls in held.items():
             for sequence, call in enumerate(calls, 1 + shifts[rank] - lowest):
                 call.sequence = sequence
-            # It never made the next call only if its profiler was still on when another rank's was over.
+            # It never made the next call only if its profiler was on when another rank's call ended.
             later = longest[max(shifts[rank] + len(calls), 0) :]
-            if calls and later and later[0].time_us < ends_us[rank]:
-                rank.made[group] = calls[-1].sequence
-                for call in later:
-                    call.finished = False
+            start_us, end_us = windows[rank]
+            if later and start_us < later[0].time_us < end_us:
+                rank.made[group] = shifts[rank] - lowest + len(calls)
             else:
                 shifted |= bool(later or shifts[rank])
+        # A call that a member never made ended by being aborted.
+        if stops := [rank.made[group] for rank in held if group in rank.made]:
+            joined = min(stops)
+            for call in chain.from_iterable(held.values()):
+                call.finished &= call.sequence <= joined
     if not shifted and _messages_balance(ranks):
         for rank in ranks:
             rank.all_p2p.update(rank.groups)

@@ -7,6 +7,7 @@ from rayreplay.trace import limits
 from rayreplay.trace.recorder.records import RECORD, Records, Type, launched
 
 _SHORTEST_STRETCH = 64
+_SHARED_BYTES = 40
 
 
 def _layout(*, acc: bool) -> np.dtype:
@@ -38,7 +39,7 @@ class _Misfit(Exception):
 def is_binary(head: bytes) -> bool:
     """With no magic number, the first record has to look right, in the part that both layouts share."""
     first = np.frombuffer(head[: _OLDER.itemsize].ljust(_OLDER.itemsize, b"\0"), _OLDER)
-    return len(head) >= _OLDER.fields["op_count"][1] and bool(_plausible(first, first["pid"][0])[0])
+    return len(head) >= _SHARED_BYTES and bool(_plausible(first, first["pid"][0])[0])
 
 
 def _plausible(rows: np.ndarray, pid: int) -> np.ndarray:
@@ -78,7 +79,7 @@ def _read(file: str, data: bytes, layout: np.dtype) -> Records:
         if not len(raw):
             raise _Misfit(line + 1, "is cut short")
         rows = np.zeros(len(raw), RECORD)
-        for name in rows.dtype.names[1:]:
+        for name in set(RECORD.names or ()) - {"line"}:
             rows[name] = raw[name]
         if layout is _OLDER:
             rows["type"] += rows["type"] >= Type.AllReduceWithBias

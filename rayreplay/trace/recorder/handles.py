@@ -201,7 +201,7 @@ def _lacking(orphans: Sequence[Handle], free: dict[int, list[Split]]) -> dict[tu
 
 
 def _likeness(child: Handle, members: dict[int | None, Handle]) -> int:
-    """How many of the child's first calls agree with the members found so far. -1 if the very first differ."""
+    """How many of the child's first calls agree with the members found so far. -1 if the first differ."""
     if not members or child.comm_rank is None:
         return 0
     pairs: list[tuple[list[Any], list[Any]]] = [(child.opening, next(iter(members.values())).opening)]

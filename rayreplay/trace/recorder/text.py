@@ -102,7 +102,9 @@ def _parse(file: str, lines: pa.Array, first_line: int, splits: dict[int, np.nda
                 rows[field.name][chosen] = _numbers(field.name, found.field(field.name), kinds)
     for place in np.flatnonzero(types == Type.AllToAllv):
         if found := _SPLITS.search(lines[place].as_py().decode("latin-1")):
-            splits[first_line + place] = np.array([text.split(",") for text in found.groups()], np.uint64)
+            splits[first_line + int(place)] = np.array(
+                [text.split(",") for text in found.groups()], np.uint64
+            )
     if not understood.all():
         line = first_line + int(understood.argmin())
         raise InputError(f"{file}:{line}: this line of the RCCL recording is cut short or damaged.")
