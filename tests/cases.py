@@ -65,6 +65,8 @@ def reductions(ranks):
     forms = itertools.cycle(itertools.product(("AllReduce", "Reduce", "ReduceScatter"), (False, True)))
     for datatype in DataType:
         for op, on_device in [*((op, False) for op in Op), (Op.premulsum, True)]:
+            if ranks == 1 and op >= Op.avg and datatype.name.startswith("fp8"):
+                continue  # NCCL 2.28 refuses to scale fp8 on a communicator of one rank
             func, in_place = next(forms)
             arguments = {"op": op.name, "in_place": in_place, "scalar_on_device": on_device}
             tasks.collective(func, 1003, datatype.name, root=tasks.calls % ranks, **arguments)

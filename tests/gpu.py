@@ -15,7 +15,9 @@ def _obstacle():
 
 
 _OBSTACLE = _obstacle()
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(_OBSTACLE is not None, reason=str(_OBSTACLE))]
 
 
 def needs_gpu(test):
-    return pytest.mark.gpu(pytest.mark.skipif(_OBSTACLE is not None, reason=str(_OBSTACLE))(test))
+    gpu, skip = ON_GPU
+    return gpu(skip(test))

@@ -1,0 +1,168 @@
+"""How fast rayreplay replays on one GPU, beside rccl_replayer and nccl-tests in the same run.
+
+    python benchmarks/replay_speed.py --replayer PATH --nccl-tests PATH/all_reduce_perf [PART...]
+
+With one rank a collective is a copy, so the figures measure the harness and not a network.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+import rayreplay
+from rayreplay.cluster.connection import Connection
+
+MIB = 2**20
+SHARING = "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK"
+
+
+def write_log(path: Path, ranks: int, calls: list[tuple[str, int]]) -> Path:
+    """Out-of-place float32 calls of (function, nccl-tests' size), in the format that both replayers read."""
+    with path.open("w") as log:
+        for (number, (func, size)), rank in itertools.product(enumerate(calls), range(ranks)):
+            count = size // 4 // (1 if func == "AllReduce" else ranks)
+            log.write(
+                f"node:{100 + rank}:{100 + rank} [{rank}] NCCL INFO {func}: opCount {number:x} "
+                f"sendbuff 0x100000000 recvbuff 0x900000000 count {count} datatype 7 op 0 root 0 "
+                f"comm 0x5000 [nranks={ranks}] stream 0x6000 task 0 globalrank {rank}\n"
+            )
+    return path
+
+
+def timed(command: list[str], folder: Path) -> tuple[str, float]:
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout, time.perf_counter() - start
+
+
+class Benchmark:
+    def __init__(self, replayer: Path, nccl_tests: Path, folder: Path) -> None:
+        self.replayer, self.nccl_tests, self.folder = replayer.resolve(), nccl_tests.resolve(), folder
+
+    def old(self, log: Path, ranks: int) -> tuple[float, float]:
+        """The old replayer's `Execution Time`, and its whole command's."""
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+        command = [str(self.replayer), str(log)]
+        if ranks > 1:  # it takes the n-th GPU of a host for the n-th process there, so each gets a host name
+            script = f'hostname rank$OMPI_COMM_WORLD_RANK && {SHARING} exec "$@"'
+            command = ["unshare", "--uts", "sh", "-c", script, "sh", *command]
+        output, whole_s = timed(mpirun + command, self.folder)
+        assert "Failed group calls: 0" in output and "Skipped group calls: 0" in output, output[-2000:]
+        return float(re.findall(r"Execution Time: ([\d.]+)", output)[0]), whole_s
+
+    def side_by_side(self, title: str, ranks: int, calls: list[tuple[str, int]], repeat: int) -> None:
+        log = write_log(self.folder / f"{ranks}-{len(calls)}.log", ranks, calls)
+        old_s, old_whole_s = self.old(log, ranks)
+        sharing = ["--share-gpu"] * (ranks > 1)
+        command = [sys.executable, "-m", "rayreplay", "run", str(log), "--backend", "gpu", *sharing]
+        _, whole_s = timed(command, self.folder)
+        with rayreplay.Session(log, backend="gpu", share_gpu=ranks > 1, progress=False) as session:
+            session.replay()
+            each_us = []
+            for _ in range(3):
+                start = time.perf_counter()
+                results = session.replay(repeat=repeat)
+                each_us.append((time.perf_counter() - start) / len(calls) / repeat * 1e6)
+                assert results.ok and len(results.calls) == len(calls) * repeat
+        old_us, new_us = old_s / len(calls) * 1e6, statistics.median(each_us)
+        print(
+            f"{title}: {old_us:,.0f} us a call against {new_us:,.1f} "
+            f"({min(each_us):,.1f} to {max(each_us):,.1f}), {old_us / new_us:,.2f} times; "
+            f"median time_us {statistics.median(results.calls['time_us'].to_pylist()):,.2f}; "
+            f"whole command {old_whole_s:.1f} s against {whole_s:.1f} s"
+        )
+
+    def large(self, ranks: int = 1) -> None:
+        calls = [(func, 64 * MIB) for func in ("AllReduce", "AllGather", "ReduceScatter")] * (
+            10 if ranks == 1 else 3
+        )
+        self.side_by_side(f"64 MiB, {ranks} on the GPU", ranks, calls, 200 if ranks == 1 else 1)
+
+    def shared(self) -> None:
+        self.large(ranks=4)
+
+    def small(self) -> None:
+        self.side_by_side("4 KiB AllReduce", 1, [("AllReduce", 4096)] * 5000, 5)
+
+    def bench(self) -> None:
+        flags = ["-b", "4K", "-e", "4G", "-f", "4", "-n", "50"]
+        commands = [[str(self.nccl_tests)], [sys.executable, "-m", "rayreplay", "bench", "allreduce"]]
+        tables = [timed(command + flags, self.folder)[0] for command in commands]
+        theirs, ours = ([line.split() for line in table.splitlines() if line[:1] == " "] for table in tables)
+        for old, new in zip(theirs, ours, strict=True):
+            assert old[:5] == new[:5] and len(old) == len(new), (old, new)
+            ratio = float(new[5]) / float(old[5])
+            print(f"{old[0]:>12} B: nccl-tests {old[5]:>8} us, bench {new[5]:>8}, {ratio:.3f}")
+
+    def start(self) -> None:
+        trace = rayreplay.load(write_log(self.folder / "start.log", 8, [("AllReduce", 4096)]))
+        connection = Connection.acquire("local", workers=9)
+        connection.private = False  # as if it had been somebody's running cluster
+        try:
+            for _ in range(3):
+                start = time.time()
+                results = rayreplay.replay(trace, backend="gpu", share_gpu=True, progress=False)
+                first_s = results._record.origin_us / 1e6 - start
+                print(f"8 ranks sharing the GPU: first timed call {first_s:.2f} s after the request")
+        finally:
+            connection.release()
+
+    def soak(self) -> None:
+        import cupy
+
+        sizes = [("AllReduce", 4096 + 4 * (number % 10_000)) for number in range(100_000)]
+        trace = rayreplay.load(write_log(self.folder / "soak.log", 1, sizes))
+        cupy.cuda.runtime.memGetInfo()
+        with rayreplay.Session(trace, backend="gpu", progress=False) as session:
+            for mode, repeat in (("lockstep", 1), ("overlap", 1), ("overlap", 4)):
+                samples, done = [], threading.Event()
+
+                def sample(samples: list = samples, done: threading.Event = done) -> None:
+                    while not done.wait(0.1):
+                        free, total = cupy.cuda.runtime.memGetInfo()
+                        samples.append(((total - free) / MIB, psutil.Process().memory_info().rss / MIB))
+
+                threading.Thread(target=sample, daemon=True).start()
+                start = time.perf_counter()
+                results = session.replay(mode=mode, repeat=repeat)
+                took_s = time.perf_counter() - start
+                done.set()
+                assert results.ok and len(results.calls) == 100_000 * repeat
+                quarters = [samples[(len(samples) - 1) * quarter // 4] for quarter in range(1, 5)]
+                print(
+                    f"100,000 calls of 10,000 sizes x {repeat}, {mode}, {took_s:.1f} s; "
+                    f"MiB at each quarter: GPU {[round(gpu) for gpu, _ in quarters]}, "
+                    f"driver {[round(rss) for _, rss in quarters]}; rows {results.ranks.nbytes / MIB:.0f} MiB"
+                )
+
+
+def main() -> None:
+    parts = ("large", "shared", "small", "bench", "start", "soak")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--replayer", type=Path, required=True)
+    parser.add_argument("--nccl-tests", type=Path, required=True)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    os.environ["RAY_ADDRESS"] = "local"
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(arguments.replayer, arguments.nccl_tests, Path(folder))
+        for part in arguments.parts or parts:
+            getattr(benchmark, part)()
+
+
+if __name__ == "__main__":
+    main()
