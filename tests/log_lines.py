@@ -14,12 +14,10 @@ def call(name="AllReduce", who="n1:41:41 [0]", *, tail="", **fields):
     ).format(who=who, name=name, tail=tail, **values | fields)
 
 
-def init(
-    who="n1:41:60 [0]", *, comm="0x55aa10", rank=0, nranks=4, api="", fields="commId 0xabc", end="COMPLETE"
-):
+def init(who="n1:41:60 [0]", *, comm="0x55aa10", rank=0, nranks=4, api="", fields=None, end="COMPLETE"):
     return (
         f"{who} NCCL INFO {api}{' ' * bool(api)}comm {comm} rank {rank} nranks {nranks} cudaDev 0 busId 1b000 "
-        f"{fields} - Init {end}\n"
+        f"{fields or 'commId 0xabc'} - Init {end}\n"
     )
 
 

@@ -116,7 +116,7 @@ def _too_large(what: str, limit: int) -> InputError:
 def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
     """The files behind the inputs, each once: in the order given, and by name within a folder or glob."""
     sources: dict[str, Source] = {}
-    for name in map(os.fspath, inputs):
+    for name in (os.fspath(path) for path in inputs):
         if name == "-":
             if name not in sources:
                 sources[name] = _standard_input()

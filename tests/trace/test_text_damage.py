@@ -66,6 +66,14 @@ def test_a_record_under_another_processs_prefix_goes_to_the_owner_of_its_pointer
     assert len(recording.handles) == 2
 
 
+def test_a_record_overtaken_by_one_without_a_prefix(tmp_path):
+    whole = [rccl(rank, step) for step in range(10) for rank in (12, 3)]
+    start, rest = rccl(3, 16).split(" sendbuff")
+    recording = read_log(tmp_path, *whole, start, rccl(12, 10).split("INFO ")[1], f" sendbuff{rest}")
+    assert (len(counts_of(recording, 0)), len(counts_of(recording, 1))) == (11, 10)
+    assert column(recording.losses, "process") == [1]
+
+
 def test_a_hole_in_an_overwritten_file(tmp_path):
     recording = read_log(tmp_path, rccl(12, 0), "\0" * 200_000, rccl(3, 5), rccl(3, 6))
     assert column(recording.calls, "count") == [100, 105, 106]

@@ -77,8 +77,18 @@ def test_other_names_of_functions(tmp_path, name, func):
         (call("Teleport"), "unsupported", "does not know: Teleport"),
         (call(datatype=12), "unsupported", "datatype"),
         (info("AllReduce: taking DDA fabric path"), "unsupported", "RCCL_DDA_ENABLE=0"),
-        (info("opCount 0 sendbuff 0x1 recvbuff 0x1 count 1 size 4 datatype 7 op 0 comm 0x2 [nranks=2] stream 0x3"), "unsupported", "2.3.5"),
-        (info("AllToAllv: opCount 0 sendbuff 0x1 sendcounts 0x2 typesize 4 comm 0x2 [nranks=2] stream 0x3"), "unsupported", "ROCm 3.10"),
+        (
+            info("opCount 0 sendbuff 0x1 count 1 size 4 datatype 7 comm 0x2 [nranks=2] stream 0x3"),
+            "unsupported",
+            "2.3.5",
+        ),
+        (
+            info(
+                "AllToAllv: opCount 0 sendbuff 0x1 sendcounts 0x2 typesize 4 comm 0x2 [nranks=2] stream 0x3"
+            ),
+            "unsupported",
+            "ROCm 3.10",
+        ),
         (call("Broadcast", root=4), "damaged", "root or peer"),
         (call("Send", root=-1), "damaged", "root or peer"),
         (call(nranks=4_000_000_000), "damaged", "limit of 1,048,576"),
@@ -88,7 +98,7 @@ def test_other_names_of_functions(tmp_path, name, func):
         (call(tail=" task 0 globalrank 4"), "damaged", "globalrank"),
         (init(comm="0x9", nranks=4_000_000_000), "damaged", "creating a communicator"),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_replayed_is_reported_once(tmp_path, line, kind, words):
     recording = read_log(tmp_path, call(), line, line)
     (finding,) = recording.findings
@@ -294,11 +304,26 @@ def test_rccls_direct_reduce_scatter_is_counted_once(tmp_path, announced, second
 @pytest.mark.parametrize(
     ("gather", "reduce", "algorithms", "protocols"),
     [
-        ("4096 Bytes -> Algo 1 proto 2 time 7.2", "32 Bytes -> Algo 0 proto 0 time 1", ["TREE", "RING"], ["LL", "SIMPLE"]),
-        ("AllGather: 4096 Bytes -> Algo 6 proto 1 time 7", "AllReduce: 32 Bytes -> Algo 4 proto 2 time 1", ["NVLS", "PAT"], ["SIMPLE", "LL128"]),
-        ("AllGather: 1024 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..3}", "AllReduce [Symmetric]: 32 Bytes -> Kernel K", ["Symmetric", "RING"], [None, "LL"]),
+        (
+            "4096 Bytes -> Algo 1 proto 2 time 7.2",
+            "32 Bytes -> Algo 0 proto 0 time 1",
+            ["TREE", "RING"],
+            ["LL", "SIMPLE"],
+        ),
+        (
+            "AllGather: 4096 Bytes -> Algo 6 proto 1 time 7",
+            "AllReduce: 32 Bytes -> Algo 4 proto 2 time 1",
+            ["NVLS", "PAT"],
+            ["SIMPLE", "LL128"],
+        ),
+        (
+            "AllGather: 1024 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..3}",
+            "AllReduce [Symmetric]: 32 Bytes -> Kernel K",
+            ["Symmetric", "RING"],
+            [None, "LL"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_tuning_lines_find_their_call(tmp_path, gather, reduce, algorithms, protocols):
     recording = read_log(
         tmp_path,
@@ -327,6 +352,13 @@ def test_warnings_belong_to_their_process(tmp_path, prefix):
     ]
 
 
+def test_a_flood_of_warnings_keeps_its_first_and_last(tmp_path):
+    flood = [f"n1:41:50 [0] net.cc:1 NCCL WARN retry {number}\n" for number in range(5000)]
+    flood[2500] = "n2:7:7 [0] net.cc:1 NCCL WARN the cause\n"
+    texts = column(read_log(tmp_path, call(), *flood).warnings, "text")
+    assert (texts[0], texts[25], texts[-1], len(texts)) == ("retry 0", "the cause", "retry 4999", 51)
+
+
 @pytest.mark.parametrize(
     ("banner", "library"),
     [
@@ -350,8 +382,13 @@ def test_a_host_and_pid_that_start_again_are_a_new_process(tmp_path):
 
 @pytest.mark.parametrize(
     ("second", "processes"),
-    [(call(op_count=2), 1), (init(rank=1) + call(), 2), (call(op_count=0), 2), (init(comm="0xb0") + call(comm="0xb0") + call(op_count=2), 1)],
-)  # fmt: skip
+    [
+        (call(op_count=2), 1),
+        (init(rank=1) + call(), 2),
+        (call(op_count=0), 2),
+        (init(comm="0xb0") + call(comm="0xb0") + call(op_count=2), 1),
+    ],
+)
 def test_equal_names_in_two_files_are_one_process_only_if_it_carries_on(tmp_path, second, processes):
     (tmp_path / "part9.log").write_text(init() + call() + call(op_count=1))
     (tmp_path / "part10.log").write_text(second)

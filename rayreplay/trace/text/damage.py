@@ -216,7 +216,7 @@ class Damage:
         places = sorted({(line, process) for _, line, process in self._seen})
         message = (
             f"The log is damaged in {plural(len(self._seen), 'place')}: {counted}. "
-            "The calls printed there are lost, which is no fault of the job."
+            "What was printed there is lost, which is no fault of the job."
         )
         return [
             Finding(

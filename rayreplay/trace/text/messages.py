@@ -30,8 +30,9 @@ class Kind(IntEnum):
 
 # These patterns go to both Python's `re` and Arrow's RE2, so they use only what the two share.
 _CALL = r"^NCCL (?:CALL|TRACE) nccl"
+WARNING = r"^NCCL (?:WARN|ATTN) "
 _PATTERNS = {
-    Kind.WARNING: r"^NCCL (?:WARN|ATTN) ",
+    Kind.WARNING: WARNING,
     Kind.GROUP_START: _CALL + r"GroupStart\(\)",
     Kind.GROUP_END: _CALL + r"GroupEnd\(\)",
     Kind.GROUP_SIMULATED: _CALL + r"GroupSimulateEnd\(\)",
@@ -53,8 +54,11 @@ SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream "
 """The end of a call record."""
 FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
 TORN_CALL_LINE = r"^NCCL CALL [^)]*$"
-DAMAGE = f"{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{FOLDED}|{HOLE}"
-OF_INTEREST = "|".join([*_PATTERNS.values(), DAMAGE, CUT, _CALL, r":\s+opCount\s"])
+_BROKEN = f"{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{HOLE}"
+DAMAGE = f"{_BROKEN}|{FOLDED}"
+OF_INTEREST = "|".join([*_PATTERNS.values(), _BROKEN, CUT, _CALL, r":\s+opCount\s"])
+OVERTAKEN = r"^(?P<begun>NCCL INFO [\w-]+: opCount [^\[]*): opCount "
+"""The start of a call record, then the whole of another that has lost its prefix."""
 
 CLOSES_RECORD = r"""^(?:\s*$|\s+[^t\s\x04]|["'`\\,;)\]<])"""
 """Text after a call record that shows the record to be whole."""

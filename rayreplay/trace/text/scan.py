@@ -14,10 +14,11 @@ from rayreplay.trace import limits
 from rayreplay.trace.text import fields, messages
 from rayreplay.trace.text.lines import HOLE, Lines
 from rayreplay.trace.text.prefixes import NOBODY, Spelling, read_prefixes
-from rayreplay.trace.text.rows import Rows, concatenate, encode, matches, merge, take, to_arrow
+from rayreplay.trace.text.rows import Rows, concatenate, encode, matches, merge, order_by, take, to_arrow
 from rayreplay.trace.text.segments import Segments
 
 _THREADS = 2
+_WARNINGS_KEPT = 25
 _Key = TypeVar("_Key")
 
 
@@ -108,6 +109,7 @@ class _ChunkScanner:
         self._record = np.zeros(len(unread), np.int64)
         self._record[kept] = np.arange(len(kept))
         self._calls = [self._call_rows(regular, regular_fields, twin=False)]
+        others = self._thin_warnings(others)
         self._notes = [self._note_rows(others, segments.take(others))]
 
     def finish(self) -> Scan:
@@ -125,6 +127,18 @@ class _ChunkScanner:
             segments=len(self._segments.starts),
             lines=self._segments.lines,
         )
+
+    def _thin_warnings(self, which: np.ndarray) -> np.ndarray:
+        """A failing job can warn millions of times. Of such a flood, keep each process's first and last."""
+        if len(which) <= 2 * _WARNINGS_KEPT:
+            return which
+        warnings, others = self._segments.split(which, messages.WARNING)
+        spelling = self._records["spelling"][self._record[warnings]]
+        warnings, spelling = warnings[order_by(spelling)], np.sort(spelling)
+        place = np.arange(len(spelling))
+        first, end = np.searchsorted(spelling, spelling), np.searchsorted(spelling, spelling, side="right")
+        kept = (place < first + _WARNINGS_KEPT) | (place >= end - _WARNINGS_KEPT)
+        return np.sort(np.concatenate([warnings[kept], others]))
 
     def _read_twins(self, which: np.ndarray) -> None:
         damaged, _ = self._segments.split(which, f"{messages.FOLDED}|{HOLE}")
@@ -149,6 +163,9 @@ class _ChunkScanner:
         damaged = np.flatnonzero(matches(rest, messages.DAMAGE))
         text = pc.binary_replace_slice(rest.take(to_arrow(damaged)), 0, 0, messages.AFTER_CALL)
         self._notes.append(self._note_rows(which[damaged], text))
+        overtaken, _ = self._segments.split(which, messages.OVERTAKEN)
+        begun = pc.extract_regex(self._segments.take(overtaken), messages.OVERTAKEN).field("begun")
+        self._notes.append(self._note_rows(overtaken, begun))
 
     def _call_rows(self, which: np.ndarray, columns: Rows, *, twin: bool) -> Rows:
         extra = {"twin": np.full(len(which), twin), "ending": np.full(len(which), -1, np.int32)}
