@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayreplay.findings import Finding
+from rayreplay.plan.identity.fit import Seats, likely_seat
 from rayreplay.plan.identity.model import Communicator, Handle, Worker
 from rayreplay.plan.identity.pools import Evidence, make_pools, turns
-from rayreplay.plan.identity.seating import Seats, likely_seat, seat_pool
+from rayreplay.plan.identity.seating import seat_pool
 from rayreplay.plan.identity.sequences import Sequences
 from rayreplay.plan.identity.workers import group_by
 from rayreplay.units import plural
@@ -23,6 +24,26 @@ class Pairing:
     findings: tuple[Finding, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Strategy:
+    new_axes: bool = False
+    """Where seats are unknown, prefer members that share no communicator yet, as on a mesh."""
+    by_stage: bool = False
+    """Order the workers by their place in a pipeline, not by host and device."""
+    by_opening: bool = False
+    """Compare first collectives only, since a hang ends each rank's log at another call."""
+    apart: bool = False
+    """Take it that no two logged ranks share a sub-communicator. Possible only with logs absent."""
+
+
+_STRATEGIES = (
+    _Strategy(new_axes=True),
+    _Strategy(by_stage=True),
+    _Strategy(by_opening=True),
+    _Strategy(apart=True),
+)
+
+
 def pairings(workers: list[Worker], stated: list[Communicator], sequences: Sequences) -> list[Pairing]:
     """The distinct pairings worth trying, the likeliest first. They all include the stated communicators."""
     seated = {handle for communicator in stated for handle in communicator.seats.values()}
@@ -34,12 +55,14 @@ def pairings(workers: list[Worker], stated: list[Communicator], sequences: Seque
     evidence = Evidence(sequences=sequences, seats=seats, workers=len(workers), largest=largest)
     unplaced = _fill_vacancies(stated, loose, evidence)
     found: dict[frozenset[tuple[tuple[int, int], ...]], Pairing] = {}
-    for by_stage, by_opening in ((False, False), (True, False), (False, True)):
-        layout = _Layout(workers, stated, evidence, by_stage=by_stage, new_axes=not (by_stage or by_opening))
-        layout.place(unplaced, by_opening=by_opening)
+    for strategy in _STRATEGIES if evidence.partial else _STRATEGIES[:-1]:
+        layout = _Layout(workers, stated, evidence, strategy)
+        layout.place(unplaced)
         key = frozenset(tuple(sorted((s, h.row) for s, h in c.seats.items())) for c in layout.communicators)
-        found.setdefault(key, Pairing(stated + layout.communicators, tuple(_explain(loose, layout))))
-        if not layout.interchangeable and not layout.chained:
+        found.setdefault(
+            key, Pairing(stated + layout.communicators, tuple(_explain(loose, layout, evidence)))
+        )
+        if not layout.has_rivals:
             break
     return list(found.values())
 
@@ -85,23 +108,17 @@ class _Layout:
     """Builds one pairing, pool by pool, from an order of the workers."""
 
     def __init__(
-        self,
-        workers: list[Worker],
-        stated: list[Communicator],
-        evidence: Evidence,
-        *,
-        by_stage: bool,
-        new_axes: bool,
+        self, workers: list[Worker], stated: list[Communicator], evidence: Evidence, strategy: _Strategy
     ) -> None:
         self.communicators: list[Communicator] = []
         self.interchangeable = 0
         """How many communicators could swap members with another."""
         self.unordered = 0
         """How many have members whose order nothing shows."""
-        self.chained = False
+        self.has_rivals = False
+        """Another strategy might pair the handles differently."""
         self._evidence = evidence
-        self._by_stage = by_stage
-        self._new_axes = new_axes
+        self._strategy = strategy
         self._shared: dict[Worker, set[Communicator]] = defaultdict(set)
         self._settled = all(worker.rank is not None for worker in workers)
         self._order(sorted(workers, key=lambda worker: worker.rank or 0))
@@ -110,7 +127,7 @@ class _Layout:
 
     def _order(self, workers: list[Worker]) -> None:
         self._position = {worker: position for position, worker in enumerate(workers)}
-        self._staged = _stage_order(workers, self._evidence) if self._by_stage else self._position
+        self._staged = _stage_order(workers, self._evidence) if self._strategy.by_stage else self._position
 
     def _learn(self, communicator: Communicator, *, certain: bool) -> None:
         if communicator.nranks < self._evidence.workers:
@@ -122,16 +139,20 @@ class _Layout:
 
     def _acquainted(self, workers: list[Worker]) -> bool:
         shared = [communicator for worker in workers for communicator in self._shared[worker]]
-        return self._new_axes and len(set(shared)) < len(shared)
+        return self._strategy.new_axes and len(set(shared)) < len(shared)
 
     def _shows_seats(self, pool: list[Handle]) -> bool:
         evidence = self._evidence
         return any(handle in evidence.seats or evidence.sequences.channels(handle) for handle in pool)
 
-    def place(self, handles: list[Handle], *, by_opening: bool) -> None:
+    def place(self, handles: list[Handle]) -> None:
         evidence = self._evidence
         by_size = group_by(handles, lambda handle: handle.nranks).values()
-        pools = [pool for same in by_size for pool in make_pools(same, evidence, by_opening=by_opening)]
+        pools = [
+            pool
+            for same in by_size
+            for pool in make_pools(same, evidence, by_opening=self._strategy.by_opening)
+        ]
         # Those that show the workers' order come first; then the busiest, whose ranks are usually adjacent.
         pools.sort(
             key=lambda pool: (
@@ -146,7 +167,9 @@ class _Layout:
             order = self._staged if pool[0].nranks < evidence.workers else self._position
             links = all(not evidence.sequences.digest(handle) and handle.calls for handle in pool)
             pool.sort(key=lambda handle: (0 if links else turn[handle], order[handle.worker], turn[handle]))
-            groups = seat_pool(pool, evidence, self._acquainted)
+            apart = self._strategy.apart and pool[0].nranks < evidence.largest
+            parts = [[handle] for handle in pool] if apart else [pool]
+            groups = [group for part in parts for group in seat_pool(part, evidence, self._acquainted)]
             self._weigh_doubt(pool, groups)
             found = [Communicator(pool[0].nranks, seats) for seats in groups]
             self._name_silent(found)
@@ -168,7 +191,10 @@ class _Layout:
         holders = Counter(role for own in roles for role in own)
         if len({handle.worker for handle in pool}) > pool[0].nranks:
             self.interchangeable += sum(any(holders[role] > 1 for role in own) for own in roles)
-            self.chained |= len(groups) > 1
+            self.has_rivals = True
+        elif self._evidence.partial and pool[0].nranks < self._evidence.largest and len(pool) > 1:
+            self.interchangeable += len(groups)
+            self.has_rivals = True
         if not self._shows_seats(pool):
             self.unordered += len(groups)
 
@@ -202,6 +228,8 @@ def _stage(worker: Worker, sequences: Sequences) -> tuple[int, int]:
         for handle in worker.handles
         if 0 < len({peer for peer, _ in sequences.channels(handle)}) < handle.nranks
     ]
+    narrowest = min((handle.nranks for handle in chain), default=0)
+    chain = [handle for handle in chain if handle.nranks == narrowest]
     ends = sorted((c.row, sends) for handle in chain for (_, sends), c in sequences.channels(handle).items())
     if not ends or ends[0][1]:
         return 0, 0
@@ -214,7 +242,7 @@ def _stage(worker: Worker, sequences: Sequences) -> tuple[int, int]:
     return 1, -sum(int(np.searchsorted(sequences.rows(handle), receives[1])) for handle in chain)
 
 
-def _explain(loose: list[Handle], layout: _Layout) -> Iterator[Finding]:
+def _explain(loose: list[Handle], layout: _Layout, evidence: Evidence) -> Iterator[Finding]:
     called = [handle for handle in loose if handle.calls]
     if not called:
         return
@@ -237,6 +265,10 @@ def _explain(loose: list[Handle], layout: _Layout) -> Iterator[Finding]:
             f" Nothing shows the order of the members of {plural(layout.unordered, 'communicator')}, so rank"
             " numbers may differ from the job's own: go by host and pid."
         )
-    if layout.interchangeable or layout.unordered:
+    if evidence.partial:
+        message += (
+            " With ranks absent as well, calls that do not match may be taken for different communicators."
+        )
+    if layout.interchangeable or layout.unordered or evidence.partial:
         message += f" {cure}."
     yield Finding(kind="assumed", severity="warning" if layout.interchangeable else "note", message=message)

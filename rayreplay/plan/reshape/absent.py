@@ -24,7 +24,7 @@ from rayreplay.units import plural
 
 
 def fill_absent(plan: Plan) -> Plan:
-    """The plan with the absent ranks' part in each call that waits only for them. Calls keep their numbers."""
+    """Add the absent ranks' part to each call that waits only for them. Calls keep their numbers."""
     logged = array(plan.ranks, "logged")
     if logged.all() or not len(plan.tasks):
         return plan

@@ -45,9 +45,10 @@ def cap_sizes(plan: Plan, max_bytes: int) -> Plan:
     if not changed.any():
         return plan
     tasks = replace(tasks, count=capped, recorded_us=editing.unmeasured(tasks, changed), **columns)
+    calls = plural(len(distinct(call[changed])), "group call")
     return editing.noted(
         dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, plan.group_calls)),
-        f"Sizes were capped at {format_size(max_bytes)} in {plural(len(distinct(call[changed])), 'group call')}"
+        f"Sizes were capped at {format_size(max_bytes)} in {calls}"
         f" (the largest had {format_size(whole[changed].max())}), so their times are not the job's.",
     )
 

@@ -1,4 +1,4 @@
-"""The job's ranks as a mesh, such as tensor x data x pipeline, and a mesh of the same kind at another size."""
+"""The job's ranks as a mesh, such as tensor x data x pipeline, and a like mesh of another size."""
 
 import math
 from collections import Counter
