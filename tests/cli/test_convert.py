@@ -94,6 +94,15 @@ def test_damage_stays_damage(tmp_path, suffix):
     assert "error" not in {finding.severity for finding in after.findings}
 
 
+def test_a_loss_stays_before_the_record_that_shares_its_line(tmp_path):
+    lines = "".join(process_logs(generate(4, data=2, tensor=2), DIALECTS["nccl-2.28"])).splitlines(True)
+    torn = next(row for row, line in enumerate(lines) if "Reduce:" in line)
+    lines[torn] = lines[torn][:-90]
+    (tmp_path / "job.log").write_text("".join(lines))
+    after = assert_round_trip(tmp_path, tmp_path / "job.log", ".log")
+    assert {finding.kind for finding in after.findings} == {"damaged"}
+
+
 @both_formats
 def test_a_converted_file_converts_again_and_may_be_compressed(tmp_path, suffix):
     packed = tmp_path / "packed.gz"

@@ -146,7 +146,8 @@ def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:
     starts = np.flatnonzero(np.diff(array(tasks, "rank"))) + 1
     for own in np.split(keys[: len(tasks)], starts):
         np.maximum.accumulate(own, out=own)  # whatever its lines say, a rank's rows keep their order
-    return np.argsort(keys, kind="stable")
+    is_task = np.arange(len(keys)) < len(tasks)
+    return np.lexsort((is_task, keys))  # a torn record comes before the whole one that shares its line
 
 
 def as_send_recv(tasks: pa.Table) -> pa.Table:
