@@ -21,6 +21,9 @@ _ATTACH_GLOBAL = 0x1
 _RECORD_EXTERNAL = 0x1
 
 
+Launch = Callable[..., None]
+
+
 class Allocation(NamedTuple):
     address: int
     size_bytes: int
@@ -104,6 +107,22 @@ class Device:
         shared = np.frombuffer((ctypes.c_uint64 * words).from_address(address), np.uint64).reshape(shape)
         shared[...] = 0
         return shared
+
+    def launcher(self, kernel: Any, grid: tuple[int, ...], block: int, stream: int, arity: int) -> Launch:
+        """A launch of a CuPy kernel with 64-bit arguments, at half the cost of CuPy's general one."""
+        name = "hipModuleLaunchKernel" if self.rocm else "cuLaunchKernel"
+        function = getattr(_vendor_library(self.rocm), name)
+        words = (ctypes.c_uint64 * arity)()
+        pointers = (c_void_p * arity)(*(ctypes.addressof(words) + 8 * index for index in range(arity)))
+        sizes = [int(size) for size in (*(*grid, 1, 1)[:3], block, 1, 1)]
+        fixed = (c_void_p(kernel.ptr), *sizes, 0, c_void_p(stream), pointers, None)
+
+        def launch(*arguments: int) -> None:
+            words[:] = arguments
+            if status := function(*fixed):
+                raise ReplayError(f"{name} failed with error {status}")
+
+        return launch
 
     def record_in_graph(self, event: int, stream: int) -> None:
         """Record an event during a capture so that each launch of the graph times it."""

@@ -1,6 +1,5 @@
 """The gpu backend: CuPy for memory, streams, events and kernels, and NCCL or RCCL for the calls."""
 
-import ctypes
 import os
 import threading
 import time
@@ -16,7 +15,7 @@ from rayreplay.errors import ReplayError
 from rayreplay.rank import data
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
 from rayreplay.rank.contract import LINE_UP_COMM, Membership, Memory
-from rayreplay.rank.device import Allocation, Device, fp8_encoding
+from rayreplay.rank.device import Allocation, Device, Launch, fp8_encoding
 from rayreplay.rank.nccl import Call, Library
 from rayreplay.rank.task import Task
 
@@ -26,7 +25,6 @@ _SPIN_S = 200e-6
 _YIELD_S = 5e-3
 _ABORT_S = 10.0
 _NOT_READY = 600  # in CUDA and HIP alike
-_BLOCK = (data.BLOCK,)
 
 
 class GpuBackend:
@@ -44,7 +42,9 @@ class GpuBackend:
         self._streams[MAIN].use()  # CuPy launches, copies and allocates on the current stream
         self._capturing = False
 
-        self._fill, self._check, self._gate, self._publish = self._compile()
+        self._kernels = self._compile()
+        self._gate = self._launcher("gate", (1,), 1, arity=3)
+        self._publish = self._launcher("publish", (1,), 1, arity=4)
         self._flags_array = self._device.shared_words(3)
         self._flags, self._flags_address = self._flags_array.data, self._flags_array.ctypes.data
         self._token = 0
@@ -62,7 +62,7 @@ class GpuBackend:
         # A kernel's first launch loads it, which can wait for every kernel that is running, a gate too.
         self.hold()
         self.release()
-        self._publish((1,), (1,), (self._verdict, data.VERDICT_WORDS, self.verdicts.ctypes.data, 0))
+        self._publish(self._verdict.data.ptr, data.VERDICT_WORDS, self.verdicts.ctypes.data, 0)
 
     def describe(self) -> dict[str, Any]:
         own = self._pool.size_bytes if self._pool.memory in ("coarse", "fine") else 0
@@ -103,7 +103,7 @@ class GpuBackend:
 
     def hold(self) -> None:
         self._token += 1
-        self._gate((1,), (1,), (self._flags_address, self._token, _GATE_PATIENCE_CYCLES))
+        self._gate(self._flags_address, self._token, _GATE_PATIENCE_CYCLES)
 
     def wait_held(self, timeout_s: float) -> bool:
         flags, token = self._flags, self._token
@@ -170,14 +170,19 @@ class GpuBackend:
         if not self._aborted:  # freeing waits for the device, which may never answer again
             self._free_pool()
 
-    def _compile(self) -> list[Any]:
+    def _compile(self) -> dict[str, Any]:
         gate = resources.files("rayreplay.rank").joinpath("gate.cu").read_text()
         kernels = {data.KERNEL_SOURCE: ("fill_regions", "check_regions"), gate: ("gate", "publish")}
         try:
-            self._modules = [(self._cupy.RawModule(code=code), names) for code, names in kernels.items()]
-            return [module.get_function(name).kernel for module, names in self._modules for name in names]
+            modules = [(self._cupy.RawModule(code=code), names) for code, names in kernels.items()]
+            return {name: module.get_function(name).kernel for module, names in modules for name in names}
         except (self._cupy.cuda.compiler.CompileException, OSError, RuntimeError) as error:
             raise ReplayError(f"cannot compile the kernels ({error}): see `rayreplay doctor`") from None
+
+    def _launcher(self, name: str, grid: tuple[int, ...] | None, block: int, *, arity: int) -> Launch:
+        if grid is None:
+            return lambda *arguments: None
+        return self._device.launcher(self._kernels[name], grid, block, self._streams[MAIN].ptr, arity)
 
     def _op(self, task: Task) -> int:
         if task.op != Op.premulsum:
@@ -228,8 +233,9 @@ class GpuBackend:
 
 class _Checker:
     def __init__(self, backend: GpuBackend, regions: data.Regions) -> None:
-        self._backend = backend
-        self._fill_grid, self._check_grid = regions.fill_grid, regions.check_grid
+        self._fill = backend._launcher("fill_regions", regions.fill_grid, data.BLOCK, arity=3)
+        self._check = backend._launcher("check_regions", regions.check_grid, data.BLOCK, arity=4)
+        self._publish = backend._publish
         self._tables = backend._cupy.asarray(np.concatenate([regions.fill_table, regions.check_table]))
         self._fill_table = self._tables.data.ptr
         self._check_table = self._fill_table + regions.fill_table.nbytes
@@ -238,17 +244,9 @@ class _Checker:
         self._rows, self._row_bytes = backend.verdicts.ctypes.data, backend.verdicts.strides[0]
 
     def fill(self, base: int, salt: int) -> None:
-        if self._fill_grid:
-            self._backend._fill(self._fill_grid, _BLOCK, (self._pool + base, self._fill_table, _signed(salt)))
+        self._fill(self._pool + base, self._fill_table, salt)
 
     def check(self, base: int, salt: int, ticket: int) -> None:
-        if self._check_grid:
-            arguments = (self._pool + base, self._check_table, _signed(salt), self._verdict)
-            self._backend._check(self._check_grid, _BLOCK, arguments)
+        self._check(self._pool + base, self._check_table, salt, self._verdict)
         row = self._rows + ticket % TICKETS * self._row_bytes
-        self._backend._publish((1,), (1,), (self._verdict, data.VERDICT_WORDS, row, ticket))
-
-
-def _signed(word: int) -> int:
-    """CuPy passes a Python int as 64 signed bits."""
-    return ctypes.c_int64(word).value
+        self._publish(self._verdict, data.VERDICT_WORDS, row, ticket)
