@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,11 @@ from rayreplay.units import plural
 
 _WRITERS = {".parquet": parquet.write, ".log": log_writer.write}
 _FAULTS = ("missing", "mismatch", "deadlock")
+_AS_SEND_RECV = Finding(
+    kind="assumed",
+    severity="note",
+    message="A log has no line for AllToAllv, so those calls became Send/Recv groups, without displacements.",
+)
 _NOT_IN_TEXT = {
     "recorded_us": "recorded times",
     "stack": "stacks",
@@ -63,24 +68,27 @@ def convert(
             os.replace(draft, output)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
+    # The places in its findings point into the draft, which is gone.
+    findings = tuple(dataclasses.replace(finding, locations=()) for finding in written.findings)
+    written = dataclasses.replace(written, findings=findings)
     return written, _left_out(snapshot) if output.suffix == ".log" else []
-
-
-_AS_SEND_RECV = Finding(
-    kind="assumed",
-    severity="note",
-    message="A log has no line for AllToAllv, so those calls became Send/Recv groups, without displacements.",
-)
 
 
 def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
     if not os.path.lexists(output):
         return
-    names = [source.name for source in expand([name for name in inputs if name != "-"])]
-    if output.exists() and any(os.path.exists(name) and output.samefile(name) for name in names):
+    if output.exists() and any(output.samefile(name) for name in _local_files(inputs)):
         raise InputError(f"{output} is one of the inputs: name another file")
     if not force:
         raise InputError(f"{output} exists: name another file, or pass --force to replace it")
+
+
+def _local_files(inputs: Sequence[str]) -> Iterator[str]:
+    for name in inputs:
+        name = "/dev/stdin" if name == "-" else name.removeprefix("file://")
+        # Expanding a pipe would use it up, and what is not a local name cannot be the output.
+        if os.path.isfile(name) or os.path.isdir(name) or not (os.path.lexists(name) or "://" in name):
+            yield from filter(os.path.isfile, (source.name for source in expand([name])))
 
 
 def _with_groups(job: Job, plan: Plan, added: list[Finding]) -> Job:

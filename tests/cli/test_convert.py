@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -196,6 +198,18 @@ def test_nothing_is_overwritten_unasked_and_never_the_input(tmp_path):
     assert convert(source, "-o", other, "--force").exit_code == 0
     assert (len(load(other).tasks), source.read_bytes()) == (60, DDP.read_bytes())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link.log", "other.log"]
+
+
+def test_a_pipe_may_replace_a_file_but_a_redirected_file_may_not_replace_itself(tmp_path):
+    output = tmp_path / "out.log"
+    output.write_bytes(DDP.read_bytes())
+    command = [sys.executable, "-m", "rayreplay", "convert", "-", "-o", output, "--force"]
+    with output.open() as itself:
+        assert subprocess.run(command, stdin=itself, timeout=120).returncode == 2
+    faulty = (TRACES / "fault_count" / "logs" / "job.log").read_bytes()
+    result = subprocess.run(command, input=faulty, capture_output=True, timeout=120)
+    assert (result.returncode, len(load(output).tasks)) == (0, 52)
+    assert b"[mismatch]" in result.stderr and b"draft" not in result.stderr
 
 
 @pytest.mark.parametrize(
