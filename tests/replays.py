@@ -10,7 +10,7 @@ from rayreplay.plan.describe import describe
 from rayreplay.plan.model import Plan
 from rayreplay.results.schema import RANK_ROWS
 from rayreplay.results.store import Recorder
-from rayreplay.trace.columns import TEXT, array, make_table, replace
+from rayreplay.trace.columns import TEXT, array, make_table
 from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS
 
 EPOCH_US = 1.79e15
@@ -146,7 +146,3 @@ def make_record(plan, rows=None, *, out=None, findings=(), complete=True, **run_
     recorder = Recorder(plan, make_run(plan, **run_keys), out=out)
     recorder.append(make_rows(plan) if rows is None else rows)
     return recorder.finish(findings, complete=complete)
-
-
-def retimed(rows, time_us):
-    return replace(rows, time_us=time_us)

@@ -193,5 +193,5 @@ def _record(source: Any) -> Record:
     if isinstance(source, Results):
         return source._record
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"expected results or the name of their folder, not a {type(source).__name__}")
+        raise InputError(f"expected results or the name of their folder, not {type(source).__name__}")
     return files.load(source)

@@ -1,5 +1,6 @@
 """Tables of plain text, which the terminal, the HTML page and notebooks each show in their own way."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from rich.text import Text
 from rayreplay.units import printable
 
 Row = Mapping[str, Any]
+_MOST_DECIMALS = 6
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ def left_out(shown: int, total: int, what: str) -> str:
     return f"The {shown:,} {what}, of {total:,}." if shown < total else ""
 
 
+def print_line(console: Console, line: str, style: str = "") -> None:
+    """Unwrapped, so that scripts can match it."""
+    console.print(Text(one_line(line), style), soft_wrap=True)
+
+
 def print_cells(console: Console, cells: Cells) -> None:
     """The table and a blank line, if it has rows."""
     if not cells.rows:
@@ -61,7 +68,7 @@ def print_cells(console: Console, cells: Cells) -> None:
             cell.ljust(width) if left else cell.rjust(width)
             for cell, width, left in zip(row, widths, cells.left, strict=True)
         )
-        console.print(Text(line.rstrip(), "bold" if row is cells.heads else ""), soft_wrap=True)
+        print_line(console, line.rstrip(), "bold" if row is cells.heads else "")
     console.print(Text(f"{cells.more}\n" if cells.more else "", "dim"))
 
 
@@ -71,10 +78,11 @@ def one_line(text: str) -> str:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits or more, never with an exponent."""
-    if abs(value) >= 99.95 or value == 0:
-        return f"{value:,.0f}"
-    return f"{value:.{1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3}f}"
+    """Three significant digits where there is room, never with an exponent."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:.0f}"
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{min(max(2 - exponent, 0), _MOST_DECIMALS)}f}"
 
 
 def time_unit(time_us: float) -> tuple[str, float]:

@@ -1,11 +1,11 @@
 """A comparison in words, for the terminal, notebooks and `--json`. Each of them says which run is which."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.text import Text
 
 from rayreplay.report.cells import (
     Cells,
@@ -13,8 +13,8 @@ from rayreplay.report.cells import (
     column,
     format_time,
     left_out,
-    one_line,
     print_cells,
+    print_line,
     tabulate,
 )
 from rayreplay.report.notebook import cells_html, paragraph_html
@@ -25,6 +25,7 @@ from rayreplay.trace.columns import array
 from rayreplay.units import plural
 
 _MOST_ROWS = 25
+_SHORT = {"no detectable change": "none seen", "inconclusive": "unclear"}
 
 
 def verdict(contrast: Contrast) -> Verdict:
@@ -90,19 +91,14 @@ def _row_cells(contrast: Contrast) -> Cells:
         column("B", "b_us", format_time),
         column("B vs A", "change_pct", "{:+.1f}%".format),
         Column("interval", lambda row: f"{row['low_pct']:+.0f}% to {row['high_pct']:+.0f}%"),
-        Column("B is", lambda row: _SHORT.get(row["verdict"], row["verdict"]), left=True),
+        Column("change", lambda row: _SHORT.get(row["verdict"], f"B {row['verdict']}"), left=True),
     ]
     more = left_out(len(shown), len(rows), "kinds of call that changed or weigh most")
     return tabulate(rows.take(shown).to_pylist(), columns, more)
 
 
-_SHORT = {"no detectable change": "alike", "inconclusive": "unclear"}
-
-
 def print_comparison(console: Console, contrast: Contrast) -> None:
-    def say(line: str, style: str = "") -> None:
-        console.print(Text(one_line(line), style), soft_wrap=True)
-
+    say = partial(print_line, console)
     for line in _sides(contrast):
         say(line, "bold")
     console.print()

@@ -6,9 +6,19 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 from matplotlib.patches import Patch
-from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, NullLocator
 
-from rayreplay.report.style import MUTED, Plot, colour, dress, new_plot, nothing, ticks, time_ticks
+from rayreplay.report.style import (
+    MUTED,
+    Plot,
+    colour,
+    dress,
+    new_plot,
+    nothing,
+    rank_ticks,
+    ticks,
+    time_ticks,
+)
 from rayreplay.results.record import Record
 from rayreplay.results.tables import positions
 from rayreplay.results.traffic import traffic_matrix
@@ -25,10 +35,6 @@ def _block(record: Record) -> tuple[int, int]:
     world = record.run["trace"]["world"]
     block = -(-world // _MOST_ROWS)
     return block, -(-world // block)
-
-
-def _rank_ticks() -> MaxNLocator:
-    return MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10], min_n_ticks=1)
 
 
 def timeline(record: Record) -> Plot:
@@ -102,7 +108,7 @@ def _draw_spans(
             np.arange(height - 1) + 0.5, 0, total_us, color="white", linewidth=2 if height <= 12 else 0.8
         )
     axes.xaxis.set_major_formatter(time_ticks(total_us))
-    axes.yaxis.set_major_locator(_rank_ticks())
+    axes.yaxis.set_major_locator(rank_ticks(height * block))
 
 
 def traffic(record: Record) -> Plot:
@@ -129,8 +135,8 @@ def traffic(record: Record) -> Plot:
         if size >= 1:
             shade = "white" if norm(size) > 0.45 else "black"
             axes.text(destination, source, format_size(size), ha="center", va="center", size=8.5, color=shade)
-    axes.xaxis.set_major_locator(_rank_ticks())
-    axes.yaxis.set_major_locator(_rank_ticks())
+    axes.xaxis.set_major_locator(rank_ticks(side * block))
+    axes.yaxis.set_major_locator(rank_ticks(side * block))
     dress(axes, x="to rank", y="from rank")
     marks = FixedLocator((2 ** np.arange(high, max(low, 0) - 1, -np.ceil((high - low) / 6))).tolist())
     scale = figure.colorbar(image, ticks=marks, format=ticks(format_size), shrink=0.8)

@@ -10,6 +10,7 @@ from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.report.cells import (
     Cells,
     Column,
+    Row,
     column,
     format_number,
     format_time,
@@ -73,9 +74,14 @@ def headline(record: Record) -> str:
     return ", ".join(parts)
 
 
+def size_range(row: Row) -> str:
+    """The sizes that a row of statistics covers."""
+    return " to ".join(dict.fromkeys(format_size(row[key]) for key in ("smallest_bytes", "largest_bytes")))
+
+
 def _share(record: Record) -> Column:
     total = array(record.calls, "time_us").sum() or 1
-    return column("share", "total_us", lambda time_us: f"{time_us / total:.1%}")
+    return column("share", "total_us", lambda time_us: f"{time_us / total:.{1 + (time_us < total / 100)}%}")
 
 
 def _spread(key: str, head: str, format: Any = format_time) -> Column:
@@ -155,22 +161,18 @@ def _members(ranks: list[int | None]) -> str:
 def tuning_cells(record: Record, most: int) -> Cells:
     """The algorithm and protocol that the job's log gave, by collective."""
     calls = record.calls.filter(array(record.calls, "algorithm") >= 0)
-    keys = ["name", "nranks", "algorithm", "protocol"]
-    table = statistics(calls, keys)
-    ranges = calls.group_by(keys).aggregate([("size_bytes", "min"), ("size_bytes", "max")])
-    sizes = {tuple(row[key] for key in keys): row for row in ranges.to_pylist()}
-    rows = [row | sizes[tuple(row[key] for key in keys)] for row in costliest(table, most).to_pylist()]
+    table = statistics(calls, ["name", "nranks", "algorithm", "protocol"])
+    rows = costliest(table, most).to_pylist()
     columns = [
         COLLECTIVE,
         NRANKS,
         column("algorithm", "algorithm", left=True),
         column("protocol", "protocol", left=True),
-        column("smallest", "size_bytes_min", format_size),
-        column("largest", "size_bytes_max", format_size),
+        Column("sizes", size_range),
         _CALLS,
         _share(record),
     ]
-    rows.sort(key=lambda row: (row["name"], row["nranks"], row["size_bytes_min"]))
+    rows.sort(key=lambda row: (row["name"], row["nranks"], row["smallest_bytes"]))
     return tabulate(rows, columns, left_out(most, len(table), "costliest"))
 
 

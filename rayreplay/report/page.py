@@ -7,12 +7,14 @@ import posixpath
 
 import jinja2
 
+from rayreplay.findings import name_ranks
 from rayreplay.report import overview
 from rayreplay.report.cells import format_time, left_out, one_line
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
 from rayreplay.results.differences import settings
 from rayreplay.results.folder import Folder
+from rayreplay.results.groups import Groups, label_rows
 from rayreplay.results.record import Record
 from rayreplay.results.stragglers import find_stragglers
 from rayreplay.trace.columns import array
@@ -24,7 +26,7 @@ _LONGEST_TEXT = 2000
 def write_page(record: Record, file: str | os.PathLike[str]) -> None:
     """Write the page to a file or URI."""
     parent, name = posixpath.split(os.fspath(file))
-    Folder(parent or ".").write(name, render_page(record).encode())
+    Folder(parent or ".").write_in_place(name, render_page(record).encode())
 
 
 def render_page(record: Record) -> str:
@@ -52,6 +54,7 @@ def render_page(record: Record) -> str:
         sizes=overview.size_cells(record, _MOST_SIZES),
         tuning=overview.tuning_cells(record, 2 * _MOST_ROWS),
         stragglers=stragglers,
+        slow=name_ranks(one.rank for one in stragglers.ranks),
         straggler_lines=overview.straggler_lines(record, stragglers),
         layout=overview.layout_cells(record, _MOST_NODES),
         settings=_settings(record),
@@ -78,7 +81,10 @@ def _inputs(record: Record) -> str:
 
 def _figures(record: Record) -> list[tuple[str, str, bool]]:
     """The tiles under the verdict: label, value, and whether it is bad news."""
-    in_calls_us = array(record.calls, "time_us").sum() / max(record.repetitions, 1)
+    steps, _ = label_rows(record.calls, ["repeat", "step"])  # the calls of one step run side by side
+    in_calls_us = Groups(steps, array(record.calls, "time_us")).percentile(100).sum() / max(
+        record.repetitions, 1
+    )
     return [
         ("executed", f"{record.executed:,}", False),
         ("skipped", f"{record.skipped:,}", record.skipped > 0),

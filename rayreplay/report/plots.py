@@ -10,23 +10,24 @@ from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
 from rayreplay.report.cells import format_time
 from rayreplay.report.maps import timeline, traffic
+from rayreplay.report.overview import size_range
 from rayreplay.report.style import (
     ALARM,
     INK,
     MUTED,
     NEUTRAL,
-    WIDTH,
     Plot,
     colour,
     dress,
     new_plot,
     nothing,
+    rank_ticks,
     ticks,
     time_ticks,
 )
 from rayreplay.results.record import Record
 from rayreplay.results.stragglers import find_stragglers, typical_delays
-from rayreplay.results.tables import costliest, per_size
+from rayreplay.results.tables import costliest, per_size, statistics
 from rayreplay.trace.columns import array
 from rayreplay.units import format_size, plural
 
@@ -36,13 +37,14 @@ _MARKERS = "osD^"
 
 def costs(record: Record) -> Plot:
     """The share of the time that each collective and size takes."""
-    table = per_size(record.calls)
+    sizes = array(record.calls, "size_bytes")
+    # Where nearly every call has a size of its own, single sizes would each show a sliver.
+    band = np.ceil(np.log2(sizes + 1) / 3) if len(np.unique(sizes)) > 3 * _MOST_BARS else sizes
+    table = statistics(record.calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
     if not (total := array(table, "total_us").sum()):
         return nothing(record, "No call was timed.")
     rows = costliest(table, _MOST_BARS).to_pylist()
-    labels = [
-        f"{row['name']}, {format_size(row['size_bytes'])}, {plural(row['nranks'], 'rank')}" for row in rows
-    ]
+    labels = [f"{row['name']}, {size_range(row)}, {plural(row['nranks'], 'rank')}" for row in rows]
     shares = [row["total_us"] / total for row in rows]
     notes = [f"{plural(row['calls'], 'call')} of {format_time(row['median_us'])}" for row in rows]
     colours = [colour(row["name"]) for row in rows]
@@ -74,7 +76,7 @@ def bandwidth(record: Record) -> Plot:
     panels = names.unique().to_pylist()
     across = min(len(panels), _PANELS_ACROSS) if len(panels) != 4 else 2
     down = -(-len(panels) // across)
-    figure = new_plot(record, 0.3 + 2.6 * down, WIDTH)
+    figure = new_plot(record, 0.3 + 2.6 * down)
     for place, name in enumerate(panels, 1):
         _bandwidth_panel(figure.add_subplot(down, across, place), name, table.filter(pc.equal(names, name)))
     return figure
@@ -112,7 +114,12 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_formatter(ticks("{:,.6g}".format))
     dress(axes, y="busbw, GB/s" if on_bus else "algbw, GB/s", title=name, grid="both")
-    axes.legend(frameon=False, fontsize=8.5, labelcolor=MUTED)
+    axes.legend(
+        loc="best" if rate[sizes.argmin()] > rate.max() / 2 else "upper left",
+        frameon=False,
+        fontsize=8.5,
+        labelcolor=MUTED,
+    )
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +151,7 @@ def lateness(record: Record) -> Plot:
     # Scaled to at least a typical call, so that noise does not look like a finding.
     top = max(delay_us.max() * 1.15, float(np.median(array(record.calls, "time_us"))), 1)
     axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
-    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
+    axes.xaxis.set_major_locator(rank_ticks(ranks.max() + 1, 16))
     axes.yaxis.set_major_formatter(time_ticks(top))
     dress(axes, x="rank", y="the others wait", grid="y")
     return figure

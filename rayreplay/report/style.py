@@ -6,13 +6,13 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import FixedLocator, FuncFormatter
 
 from rayreplay.report.cells import time_unit
 from rayreplay.results.record import Record
 
 INK, MUTED, GRID, ALARM, NEUTRAL = "#1c2330", "#5f6b7c", "#e6e9ef", "#d1393e", "#8fa3bf"
-WIDTH = 10.5
 _COLOURS = {
     "AllReduce": "#3a6fd8",
     "AllGather": "#18a28b",
@@ -40,9 +40,11 @@ def colour(name: str) -> str:
     return _COLOURS.get(name, "#7d8794")
 
 
-def new_plot(record: Record, height: float, width: float = WIDTH, *, timed: bool = True) -> Plot:
+def new_plot(record: Record, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
     """An empty figure. Where its timings need a caveat it carries one, since pictures get passed on."""
-    figure = Plot(figsize=(width, height), layout="constrained", facecolor="white")
+    figure = Plot(
+        figsize=(width, height), layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04), facecolor="white"
+    )
     if timed and record.caveat:
         source = "cpu backend" if record.run.get("backend") == "cpu" else "shared GPU"
         figure.suptitle(f"{source}: not the speed of real GPUs", x=0.995, ha="right", size=8.5, color=ALARM)
@@ -71,6 +73,11 @@ def dress(axes: Axes, *, x: str = "", y: str = "", title: str = "", grid: Any = 
 
 def ticks(format: Callable[[float], str]) -> FuncFormatter:
     return FuncFormatter(lambda value, _: format(value))
+
+
+def rank_ticks(ranks: int, most: int = 8) -> FixedLocator:
+    """At multiples of a power of two, where nodes begin."""
+    return FixedLocator(range(0, ranks, 1 << ((int(ranks) - 1) // most).bit_length()))
 
 
 def time_ticks(longest_us: float) -> FuncFormatter:

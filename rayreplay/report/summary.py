@@ -1,12 +1,12 @@
 """A replay's summary, for the terminal and for `--json`."""
 
+from functools import partial
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 from rayreplay.report import overview
-from rayreplay.report.cells import one_line, print_cells
+from rayreplay.report.cells import print_cells, print_line
 from rayreplay.report.findings import print_findings
 from rayreplay.results.record import Record
 from rayreplay.results.stragglers import find_stragglers
@@ -37,10 +37,7 @@ def summary_json(record: Record) -> dict[str, Any]:
 
 def print_summary(console: Console, record: Record, *, verbose: bool = False) -> None:
     """Findings, layout, timings and the verdict. Unless `verbose`, long lists are cut."""
-
-    def say(line: str, style: str = "") -> None:
-        console.print(Text(one_line(line), style), soft_wrap=True)
-
+    say = partial(print_line, console)
     print_findings(console, record.findings, verbose=verbose)
     say(overview.headline(record), "bold")
     print_cells(console, overview.layout_cells(record, len(record.nodes) if verbose else _MOST_NODES))

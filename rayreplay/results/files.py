@@ -96,6 +96,8 @@ def read_run(out: str | os.PathLike[str]) -> dict[str, Any]:
     for key, kind in _RUN_TYPES.items():
         if (key in run or key in ("status", "trace", "findings")) and not isinstance(run.get(key), kind):
             raise InputError(f"{folder.describe(_RUN)} is damaged: `{key}` is missing or of the wrong type")
+    if not all(isinstance(one, dict) for key in ("placement", "restarts") for one in run.get(key, ())):
+        raise InputError(f"{folder.describe(_RUN)} is damaged: `placement` and `restarts` must list objects")
     return run
 
 

@@ -59,15 +59,18 @@ class Folder:
         with self._trying("remove", under):
             self._files.delete_dir(self._path(under))
 
+    def write_in_place(self, name: str, data: bytes | pa.Buffer) -> None:
+        """For a file that the user named, which may be a link or a device and must not be replaced."""
+        with self._trying("write", name), self._files.open_output_stream(self._path(name)) as stream:
+            stream.write(data)
+
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
         """Object stores show a file only once it is closed; a local disk needs a rename for that."""
-        path = self._path(name)
-        staged = f"{path}.tmp" if isinstance(self._files, pyarrow.fs.LocalFileSystem) else path
-        with self._trying("write", name):
-            with self._files.open_output_stream(staged) as stream:
-                stream.write(data)
-            if staged != path:
-                self._files.move(staged, path)
+        staged = f"{name}.tmp" if isinstance(self._files, pyarrow.fs.LocalFileSystem) else name
+        self.write_in_place(staged, data)
+        if staged != name:
+            with self._trying("write", name):
+                self._files.move(self._path(staged), self._path(name))
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, default=str)

@@ -86,11 +86,14 @@ def statistics(calls: pa.Table, keys: Sequence[str], also: Sequence[str] = ()) -
     times = Groups(labels, array(calls, "time_us"))
     median = times.median()
     described = calls.take(first)
+    sizes = array(calls, "size_bytes")[times.order]
     _, distinct = np.unique(array(calls, "call"), return_index=True)
     return pa.table(
         {
             **{name: described[name] for name in (*keys, *also)},
             "calls": np.bincount(labels[distinct], minlength=len(first)),
+            "smallest_bytes": np.minimum.reduceat(sizes, times.starts),
+            "largest_bytes": np.maximum.reduceat(sizes, times.starts),
             "samples": times.sizes,
             "total_us": times.sum(times.values),
             "median_us": median,
@@ -117,7 +120,7 @@ def _median_where_known(labels: np.ndarray, values: np.ndarray, groups: int) -> 
 def per_call(calls: pa.Table) -> pa.Table:
     """Each group call's statistics over its repetitions."""
     also = ("name", "comm", "nranks", "datatype", "size_bytes", "file", "line")
-    return statistics(calls, ["call"], also).drop_columns("calls")
+    return statistics(calls, ["call"], also).drop_columns(["calls", "smallest_bytes", "largest_bytes"])
 
 
 def per_size(calls: pa.Table) -> pa.Table:
