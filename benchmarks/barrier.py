@@ -25,7 +25,7 @@ from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.request import Request
 from rayreplay.rank.contract import Settings
 from rayreplay.trace.columns import array
-from tests.clusters import LocalCluster, all_reduces
+from tests.clusters import ManyNodes, all_reduces
 
 BATCHES = 7
 
@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=["cpu", "gpu"], default="cpu", help="for the start-up figure")
     backend = parser.parse_args().backend
     print(f"{len(os.sched_getaffinity(0))} cores, Ray {ray.__version__}")
-    with LocalCluster() as cluster, pytest.MonkeyPatch.context() as variables:
+    with ManyNodes() as cluster, pytest.MonkeyPatch.context() as variables:
         cluster.add_node()
         cluster.point_at(variables)
         with cluster.joined():

@@ -10,12 +10,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pyarrow as pa
 import ray
 from ray._private import ray_constants
 from ray._private.utils import detect_fate_sharing_support, set_kill_on_parent_death_linux
+from ray.cluster_utils import Cluster
 
 from rayreplay.cluster.connection import make_scratch, quiet_environment
 
@@ -23,6 +25,7 @@ RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 RAYREPLAY = [sys.executable, "-m", "rayreplay"]
 PATIENCE_S = 180
 
+_STORE_BYTES = 1 << 30
 _ROOT = Path(__file__).parent.parent
 _TOKEN = secrets.token_hex(32)  # one for all clusters, since a process keeps the first that it reads
 
@@ -82,67 +85,40 @@ def _free_port():
         return probe.getsockname()[1]
 
 
-def _kill_tree(process):
+def _kill_tree(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
-        family = [process, *process.children(recursive=True)]
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         for member in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         eventually(lambda: not living(family), "killed processes to go")
 
 
-class LocalCluster:
-    """A head, and the nodes that are added to it. `with` ends them all."""
+class _Cluster:
+    """What tests do with a cluster, however it was started."""
 
-    def __init__(self, *, cpus=2, dashboard=False, arguments=(), env=None):
+    def __init__(self, env=None):
         self.scratch = make_scratch()
-        self.port, dashboard_port, client_port = _free_port(), _free_port(), _free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.dashboard = f"http://127.0.0.1:{dashboard_port}"
-        self.client = f"ray://127.0.0.1:{client_port}"
         self.env = {**os.environ, **quiet_environment(self.scratch), "RAY_AUTH_TOKEN": _TOKEN, **(env or {})}
         self.env["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(_ROOT / "tests" / "sabotage"), str(_ROOT), os.environ.get("PYTHONPATH")])
         )
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        del self.env["RAY_ADDRESS"]
-        self._nodes = []
-        self._head = [
-            *("--head", f"--port={self.port}", f"--num-cpus={cpus}", "--num-gpus=0"),
-            *(f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"),
-            *([f"--ray-client-server-port={client_port}"] if dashboard else []),
-            "--disable-usage-stats",
-        ]
-        self._arguments = arguments
+        self.env.pop("RAY_ADDRESS", None)
 
     def __enter__(self):
         try:
-            more = self._arguments(self) if callable(self._arguments) else self._arguments
-            self._start([*self._head, *more], {})
+            self._start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_):
-        for node in reversed(self._nodes):
-            self.remove_node(node)
-        shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def add_node(self, *, cpus=1, gpus=0, env=None):
-        return self._start(
-            [f"--address={self.address}", f"--num-cpus={cpus}", f"--num-gpus={gpus}"], env or {}
-        )
-
-    def remove_node(self, node):
-        """End it without warning, as a power cut would."""
-        if node.poll() is None:
-            _kill_tree(psutil.Process(node.pid))
-            node.wait()
-
-    def node_of(self, pid):
-        ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
-        return next(node for node in self._nodes if node.pid in ancestors)
+        try:
+            self._stop()
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def point_at(self, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", self.address)
@@ -159,20 +135,15 @@ class LocalCluster:
         finally:
             ray.shutdown()
 
-    def processes(self):
-        running = [psutil.Process(node.pid) for node in self._nodes if node.poll() is None]
-        return [child for node in running for child in node.children(recursive=True)]
-
     def leftovers(self):
         """Actors, reservations, processes and shared memory of replays. This process must be a driver."""
         actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
         found = [actor["ActorClassName"] for actor in actors if actor["ActorClassName"] in ("Worker", "Hub")]
         found += [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-        for process in living(self.processes()):
+        for process in living(psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [
-                    title for title in process.cmdline()[:1] if title.startswith(("ray::Worker", "ray::Hub"))
-                ]
+                titles = process.cmdline()[:1]
+                found += [title for title in titles if title.startswith(("ray::Worker", "ray::Hub"))]
         return found + list(Path("/dev/shm").glob("rayreplay-*"))
 
     def assert_clean(self):
@@ -181,21 +152,73 @@ class LocalCluster:
                 eventually(lambda: not self.leftovers(), "", patience_s=60)
             assert self.leftovers() == []
 
-    def _start(self, arguments, env):
-        log = self.scratch / f"node{len(self._nodes)}.log"
-        common = ["--block", "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+
+class LocalCluster(_Cluster):
+    """A head from `ray start`. `arguments` makes more of those from the cluster."""
+
+    def __init__(self, *, cpus=2, dashboard=False, arguments=lambda cluster: (), env=None):
+        super().__init__(env)
+        port, dashboard_port, client_port = _free_port(), _free_port(), _free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.dashboard = f"http://127.0.0.1:{dashboard_port}"
+        self.client = f"ray://127.0.0.1:{client_port}"
+        self._head = None
+        self._command = [
+            *(*RAY, "start", "--head", "--block", f"--port={port}", f"--num-cpus={cpus}", "--num-gpus=0"),
+            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+            *(f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"),
+            *([f"--ray-client-server-port={client_port}"] if dashboard else []),
+            *("--disable-usage-stats", f"--object-store-memory={_STORE_BYTES}", *arguments(self)),
+        ]
+
+    def _start(self):
+        log = self.scratch / "head.log"
         with log.open("w") as output:
-            node = subprocess.Popen(
-                [*RAY, "start", *arguments, *common, "--object-store-memory=1000000000"],
-                env={**self.env, **env, "PYTHONUNBUFFERED": "1"},
+            head = self._head = subprocess.Popen(
+                self._command,
+                env={**self.env, "PYTHONUNBUFFERED": "1"},
                 cwd=self.scratch,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                # So that no node outlives a test run that is killed.
+                # So that it does not outlive a test run that is killed.
                 preexec_fn=set_kill_on_parent_death_linux if detect_fate_sharing_support() else None,
             )
-        self._nodes.append(node)
-        eventually(lambda: node.poll() is not None or "Ray runtime started" in log.read_text(), "a Ray node")
-        assert node.poll() is None, log.read_text()
-        return node
+        eventually(lambda: head.poll() is not None or "Ray runtime started" in log.read_text(), "a Ray head")
+        assert head.poll() is None, log.read_text()
+
+    def _stop(self):
+        if self._head:
+            _kill_tree(self._head.pid)
+            self._head.wait()
+
+
+class ManyNodes(_Cluster):
+    """A head without CPUs, and nodes that come and go. `ray start` adds no nodes on loopback."""
+
+    def add_node(self, *, cpus=1, gpus=0, env=None, **more):
+        with (
+            mock.patch.dict(os.environ, self.env | (env or {}), clear=True),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            self._cluster.add_node(num_cpus=cpus, num_gpus=gpus, object_store_memory=_STORE_BYTES, **more)
+
+    def kill_node_of(self, pid):
+        """Without warning, as a power cut would."""
+        ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
+        (node,) = [node for node in self._cluster.worker_nodes if _raylet(node) in ancestors]
+        _kill_tree(_raylet(node))
+
+    def _start(self):
+        self._cluster = Cluster(shutdown_at_exit=False)
+        self.add_node(cpus=0, include_dashboard=False)
+        self.address = self._cluster.address
+
+    def _stop(self):
+        for node in self._cluster.list_all_nodes():
+            _kill_tree(_raylet(node))
+            node.kill_all_processes(check_alive=False, wait=True)
+
+
+def _raylet(node):
+    return node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid

@@ -18,9 +18,10 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
-from rayreplay.cluster.environment import UNMASKED, library_settings
+from rayreplay.cluster.environment import library_settings
 from rayreplay.errors import InputError, ReplayError
 
 _KNOCK_S = 10.0
@@ -39,6 +40,7 @@ def quiet_environment(scratch: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "off",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # means loopback only, on Linux too
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_worker_niceness": "0",  # by default any other process takes the core from a rank
         # These two would move with the home.
         "CUPY_CACHE_DIR": os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -112,7 +114,7 @@ class Connection:
         forget_token()
         self._cleanup.callback(forget_token)
         withheld = dict.fromkeys([*library_settings(os.environ), "RAY_ADDRESS"])
-        with _environment({**withheld, **quiet_environment(scratch), **UNMASKED}):
+        with _environment({**withheld, **quiet_environment(scratch)}), _no_side_processes():
             # Ray starts a worker for each CPU ahead of time, and the ranks take those over.
             self._init("cannot start Ray", address="local", include_dashboard=False, num_cpus=workers)
 
@@ -170,6 +172,17 @@ def _knock(address: str) -> None:
             f"no Ray cluster answers at {address} ({error.strerror or error}). "
             "Check --address and RAY_ADDRESS, or use --address local"
         ) from None
+
+
+@contextlib.contextmanager
+def _no_side_processes() -> Iterator[None]:
+    """Leave out three processes that nobody would talk to. Ray has no switch for them, and waits for one."""
+    with contextlib.ExitStack() as stack:
+        for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+            if start := getattr(Node, name, None):
+                stack.callback(setattr, Node, name, start)
+                setattr(Node, name, lambda node, **_: None)
+        yield
 
 
 @contextlib.contextmanager

@@ -54,12 +54,10 @@ class Crew:
         self._reports: dict[int, Report] = {}
         self._deliver: Deliver = lambda rows: None
 
-    def start(self, variables: dict[str, str], *, private: bool) -> None:
+    def start(self, variables: dict[str, str]) -> None:
         """Start an actor for each rank, all at once, and open their backends."""
         # Without a runtime environment Ray can hand out workers that it has already started.
-        early = environment.read_at_launch(variables) | (
-            environment.UNMASKED if self._gpu and not private else {}
-        )
+        early = environment.read_at_launch(variables)
         options: dict[str, Any] = {"num_gpus": self.placement.gpus_per_rank}
         if early:
             options["runtime_env"] = {"env_vars": early}

@@ -6,7 +6,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayreplay.cluster.connection import Connection
-from rayreplay.cluster.environment import UNMASKED, apply
+from rayreplay.cluster.environment import apply
 from rayreplay.rank.probe import Probe, probe
 from rayreplay.units import plural
 
@@ -25,11 +25,10 @@ def check_up(address: str | None, library: str | None, timeout_s: float) -> Chec
         nodes = [node for node in ray.nodes() if node["Alive"]]
         # A fresh process each, which ends with the probe and so gives its GPU back.
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe)
-        shared = {} if connection.private else {"runtime_env": {"env_vars": UNMASKED}}
         pending = [
-            task.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False), **shared
-            ).remote(library)
+            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(
+                library
+            )
             for node in nodes
         ]
         ray.wait(pending, num_returns=len(pending), timeout=timeout_s)

@@ -157,7 +157,7 @@ class Engine:
         if (crew := self._crew) is None:
             crew = self._crew = Crew(self._placement, request, self.progress)
             with self._guarded():
-                crew.start(self.variables, private=connection.private)
+                crew.start(self.variables)
             self._announce(crew)
         if allocating and (self.backend == "cpu" or settings.memory != "host"):
             free_bytes = [facts["free_bytes"] for facts in crew.facts]

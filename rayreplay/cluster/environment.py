@@ -5,12 +5,6 @@ from collections.abc import Mapping
 
 PREFIXES = ("NCCL_", "RCCL_", "HSA_")
 
-UNMASKED = {
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-}
-"""Keep Ray from hiding a node's other GPUs from a rank, which would break peer-to-peer transfers."""
-
 # Left over from capturing a log, these would flood the terminal or overwrite that log.
 _OUTPUT = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE", "RCCL_REPLAY_FILE", "RCCL_LOG_LEVEL")
 # One address for every communicator, and calls that return before they are enqueued.

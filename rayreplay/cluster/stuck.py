@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
@@ -11,7 +11,8 @@ from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.plan.model import Plan
 from rayreplay.rank.contract import LINE_UP_COMM, Position
 
-_MOST_FINDINGS, _MOST_LOCATIONS = 5, 64
+_MOST_FINDINGS, _MOST_LOCATIONS, _MOST_STORIES = 5, 64, 4
+_LOCATION = ("rank", "host", "pid", "file", "line")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -81,14 +82,23 @@ def findings(plan: Plan, standstill: Standstill) -> list[Finding]:
     return found or [_hung_barrier(standstill)]
 
 
+class _Unmet(NamedTuple):
+    """An operation that some ranks have no task for."""
+
+    name: str
+    callers: set[int]
+    absent: set[int]
+
+
 def _hung_call(
     plan: Plan, standstill: Standstill, repeat: int, call: int, inside: set[int]
 ) -> tuple[Finding, set[int]]:
-    columns = ["rank", "comm", "func", "root", "operation", "host", "pid", "file", "line"]
+    columns = ["comm", "func", "root", "operation", *_LOCATION]
     tasks = plan.tasks.select(columns).filter(pc.equal(plan.tasks["call"], call)).to_pylist()
     (facts,) = plan.group_calls.filter(pc.equal(plan.group_calls["call"], call)).to_pylist()
     callers = {task["rank"] for task in tasks}
-    never = _never_calling(plan, tasks)
+    unmet = _unmet(plan, tasks)
+    never = {rank for operation in unmet for rank in operation.absent}
     front = min(standstill.arrivals[rank] for rank in inside)
 
     def is_behind(rank: int) -> bool:
@@ -97,27 +107,34 @@ def _hung_call(
             return position.phase != "done" and standstill.arrivals[rank] < front
         return (position.repeat, position.call) <= (repeat, call)
 
-    late = {rank for rank in callers - inside if rank in standstill.silent or is_behind(rank)}
-    absent = never | late
-    entered = callers - absent
-    # A frozen rank holds everyone up at the barrier, member of this call or not.
-    culprits = absent or set(standstill.silent)
+    absent = never | {rank for rank in callers - inside if rank in standstill.silent or is_behind(rank)}
+    stories = [
+        f"{name_ranks(operation.callers)} entered {operation.name}, {name_ranks(operation.absent)} did not"
+        for operation in unmet
+    ]
+    # A rank that itself waits for an absent one is part of a cycle, which shows no culprit. A frozen
+    # rank holds everyone up at the barrier, member of this call or not.
+    blocked = {rank for operation in unmet for rank in operation.callers}
+    culprits = (absent - blocked) or set(standstill.silent)
+    if absent & blocked:
+        who = "; ".join(stories[:_MOST_STORIES])
+    elif absent:
+        who = f"{name_ranks(callers - absent)} entered it, {name_ranks(absent)} did not"
+    else:
+        who = f"all of {name_ranks(callers)} entered it"
+
+    details = standstill.whereabouts(callers | never | culprits)
+    if facts["skipped"]:
+        details += [f"as in the trace, {story}" for story in stories[:_MOST_STORIES]]
+        blamed = set() if culprits else _diagnosed(plan, facts["skipped"], tasks)
+        culprits |= blamed
+        names = f", for which its diagnosis blames {name_ranks(blamed)}" if blamed else ""
+        details.append(f"this reproduces the trace's `{facts['skipped']}` fault{names}")
+    elif not culprits:
+        details.append("the calls agree: suspect the library or the network, or raise --timeout")
 
     when = " while warming up" if repeat < 0 else f" in repetition {repeat}" if repeat else ""
     what = facts["name"] + ("" if facts["comm"] is None else f" on communicator {facts['comm']}")
-    if not absent:
-        who = f"all of {name_ranks(entered)} entered it"
-    elif entered:
-        who = f"{name_ranks(entered)} entered it, {name_ranks(absent)} did not"
-    else:
-        who = f"each of {name_ranks(absent)} waits for a call that another does not make"
-    details = standstill.whereabouts(callers | never | culprits)
-    if never:
-        details.append(f"the trace has no matching call for {name_ranks(never)}")
-    if facts["skipped"]:
-        details.append(f"this reproduces the trace's `{facts['skipped']}` fault")
-    elif not culprits:
-        details.append("the calls agree: suspect the library or the network, or raise --timeout")
     firsts = {task["rank"]: task for task in reversed(tasks)}
     finding = Finding(
         kind="stuck",
@@ -126,7 +143,7 @@ def _hung_call(
         culprits=tuple(sorted(culprits)),
         waiting=tuple(sorted(inside - culprits)),
         locations=tuple(
-            Location(**{key: firsts[rank][key] for key in ("rank", "host", "pid", "file", "line")})
+            Location(**{key: firsts[rank][key] for key in _LOCATION})
             for rank in sorted(firsts, key=lambda rank: (rank not in culprits, rank))[:_MOST_LOCATIONS]
         ),
         details=tuple(details),
@@ -134,20 +151,30 @@ def _hung_call(
     return finding, callers | never
 
 
-def _never_calling(plan: Plan, tasks: list[dict[str, Any]]) -> set[int]:
-    """The ranks that one of the tasks waits for, and that have no task to meet it."""
+def _unmet(plan: Plan, tasks: list[dict[str, Any]]) -> list[_Unmet]:
     operations: dict[int, list[dict[str, Any]]] = {}
     for task in tasks:
         operations.setdefault(task["operation"], []).append(task)
     members = dict(zip(*(plan.communicators[name].to_pylist() for name in ("comm", "ranks")), strict=True))
-    never: set[int] = set()
+    unmet = []
     for first, *rest in operations.values():
-        ranks = members[first["comm"]]
+        ranks, callers = members[first["comm"]], {task["rank"] for task in (first, *rest)}
         if FACTS[Func[first["func"]]].p2p:
-            never |= set() if rest else {ranks[first["root"]]}
+            absent = set() if rest else {ranks[first["root"]]}
         else:
-            never |= set(ranks) - {task["rank"] for task in (first, *rest)}
-    return never
+            absent = set(ranks) - callers
+        if absent:
+            unmet.append(_Unmet(f"{first['func']} on communicator {first['comm']}", callers, absent))
+    return unmet
+
+
+def _diagnosed(plan: Plan, kind: str, tasks: list[dict[str, Any]]) -> set[int]:
+    """The culprits of the trace's own finding about these tasks."""
+    lines = {(task["file"], task["line"]) for task in tasks if task["line"] is not None}
+    for finding in plan.findings:
+        if finding.kind == kind and any((place.file, place.line) in lines for place in finding.locations):
+            return set(finding.culprits)
+    return set()
 
 
 def _hung_barrier(standstill: Standstill) -> Finding:

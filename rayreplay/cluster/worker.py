@@ -12,6 +12,8 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import ray
+from ray._private.accelerators import get_accelerator_manager_for_resource
+from ray._private.worker import global_worker
 
 from rayreplay.cluster import environment
 from rayreplay.cluster.barrier import ClusterBarrier, Seat
@@ -75,6 +77,8 @@ class Worker:
         self._debug: IO[bytes] | None = None
         self._debug_read = 0
         assigned = ray.get_gpu_ids()
+        if assigned:
+            _unmask()
         self._device = environment.device_ordinal(assigned[0], os.environ) if assigned else None
 
     def site(self) -> Site:
@@ -172,6 +176,19 @@ class Worker:
         lines = fresh[: fresh.rfind(b"\n") + 1]
         self._debug_read += len(lines)
         return lines.decode(errors="replace")
+
+
+def _unmask() -> None:
+    """Undo Ray's hiding of the node's other GPUs, which would break peer-to-peer transfers.
+
+    Ray's own switch for this must be set when a process starts, which rules out its waiting workers.
+    """
+    name = get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var()
+    mask = global_worker.original_visible_accelerator_ids.get("GPU")
+    if mask is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = ",".join(mask)
 
 
 def _portable(error: BaseException) -> Exception:

@@ -9,7 +9,7 @@ from ray.autoscaler._private.fake_multi_node import node_provider
 
 from rayreplay.api.session import Session, replay
 from rayreplay.errors import InputError, ReplayError
-from tests.clusters import LocalCluster, all_reduces, assert_each_once, eventually, fault
+from tests.clusters import LocalCluster, ManyNodes, all_reduces, assert_each_once, eventually, fault
 
 pytestmark = pytest.mark.ray
 
@@ -24,7 +24,7 @@ def seen_by_ranks(results):
 
 @pytest.fixture(scope="class")
 def started():
-    with LocalCluster(cpus=0) as cluster, pytest.MonkeyPatch.context() as monkeypatch:
+    with ManyNodes() as cluster, pytest.MonkeyPatch.context() as monkeypatch:
         cluster.add_node(cpus=2, gpus=2, env={"NCCL_IB_HCA": "mlx5", "NCCL_DEBUG": "TRACE"})
         cluster.add_node(cpus=2, gpus=2, env={"CUDA_VISIBLE_DEVICES": "6,4"})
         cluster.add_node(cpus=2)
@@ -110,7 +110,7 @@ class TestThreeNodes:
         driver.start()
         eventually(marker.exists, "the replay to be under way")
         before = {node["NodeID"] for node in ray.nodes()}
-        nodes.remove_node(nodes.node_of(int(marker.read_text())))
+        nodes.kill_node_of(int(marker.read_text()))
         nodes.add_node()
         results = eventually(lambda: done.get("results"), "the replay to end")
         assert results.ok

@@ -24,6 +24,12 @@ pytestmark = pytest.mark.ray
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 HEALTHY = [case for case, facts in EXPECTED.items() if "fault" not in facts and facts["ranks"] == 4]
+WHO_ENTERED = {
+    "fault_missing": "ranks 0-1, 3 entered it, rank 2 did not",
+    "fault_count": "all of ranks 0-3 entered it",
+    "fault_order": "rank 3 did not; rank 3 entered AllReduce on communicator 2, rank 2 did not",
+    "fault_send": "rank 1 did not",
+}
 
 
 def actor_pids():
@@ -128,9 +134,8 @@ class TestOneSession:
         assert finding.message.startswith(f"Group call {faulty} ")
         logged = {(task["file"], task["line"]) for task in trace.tasks.to_pylist() if task["call"] == faulty}
         assert logged >= {(place.file, place.line) for place in finding.locations} != set()
-        # Where every rank enters, the replay itself cannot tell who is wrong, and must not guess.
-        planted = EXPECTED[case]["fault"]
-        assert list(finding.culprits) == (planted["culprits"] if planted["kind"] == "missing" else [])
+        assert list(finding.culprits) == EXPECTED[case]["fault"]["culprits"]
+        assert WHO_ENTERED[case] in finding.message
         earlier = {call["call"] for call in calls if call["step"] < calls[faulty]["step"]}
         assert set(results.calls["call"].to_pylist()) >= earlier != set()
 
@@ -142,7 +147,7 @@ class TestOneSession:
     def test_a_delayed_rank_is_named_and_no_other(self, session):
         table = all_reduces(ranks=4, calls=40)
         assert find_stragglers(session.replay(table)._record).ranks == ()
-        delayed = replay(table, backend="cpu", env=fault("delay", rank=2, seconds=0.15))
+        delayed = replay(table, backend="cpu", env=fault("late", rank=2, seconds=0.1))
         assert [slow.rank for slow in find_stragglers(delayed._record).ranks] == [2]
 
 

@@ -39,6 +39,7 @@ def _hook(worker):
 
 
 def _plant(fault):
+    from rayreplay.cluster.barrier import ClusterBarrier
     from rayreplay.errors import ReplayError
     from rayreplay.rank.cpu_library import CpuLibrary
 
@@ -70,6 +71,9 @@ def _plant(fault):
 
     if kind == "no_connection":
         CpuLibrary.connect = lambda self, membership: time.sleep(3600)
+    elif kind == "late":
+        wait = ClusterBarrier.wait
+        ClusterBarrier.wait = lambda self: (time.sleep(fault["seconds"]), wait(self))
     else:
         CpuLibrary.run = faulty_run
 
