@@ -96,16 +96,14 @@ class Dump:
         (folder / f"trace_{self.rank}").write_bytes(pickle.dumps(self.data(**options), protocol=2))
 
 
-def job_dumps(job):
-    """A dump per rank of a job generated with `native`. Calls that cannot finish are unfinished."""
+def job_dumps(job, healthy):
+    """A dump per rank of a job generated with `native`. Calls that the healthy job lacks never finish."""
     groups = {str(number): comm.ranks for number, comm in enumerate(job.comms)}
     dumps = [Dump(rank, groups) for rank in range(job.size)]
-    last = {rank: call for call in job.group_calls for rank in call.brackets}
     for group_call in job.group_calls:
+        done = group_call in healthy.group_calls
         for rank, bracket in group_call.brackets.items():
-            _dump_bracket(
-                dumps[rank], group_call.name, bracket, not job.fault or last[rank] is not group_call
-            )
+            _dump_bracket(dumps[rank], group_call.name, bracket, done)
     return dumps
 
 

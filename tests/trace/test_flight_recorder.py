@@ -47,7 +47,7 @@ def test_ring_buffers_that_begin_at_different_calls_are_lined_up(tmp_path):
 def test_wrapped_buffers_neither_invent_a_fault_nor_hide_one(tmp_path, seed):
     job, rng = random_job(seed, native=True, steps=4), random.Random(seed)
     for each in (job, plant(job, "missing", seed), plant(job, "deadlock", seed)):
-        dumps = job_dumps(each)
+        dumps = job_dumps(each, job)
         whole = errors(loaded(tmp_path, dumps))
         trace = loaded(tmp_path, dumps, last=[rng.randrange(18, 40) for _ in dumps])
         assert errors(trace) == whole
@@ -120,6 +120,29 @@ def test_finished_batches_in_a_dump_of_unfinished_calls_are_no_fault(tmp_path):
     trace = loaded(tmp_path, dumps, last=[8, 4], unfinished_only=True)
     assert (errors(trace), column(trace, "count", 0)) == ([], [4, 5])
     assert says(trace, "assumed", "paired")
+
+
+def test_an_unfinished_send_stays_so_when_later_messages_to_other_peers_finish(tmp_path):
+    dumps = dumps_of({"0": range(3), "1": [1, 2]})
+    dumps[0].exchange(("send", 1, 8), batched=False, done=False)
+    dumps[0].exchange(("send", 2, 8), batched=False)
+    dumps[0].exchange(("recv", 1, 8), batched=False, done=False)
+    dumps[1].collective("all_reduce", [8], group="1")
+    dumps[2].collective("all_reduce", [8], group="1")
+    dumps[2].exchange(("recv", 0, 8), batched=False)
+    dumps[1].collective("all_reduce", [8], group="1", done=False)
+    dumps[1].exchange(("recv", 0, 8), batched=False, done=False)
+    dumps[1].exchange(("send", 0, 8), batched=False, done=False)
+    trace = loaded(tmp_path, dumps, unfinished_only=True)
+    assert (errors(trace), column(trace, "func", 0)) == ([("missing", (2,))], ["Send", "Recv"])
+
+
+def test_a_batch_whose_start_was_overwritten_is_no_fault(tmp_path):
+    dumps = dumps_of()
+    for dump in dumps:
+        dump.exchange(("send", (dump.rank + 1) % 4, 8), ("recv", (dump.rank - 1) % 4, 8))
+        dump.collective("all_reduce", [8])
+    assert errors(loaded(tmp_path, dumps, last=[3, 4, 2, 4])) == []
 
 
 def test_old_sequence_numbers_that_count_batches_are_not_trusted(tmp_path):

@@ -96,7 +96,7 @@ class _Parser:
 
     def dump(self, file: str, top: dict[str, Any]) -> Dump:
         if "pg_config" not in top:
-            raise Malformed("it has no pg_config, which PyTorch writes from 2.4 on")
+            raise Malformed("it has no pg_config, so it is something else or too old")
         config = {}
         for name, group in typed(top["pg_config"], dict, "pg_config").items():
             ranks = typed(group, dict, "a group of pg_config").get("ranks")

@@ -25,9 +25,7 @@ def mark_progress(dumps: Mapping[Rank, Dump], tally: Tally) -> None:
     logged = {rank.rank: rank for rank in dumps}
     for group in used:
         for rank in (logged[member] for member in group.members if member in logged):
-            own = entries[rank][group.name]
-            held = {entry.p2p_sequence for entry in own if entry.p2p}
-            if dumps[rank].whole or (own and len(held) == own[-1].p2p_sequence and dumps[rank].gapless):
+            if _holds_all_messages(dumps[rank], entries[rank][group.name]):
                 rank.all_p2p.add(group)
 
     ids = {rank: _local_ids(dump) for rank, dump in dumps.items()}
@@ -59,6 +57,15 @@ def _by_group_name(dump: Dump) -> dict[str, list[Entry]]:
     for entry in filter(uses_library, dump.entries):
         entries[entry.group_name].append(entry)
     return entries
+
+
+def _holds_all_messages(dump: Dump, own: list[Entry]) -> bool:
+    if dump.whole:
+        return True
+    # The oldest entry may be the rest of a batch whose start was overwritten.
+    held = {entry.p2p_sequence for entry in own if entry.p2p}
+    cut = dump.gapless and dump.entries[0].p2p
+    return bool(own) and dump.gapless and not cut and len(held) == own[-1].p2p_sequence
 
 
 def _number_in_order(group: ProcessGroup, calls: Mapping[Rank, list[Call]]) -> None:
