@@ -150,3 +150,7 @@ def assert_replayable(plan):
                     posted.update(queues[rank][0])
                 else:
                     del queues[rank]
+
+
+def skipped(plan):
+    return [kind for kind in column(plan, "skipped") if kind]

@@ -55,7 +55,7 @@ def _place_tasks(rows: Rows) -> tuple[pa.Table, pa.Table, list[Finding]]:
 
     operations, order = relocate_gaps(rows, operations, arrange(operations), arrange)
     evidence = Evidence(rows, operations, order)
-    diagnosis = diagnose(evidence, alignment.doubtful, losses.unreliable)
+    diagnosis = diagnose(evidence, alignment, losses)
     findings = diagnosis.findings + assumed_groups(evidence, logged)
     if diagnosis.ties.size:
         order = arrange(operations, diagnosis.ties)

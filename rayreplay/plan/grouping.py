@@ -12,6 +12,8 @@ from rayreplay.trace.columns import array
 
 _COUNTS_LAUNCHES = range(12, 31)
 """The versions 2.x whose `opCount`, if it moves at all, moves once per launch."""
+_NEVER_STALLS = range(12, 27)
+"""Those of them in which it also moves for a launch that does no network work."""
 _LONGEST_LAST_GROUP = 8
 """A longer run of collectives that ends a rank's log at one `opCount` is a counter that stopped."""
 
@@ -90,13 +92,14 @@ def _launches(rows: Rows, usable: np.ndarray) -> np.ndarray:
     mixed = (messages > 0) & (messages < lengths)
     suspects = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows)])
     stalls = marked(suspects, len(rows.comm_sizes))
-    stalls[comm[starts[ended & only_local & (messages > 0)]]] = False
-    unsure = repeats & (stopped | stuck | (stalls[comm] & np.roll(local, 1)))
+    stalls &= not ((ended & only_local & (messages > 0)).any() or _version_in(rows, _NEVER_STALLS))
+    to_other = local & (rows.peer != rows.rank)[order]
+    unsure = repeats & (stopped | stuck | (stalls[comm] & np.roll(to_other, 1)))
     together = repeats & ~unsure
 
     apart = opens_run & ~opens_handle
     if not (repeats & works).any():  # every call has its own number, and the counter may be counting calls
-        apart &= _counts_launches(rows) & _trailing_messages(rows)[order]
+        apart &= _version_in(rows, _COUNTS_LAUNCHES) & _trailing_messages(rows)[order]
     found = np.zeros((3, rows.size), bool)
     found[:, order] = together, apart, unsure & ~stuck & (p2p | np.roll(p2p, 1))
     return found
@@ -121,10 +124,10 @@ def _spanning_hosts(rows: Rows) -> np.ndarray:
     return rows.comm[host != one_host[rows.comm]]
 
 
-def _counts_launches(rows: Rows) -> bool:
+def _version_in(rows: Rows, minors: range) -> bool:
     libraries = rows.job.ranks["library"].drop_null().unique().to_pylist()
     versions = [re.search(r"\b2\.(\d{1,3})\b", library) for library in libraries]
-    return bool(versions) and all(found and int(found[1]) in _COUNTS_LAUNCHES for found in versions)
+    return bool(versions) and all(found and int(found[1]) in minors for found in versions)
 
 
 def _trailing_messages(rows: Rows) -> np.ndarray:

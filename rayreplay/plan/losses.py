@@ -1,10 +1,12 @@
 """Where, among one rank's calls, the log may have lost records."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rayreplay.plan.arrays import marked, pair
+from rayreplay.plan.channels import Lane
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
 
@@ -13,7 +15,7 @@ _ANY_NUMBER = 2**40
 
 @dataclass
 class Holes:
-    """One lane's possible losses, in order. Each array has a value per loss."""
+    """The places where one lane may have lost records, in order. Each array has a value per place."""
 
     at: np.ndarray
     """How many of the lane's calls precede it."""
@@ -53,7 +55,41 @@ class Losses:
         losses, before = self._by_rank[rank]
         fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
         losses = losses[fits]
-        return Holes(np.searchsorted(lane, before[fits]), self._records[losses], self.rank[losses] >= 0)
+        # Losses with none of the lane's calls between them are one hole.
+        places, hole = np.unique(
+            2 * np.searchsorted(lane, before[fits]) + (self.rank[losses] >= 0), return_inverse=True
+        )
+        records = np.zeros(len(places), np.int64)
+        np.add.at(records, hole, self._records[losses])
+        return Holes(places // 2, records, places % 2 > 0)
+
+    def ends_log(self, rank: int) -> bool:
+        """Whether a rank's log lost a record after its last call."""
+        if rank not in self.rank:
+            return False
+        losses, before = self._placed(rank)
+        return bool(
+            (before[self.rank[losses] == rank] == np.searchsorted(self._rows.rank, rank, "right")).any()
+        )
+
+    def could_even_out(self, comm: int, lanes: Sequence[Lane]) -> bool:
+        """Whether enough was lost for these lanes to have made each call equally often."""
+        rows = self._rows
+        forms = np.unique(rows.signature[np.concatenate([lane.rows for lane in lanes])])
+        most = np.zeros(len(forms), np.int64)
+        for lane in lanes:
+            made = np.bincount(np.searchsorted(forms, rows.signature[lane.rows]), minlength=len(forms))
+            most = np.maximum(most, made)
+        steps = [np.diff(rows.op_count[lane.rows]) for lane in lanes]
+        numbered = all((own > 0).all() for own in steps)  # each call has an `opCount` of its own
+        needed = shared = 0
+        for lane, own in zip(lanes, steps, strict=True):
+            holes = self.holes(lane.rank, comm, lane.rows)
+            unbroken = np.concatenate([[False], numbered & (own == 1), [False]])
+            records = holes.records * ~unbroken[holes.at]
+            needed += max(most.sum() - len(lane.rows) - records[holes.owned].sum(), 0)
+            shared += records[~holes.owned].sum()
+        return bool(needed <= min(shared, self._records[self.rank < 0].sum()))
 
     def _placed(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The losses that could be a rank's, and the row that follows each, in order."""

@@ -34,6 +34,8 @@ class Job:
     losses: pa.Table = field(default_factory=RANK_LOSSES.empty_table)
     warnings: pa.Table = field(default_factory=RANK_WARNINGS.empty_table)
     findings: tuple[Finding, ...] = ()
+    guessed: bool = False
+    """Ranks are absent, and who is who among the rest is one guess of several that fit."""
 
 
 GROUP_CALLS = pa.schema(

@@ -5,6 +5,7 @@ side by side, and where they disagree the reading that keeps them in step for lo
 calls a gap shows only at the end of the run; `relocate` may find that it belongs earlier.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class Alignment(NamedTuple):
     gapped: list[Gapped]
     doubtful: np.ndarray
     """By channel: the log lost records whose place in it is a guess."""
+    muddled: np.ndarray
+    """By channel: its lanes disagree, and losses that could not be placed may be why."""
 
 
 def realign(rows: Rows, losses: Losses, by_order: Operations) -> Alignment:
@@ -41,17 +44,19 @@ def realign(rows: Rows, losses: Losses, by_order: Operations) -> Alignment:
             np.bincount(channels.of_row[losers[rows.rank] & (channels.position == 0)], None, len(channels))
             > 1
         )
-    found = Alignment([], np.zeros(len(channels), bool))
+    found = Alignment([], *np.zeros((2, len(channels)), bool))
     repairs = _MOST_REPAIRS + 4 * losses.size
     for channel in np.flatnonzero(suspect).tolist():
-        reading = _Reading(rows, losses, channels.comm[channel], channels.lanes(channel))
+        comm, lanes = channels.comm[channel], channels.lanes(channel)
+        reading = _Reading(rows, losses, comm, lanes)
         repairs -= reading.line_up(max(repairs, 2))
         found.doubtful[channel] = reading.doubtful
-        found.gapped.extend(
-            Gapped(channel, lane, sorted(gaps))
-            for lane, gaps in zip(reading.lanes, reading.gaps, strict=True)
-            if gaps
-        )
+        found.muddled[channel] = reading.troubled_near_hole and losses.could_even_out(comm, lanes)
+        if found.muddled[channel]:
+            reading.blame_losses()
+        for lane, gaps in zip(lanes, reading.gaps, strict=True):
+            if gaps:
+                found.gapped.append(Gapped(channel, lane, sorted(gaps)))
     return found
 
 
@@ -62,6 +67,8 @@ class _Reading:
         self.lanes = lanes
         self.gaps: list[list[Gap]] = [[] for _ in lanes]
         self.doubtful = False
+        self.troubled_near_hole = False
+        """Something was left unexplained soon after a loss."""
         self._holes = [losses.holes(lane.rank, comm, lane.rows) for lane in lanes]
         self._unreliable = losses.unreliable[[lane.rank for lane in lanes]]
         held = np.concatenate([lane.rows for lane in lanes])
@@ -89,10 +96,25 @@ class _Reading:
             left = self._lengths - (self._position - self._shift)
             active = np.flatnonzero((left > 0) & (self._resumes <= self._position))
             if not (self._follow_op_count(active, left) or self._follow_calls(active, left)):
+                if len({self._ahead(self._signature, lane)[0] for lane in active}) > 1:
+                    self._note_trouble(active)
                 self._position += 1
         self._close_tails()
         self.doubtful |= any(holes.records[holes.owned].any() for holes in self._holes) and not any(self.gaps)
         return met
+
+    def blame_losses(self) -> None:
+        """Put every gap, and every early end, down to the log."""
+        ends = self._lengths + [sum(gap.length for gap in gaps) for gaps in self.gaps]
+        for gaps, calls, tail in zip(
+            self.gaps, self._lengths.tolist(), (ends.max() - ends).tolist(), strict=True
+        ):
+            gaps[:] = [gap._replace(lost=True) for gap in gaps] + [Gap(calls, tail, lost=True)] * (tail > 0)
+
+    def _note_trouble(self, lanes: Iterable[int]) -> None:
+        for lane in lanes:
+            distance = min(self._cursor(lane), self._lengths[lane]) - self._holes[lane].at
+            self.troubled_near_hole |= bool(((distance >= 0) & (distance < _LOOK_AHEAD)).any())
 
     def _advance(self) -> bool:
         """Move to the next position at which the lanes disagree, if there is one."""
@@ -212,6 +234,7 @@ class _Reading:
         lacking = self._ahead(self._signature, guide)[:length]
         if unexplained := self._explain(lane, self._cursor(lane), lacking, counted=counted):
             self.gaps[lane].append(Gap(self._cursor(lane), unexplained, lost=False))
+            self._note_trouble([lane, guide])
         self._pause(lane, length)
 
     def _explain(self, lane: int, cursor: int, lacking: np.ndarray, *, counted: bool) -> int:
@@ -251,4 +274,5 @@ class _Reading:
             own = self._op_count[self._starts[lane] :][:calls][-1:]
             counted = own.tolist() == self._op_count[source[end - 1 : end]].tolist()
             counted &= self._op_count[source[end]] not in own
-            self._explain(lane, calls, self._signature[source[end:]], counted=counted)
+            if self._explain(lane, calls, self._signature[source[end:]], counted=counted) and self.gaps[lane]:
+                self._note_trouble([lane])

@@ -9,6 +9,8 @@ from rayreplay.plan.arrays import by_key, changes, marked, pair, sort_order
 from rayreplay.plan.diagnosis import divergence, hangs, notes
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault
 from rayreplay.plan.diagnosis.waits import Waits, downstream
+from rayreplay.plan.losses import Losses
+from rayreplay.plan.realign import Alignment
 from rayreplay.units import plural
 
 _MOST_EXAMINED = 200
@@ -25,15 +27,16 @@ class Diagnosis:
     """Columns of two operations that wait for each other, and so belong in one group call."""
 
 
-def diagnose(evidence: Evidence, doubtful: np.ndarray, unreliable: np.ndarray) -> Diagnosis:
-    """The channels that are `doubtful` and the ranks that are `unreliable` lost records that had no place."""
+def diagnose(evidence: Evidence, alignment: Alignment, losses: Losses) -> Diagnosis:
+    """Nothing is called a fault that the log's losses could explain."""
     rows, operations, order = evidence.rows, evidence.operations, evidence.order
     disputes = divergence.uneven_disputes(rows, operations)
     differs = operations.differs | marked(operations.of_row[disputes[0]], operations.size)
     cyclic = marked(operations.of_row[order.cycle >= 0], operations.size)
 
-    blurred = marked(operations.of_row[unreliable[rows.rank]], operations.size)
-    shaky = (blurred | operations.damaged | doubtful[operations.channel])[operations.of_row]
+    blurred = marked(operations.of_row[losses.unreliable[rows.rank]], operations.size)
+    blurred |= alignment.muddled[operations.channel]
+    shaky = (blurred | operations.damaged | alignment.doubtful[operations.channel])[operations.of_row]
     unproven = (differs & blurred) | marked(
         operations.of_row[np.isin(order.cycle, order.cycle[shaky & (order.cycle >= 0)])], operations.size
     )
@@ -42,7 +45,9 @@ def diagnose(evidence: Evidence, doubtful: np.ndarray, unreliable: np.ndarray) -
 
     faults, unexamined = _divergences(evidence, diverging, disputes)
     faults += _logged_deadlocks(evidence, cyclic)
-    ties = _follow_hang(evidence, faults, diverging, cyclic)
+    ties = _follow_hang(evidence, losses, faults, diverging, cyclic)
+    if rows.job.guessed:
+        _doubt_guess(evidence, faults)
     findings = [evidence.finding(fault) for fault in _root_causes(evidence, faults, unexamined)]
 
     damaged = operations.damaged | unproven
@@ -102,7 +107,7 @@ def _logged_deadlocks(evidence: Evidence, cyclic: np.ndarray) -> list[Fault]:
 
 
 def _follow_hang(
-    evidence: Evidence, faults: list[Fault], diverging: np.ndarray, cyclic: np.ndarray
+    evidence: Evidence, losses: Losses, faults: list[Fault], diverging: np.ndarray, cyclic: np.ndarray
 ) -> np.ndarray:
     """Add the roots of what blocks at the end of the log, and who waits for each fault. Returns the ties."""
     operations, order = evidence.operations, evidence.order
@@ -110,9 +115,8 @@ def _follow_hang(
     if (blocking := operations.stalled | cyclic).any():
         blocked = downstream(evidence, blocking)[operations.of_row]
         waits = Waits(evidence, order.sequence[blocked[order.sequence]])
-        standoffs = waits.standoffs()
-        roots = hangs.stopped_ranks(evidence, waits, diverging | blocking)
-        for standoff in standoffs:
+        roots = hangs.stopped_ranks(evidence, waits, diverging | blocking, losses)
+        for standoff in waits.standoffs():
             pending = sorted(node - waits.ranks for node in standoff if node >= waits.ranks)
             if not cyclic[pending].any():
                 roots.append(hangs.judge_standoff(evidence, waits, standoff))
@@ -132,9 +136,17 @@ def _doubt_consequences(evidence: Evidence, roots: list[Fault], diverging: np.nd
     after = downstream(evidence, diverging)[evidence.operations.of_row]
     for fault in roots:
         ends = [evidence.last_row(rank) for rank in fault.culprits]
-        if all(end is not None and after[end] for end in ends):
+        if ends and all(end is not None and after[end] for end in ends):
             fault.severity = "warning"
             fault.message += " This follows an earlier fault, and may only be its consequence."
+
+
+def _doubt_guess(evidence: Evidence, faults: list[Fault]) -> None:
+    """Collectives match whoever sits where. Messages and the order across communicators do not."""
+    for fault in faults:
+        if fault.kind == "deadlock" or evidence.rows.p2p[fault.row]:
+            fault.severity = "warning"
+            fault.message += " Who is who was guessed here, and the guess may be the cause."
 
 
 def _root_causes(evidence: Evidence, faults: list[Fault], unexamined: int) -> list[Fault]:
@@ -144,7 +156,7 @@ def _root_causes(evidence: Evidence, faults: list[Fault], unexamined: int) -> li
         key=lambda fault: (
             fault.severity != "error",
             step[call[fault.row]],
-            -len(fault.waiting),
+            -len(fault.waiting.difference(fault.culprits)),
             call[fault.row],
         )
     )

@@ -48,8 +48,9 @@ def collective_mismatch(evidence: Evidence, operation: int) -> Fault:
         message = f"{evidence.who(culprits)} disagree on the {fields} of {evidence.place(usual)}. {_TIE}"
     else:
         message = (
-            f"{evidence.who(culprits)} {verb(culprits, 'differ')} in {fields} from the other "
-            f"{len(sides[0]):,} ranks in {evidence.place(usual)}, their {evidence.call(usual)}."
+            f"{evidence.who(culprits)} {verb(culprits, 'differ')} in {fields} from "
+            f"{name_ranks(evidence.ranks_of(sides[0]))}, which call {evidence.call(usual)} "
+            f"as {evidence.place(usual)}."
         )
     return Fault(
         kind="mismatch",
@@ -73,7 +74,8 @@ def _comparison(evidence: Evidence, sides: list[np.ndarray]) -> tuple[str, list[
     table = [["", *(f"{name}*" if name in differing else name for name in names)]]
     for side, values in zip(sides, arguments, strict=True):
         table.append([name_ranks(evidence.ranks_of(side)), *(values.get(name, "-") for name in names)])
-    return " and ".join(differing), side_by_side(table)
+    named = ["function"] if "function" in differing else differing
+    return " and ".join(filter(None, [", ".join(named[:-1]), named[-1]])), side_by_side(table)
 
 
 def message_mismatch(evidence: Evidence, operations: list[int]) -> Fault:

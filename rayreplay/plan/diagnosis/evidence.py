@@ -103,7 +103,7 @@ class Evidence:
         return f"{text} {'from' if rows.receives[row] else 'to'} {peer}"
 
     def place(self, row: int) -> str:
-        """`collective 9 of communicator 0 (ranks 0-3)`, counting from 1."""
+        """`collective 9 on communicator 0 (ranks 0-3)`, counting from 1."""
         number = self.operations.position[self.operations.of_row[row]] + 1
         return f"{'message' if self.rows.p2p[row] else 'collective'} {number:,} on {self.communicator(row)}"
 

@@ -1,19 +1,22 @@
 """The roots of a hang: ranks that never make a call, and ranks that wait for each other."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
 from rayreplay.findings import name_ranks
+from rayreplay.plan.arrays import marked
 from rayreplay.plan.diagnosis.divergence import absent_call
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault, verb
 from rayreplay.plan.diagnosis.waits import Waits
+from rayreplay.plan.losses import Losses
+from rayreplay.trace.columns import array
 from rayreplay.units import plural
 
-ENQUEUED = "A log shows that calls were enqueued, not that they finished."
+_CALLS_COMPARED = 3
 
 
-def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray) -> list[Fault]:
+def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray, losses: Losses) -> list[Fault]:
     """A fault for each call that lacks ranks which nothing holds up. `faulty` is by operation.
 
     A rank whose log ends in a group call that another rank spoilt is waiting, and `waits` is told so.
@@ -29,15 +32,49 @@ def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray) -> list[
                 owed[rank].append(operation)
 
     by_call: dict[int, dict[int, int]] = defaultdict(dict)
+    unseen: dict[int, int] = {}
+    open_ended = _may_wait_for_absent(evidence)
     for rank, debts in owed.items():
-        first, last = call[operations.first_row[debts[0]]], evidence.last_row(rank)
-        if last is not None and call[last] < first and call[last] in spoilt:
-            waits.add([(rank, waits.ranks + spoilt[call[last]][0])])
+        first, row = call[operations.first_row[debts[0]]], evidence.last_row(rank)
+        last = first if row is None else call[row]
+        if last < first and last in spoilt:
+            waits.add([(rank, waits.ranks + spoilt[last][0])])
+        elif (last < first and open_ended[last]) or losses.ends_log(rank):
+            unseen[rank] = debts[0]
         else:
             by_call[first][rank] = debts[0]
-    return [
+    faults = [
         missing_call(evidence, waits, next(iter(debts.values())), list(debts)) for debts in by_call.values()
     ]
+    return [*faults, _held_out_of_sight(evidence, waits, unseen)] if unseen else faults
+
+
+def _may_wait_for_absent(evidence: Evidence) -> np.ndarray:
+    """By call: it has an operation that needs a rank with no log, and that no rank is seen to get past."""
+    operations, group = evidence.operations, evidence.group
+    carries_on = group < group[evidence.rank_ends[evidence.rows.rank] - 1]
+    unproven = operations.partial & ~marked(operations.of_row[carries_on], operations.size)
+    return marked(evidence.order.call[operations.first_row[unproven]], len(evidence.order.step))
+
+
+def _held_out_of_sight(evidence: Evidence, waits: Waits, debts: dict[int, int]) -> Fault:
+    """Ranks that never make a call, but may be waiting for something that the input does not show."""
+    rows, ranks = evidence.rows, list(debts)
+    fault = missing_call(evidence, waits, debts[ranks[0]], ranks[:1])
+    logged = array(rows.job.ranks, "logged")
+    suspects: set[int] = set()
+    for last in (row for row in map(evidence.last_row, ranks) if row is not None):
+        members = rows.job.communicators["ranks"][int(rows.comm[last])].as_py()
+        needed = [members[rows.root[last]]] if rows.p2p[last] else members
+        suspects.update(rank for rank in needed if rank is not None and not logged[rank])
+    fault.message = (
+        f"{evidence.who(ranks)} {verb(ranks, 'stop')} before calls that other ranks enqueued, but may be "
+        "waiting for a rank that has no log, or in a call whose record was lost."
+    )
+    if suspects:
+        fault.message += f" If the job hung, look at the logs of {name_ranks(suspects)}."
+    fault.severity, fault.culprits, fault.waiting = "warning", (), waits.behind(ranks).union(ranks)
+    return fault
 
 
 def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: list[int]) -> Fault:
@@ -61,8 +98,6 @@ def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: lis
     ]
     if not any(rank in waits.pending for rank in culprits):
         message += " A log that was cut short would look the same."
-        if any(operations.partial[operations.of_row[place]] for place in shown):
-            details.append("A last call that needs a rank with no log may be waiting for that rank.")
     if silent := [rank for rank in culprits if evidence.last_row(rank) is None]:
         details.append(f"no calls at all from {name_ranks(silent)}")
     shown += held[:MOST_LINES].tolist()
@@ -85,50 +120,51 @@ def judge_standoff(evidence: Evidence, waits: Waits, standoff: set[int]) -> Faul
         for node in sorted(standoff)
         if (owing := [rank for rank in waits.lacking.get(node - waits.ranks, ()) if rank in standoff])
     }
-    debtors = {tuple(owing) for owing in debts.values()}
+    # With one debtor, the others have done all that it waits for. A rank that is not pending is only in
+    # the standoff because it shares a group call with a debtor.
+    plain = len({tuple(owing) for owing in debts.values()}) == 1
+    plain |= any(node < waits.ranks and node not in waits.pending for node in standoff)
     for operation in sorted(debts, key=lambda operation: call[operations.first_row[operation]])[:MOST_LINES]:
-        if len(debtors) == 1 or _went_past(evidence, waits, operation, debts[operation][0]):
+        if plain or _went_past(evidence, waits, operation, debts[operation][0]):
             return missing_call(evidence, waits, operation, debts[operation])
     return deadlock(evidence, waits, standoff)
 
 
 def _went_past(evidence: Evidence, waits: Waits, operation: int, rank: int) -> bool:
-    """Whether a rank that lacks an operation has done the rest of it, or is one call short of its peers."""
-    rows, call = evidence.rows, evidence.order.call
-    row, pending = evidence.operations.first_row[operation], waits.pending.get(rank)
-    if pending is None:
-        return False
-    if call[row] in call[evidence.rank_starts[rank] : pending + 1] and call[row] != call[pending]:
+    """Whether a rank that lacks an operation has done the rest of its group call, or is that call short."""
+    rows, call, starts = evidence.rows, evidence.order.call, evidence.rank_starts
+    row, pending = evidence.operations.first_row[operation], waits.pending[rank]
+    if call[row] != call[pending] and call[row] in call[starts[rank] : pending]:
         return True
-    # The ranks that it has joined made, just before, a call like the one that it lacks.
+    # The ranks that it has joined made a call like the one that it lacks, after what it made itself.
     peers = np.array(
-        [other for other in waits.pending.values() if _camp(evidence, other) == _camp(evidence, pending)]
+        [waits.pending[peer] for peer in set(waits.camp[rank]).difference(waits.lacking[operation])], int
     )
-    peers = peers[~np.isin(rows.rank[peers], waits.lacking[operation])]
-    further = peers - evidence.rank_starts[rows.rank[peers]] > pending - evidence.rank_starts[rank]
-    alike = (rows.signature[peers - 1] == rows.signature[row]) & (rows.nranks[peers - 1] == rows.nranks[row])
-    return 2 * np.count_nonzero(further & alike) > len(peers)
+    group = np.arange(np.searchsorted(evidence.group, evidence.group[row], side="right") - row)
 
+    def alike(own: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        own, theirs = np.maximum(own, 0), np.maximum(theirs, 0)
+        return (
+            (rows.signature[own] == rows.signature[theirs]) & (rows.nranks[own] == rows.nranks[theirs])
+        ).all(axis=1)
 
-def _camp(evidence: Evidence, row: int) -> tuple[bool, int]:
-    """Equal for the tasks of one collective, and for all messages on one communicator."""
-    p2p = bool(evidence.rows.p2p[row])
-    return p2p, int(evidence.rows.comm[row] if p2p else evidence.operations.of_row[row])
+    back, skipped = np.arange(-_CALLS_COMPARED, 0), peers[:, None] - len(group)
+    follows = alike(pending + back, skipped + back) & ~alike(pending + back, peers[:, None] + back)
+    follows |= skipped[:, 0] - starts[rows.rank[peers]] == pending - starts[rank]
+    return 2 * np.count_nonzero(follows & alike(row + group, skipped + group)) > len(peers)
 
 
 def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
     """Blames the ranks that the largest camp waits for."""
     rows, operations = evidence.rows, evidence.operations
     caught = sorted(rank for rank in standoff if rank in waits.pending)
-    camp = {rank: _camp(evidence, row) for rank, row in waits.pending.items()}
-    sizes = Counter(camp.values())
-    camps = sorted({camp[rank] for rank in caught}, key=lambda name: (-sizes[name], name))
-    majority = [rank for rank in camp if camp[rank] == camps[0]]
+    camps = {waits.camp[rank][0]: waits.camp[rank] for rank in caught}
+    majority, *others = sorted(camps.values(), key=len, reverse=True)
     nodes = {node for rank in majority for node in waits.waits_for[rank]}
     awaited = {rank for node in nodes for rank in waits.waits_for[node]}
-    culprits = [rank for rank in caught if rank in awaited and camp[rank] != camps[0]]
+    culprits = [rank for rank in caught if rank in awaited and waits.camp[rank] is not majority]
     usual = waits.pending[majority[0]]
-    tie = not culprits or sizes[camps[0]] == sizes[camps[1]]
+    tie = not culprits or len(majority) == len(others[0])
     if not tie:
         stray = waits.pending[culprits[0]]
         message = (
@@ -161,7 +197,10 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
     if len(loop) > MOST_LINES:
         details.append(f"and so on, back to rank {culprits[0]}")
     if (carried_on := min(evidence.rank_ends[rows.rank[row]] - row for row in shown) - 1) > MOST_LINES:
-        details.append(f"Each of them logged at least {plural(carried_on, 'later call')}. {ENQUEUED}")
+        details.append(
+            f"Each of them logged at least {plural(carried_on, 'later call')}, "
+            "but a log shows only that a call was enqueued, not that it finished."
+        )
     return Fault(
         kind="deadlock",
         message=message,

@@ -40,10 +40,13 @@ class Waits:
         group = evidence.group[blocked]
         arrived = group == group[opens_rank][runs(opens_rank)]
         self.pending_rows = blocked[arrived]
-        self.pending = dict(
-            zip(rows.rank[blocked[opens_rank]].tolist(), blocked[opens_rank].tolist(), strict=True)
-        )
+        first = blocked[opens_rank]
+        self.pending = dict(zip(rows.rank[first].tolist(), first.tolist(), strict=True))
         """For each rank that waits, the first task in which it does."""
+        side = np.where(rows.p2p[first], operations.size + rows.comm[first], operations.of_row[first])
+        camps = [ranks.tolist() for _, ranks in by_key(side, rows.rank[first])]
+        self.camp = {rank: camp for camp in camps for rank in camp}
+        """For each of them, the ranks in the same collective, or in messages on the same communicator."""
 
         entered = operations.of_row[self.pending_rows]
         late = blocked[~arrived & np.isin(operations.of_row[blocked], entered)]
