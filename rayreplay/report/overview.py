@@ -125,13 +125,15 @@ def call_cells(record: Record, most: int) -> Cells:
         _BUSBW,
         _WRONG,
         _share(record),
-        Column("logged at", lambda row: _tail(file_and_line(row["file"], row["line"])), left=True),
+        Column("logged at", lambda row: short_path(file_and_line(row["file"], row["line"]), 1), left=True),
     ]
     return tabulate(costliest(table, most).to_pylist(), columns, left_out(most, len(table), "costliest"))
 
 
-def _tail(text: str, most: int = 44) -> str:
-    return text if len(text) <= most else f"...{text[3 - most :]}"
+def short_path(path: str, parts: int) -> str:
+    """The end of a path, which is what tells it from others."""
+    pieces = path.rstrip("/").split("/")
+    return path if len(pieces) <= parts + 1 else "/".join(["...", *pieces[-parts:]])
 
 
 def communicator_cells(record: Record, most: int) -> Cells:

@@ -74,7 +74,7 @@ def _plot_uri(name: str, record: Record) -> str:
 
 
 def _inputs(record: Record) -> str:
-    inputs = [str(name) for name in record.run.get("inputs", [])]
+    inputs = [overview.short_path(str(name), 3) for name in record.run.get("inputs", [])]
     more = f" and {len(inputs) - _MOST_INPUTS:,} more" if len(inputs) > _MOST_INPUTS else ""
     return ", ".join(inputs[:_MOST_INPUTS]) + more or "a table of tasks"
 
@@ -95,7 +95,8 @@ def _figures(record: Record) -> list[tuple[str, str, bool]]:
 
 
 def _settings(record: Record) -> list[tuple[str, str]]:
-    rows = list(settings(record).items())
+    rows = [("input", str(name)) for name in record.run.get("inputs", [])[:_MOST_INPUTS]]
+    rows += settings(record).items()
     rows += [
         (label, format_time(record.run[key] * 1e6))
         for label, key in (("set-up", "setup_s"), ("execution", "execution_s"))

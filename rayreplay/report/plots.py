@@ -13,6 +13,7 @@ from rayreplay.report.maps import timeline, traffic
 from rayreplay.report.overview import size_range
 from rayreplay.report.style import (
     ALARM,
+    GRID,
     INK,
     MUTED,
     NEUTRAL,
@@ -112,14 +113,10 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(ticks(format_size))
     axes.yaxis.set_major_locator(MaxNLocator(5))
-    axes.yaxis.set_major_formatter(ticks("{:,.6g}".format))
-    dress(axes, y="busbw, GB/s" if on_bus else "algbw, GB/s", title=name, grid="both")
-    axes.legend(
-        loc="best" if rate[sizes.argmin()] > rate.max() / 2 else "upper left",
-        frameon=False,
-        fontsize=8.5,
-        labelcolor=MUTED,
-    )
+    unit, scale = ("GB/s", 1) if rate.max() >= 1 else ("MB/s", 1e3) if rate.max() >= 1e-3 else ("kB/s", 1e6)
+    axes.yaxis.set_major_formatter(ticks(lambda gbps: f"{gbps * scale:,.6g}"))
+    dress(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
+    axes.legend(fontsize=8.5, labelcolor=MUTED, edgecolor=GRID)  # framed, or its markers pass for data
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -52,7 +52,8 @@ def print_summary(console: Console, record: Record, *, verbose: bool = False) ->
     verdict = overview.verdict(record)
     say(f"{verdict.title}: {verdict.sentence}", overview.STYLES[verdict.level])
     if record.folder:
-        say(f"Results are in {record.folder}" + ("" if record.complete else " (--resume completes them)"))
+        hint = "" if record.complete or record.stuck else " (--resume completes them)"
+        say(f"Results are in {record.folder}{hint}")
     console.print()
     # Scripts written for rccl_replayer read these four lines.
     say(f"Executed group calls: {record.executed}")
