@@ -1,6 +1,6 @@
 """How well handles fit the seats of a communicator, judging by their Send and Recv calls."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from rayreplay.plan.identity.model import Handle
 from rayreplay.plan.identity.pools import Evidence
@@ -13,6 +13,8 @@ UNUSUAL = 1  # such as a lone message to oneself
 DRIFTS = 3  # a channel starts alike at both ends, then differs
 UNANSWERED = 9
 IMPOSSIBLE = 10**9
+
+_VOTE = 10**9
 
 
 def rounds(pool: list[Handle]) -> int:
@@ -28,17 +30,26 @@ def likely_seat(handle: Handle, evidence: Evidence) -> int | None:
     return 1 - peers.pop() if peers in ({0}, {1}) else None
 
 
-def nearness(handle: Handle, evidence: Evidence) -> dict[int, float]:
-    """Votes for the handle's seat. Chains and rings join neighbours; what all peers get says little."""
-    channels = evidence.sequences.channels(handle)
-    alike = Counter((sends, channel.digest) for (_, sends), channel in channels.items())
-    voters: dict[int, dict[int, float]] = defaultdict(dict)
-    for (peer, sends), channel in channels.items():
-        for seat in (peer - 1, peer + 1):
-            wraps = not 0 <= seat < handle.nranks
-            votes = voters[seat % handle.nranks]
-            votes[peer] = max((0.99 if wraps else 1) / alike[sends, channel.digest], votes.get(peer, 0))
-    return {seat: sum(votes.values()) for seat, votes in voters.items()}
+def nearness(pool: list[Handle], evidence: Evidence) -> dict[Handle, Counter[int]]:
+    """Votes for each handle's seat, since chains and rings join neighbours.
+
+    A channel says little if the handle has its like with every peer, or if everyone has it with that peer.
+    """
+    channels = {handle: evidence.sequences.channels(handle) for handle in pool}
+    common = Counter((end, channel.digest) for own in channels.values() for end, channel in own.items())
+    near = {}
+    for handle, own in channels.items():
+        alike = Counter((sends, channel.digest) for (_, sends), channel in own.items())
+        weights: dict[int, int] = {}
+        for (peer, sends), channel in own.items():
+            weight = _VOTE // (alike[sends, channel.digest] * common[(peer, sends), channel.digest])
+            weights[peer] = max(weight, weights.get(peer, 0))
+        votes: Counter[int] = Counter()
+        for peer, weight in weights.items():
+            for seat in (peer - 1, peer + 1):
+                votes[seat % handle.nranks] += weight + (0 <= seat < handle.nranks)
+        near[handle] = votes
+    return near
 
 
 def gap(own: Channel | None, other: Channel | None) -> int:

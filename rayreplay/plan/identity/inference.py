@@ -8,8 +8,8 @@ import numpy as np
 
 from rayreplay.findings import Finding
 from rayreplay.plan.identity.fit import Seats, likely_seat
-from rayreplay.plan.identity.model import Communicator, Handle, Worker
-from rayreplay.plan.identity.pools import Evidence, make_pools, turns
+from rayreplay.plan.identity.model import Communicator, Handle, Worker, check_seats
+from rayreplay.plan.identity.pools import SIMILAR, Evidence, make_pools, overlap, turns
 from rayreplay.plan.identity.seating import seat_pool
 from rayreplay.plan.identity.sequences import Sequences
 from rayreplay.plan.identity.workers import group_by
@@ -50,6 +50,7 @@ def pairings(workers: list[Worker], stated: list[Communicator], sequences: Seque
     loose = [handle for worker in workers for handle in worker.handles if handle not in seated]
     if not loose:
         return [Pairing(stated)]
+    check_seats(max(sum(handle.nranks for handle in worker.handles) for worker in workers))
     largest = max(handle.nranks for worker in workers for handle in worker.handles)
     seats = _known_seats(loose, sequences, largest)
     evidence = Evidence(sequences=sequences, seats=seats, workers=len(workers), largest=largest)
@@ -81,24 +82,29 @@ def _known_seats(loose: list[Handle], sequences: Sequences, largest: int) -> dic
 def _fill_vacancies(stated: list[Communicator], loose: list[Handle], evidence: Evidence) -> list[Handle]:
     """Return a handle whose Init line was lost to its communicator. Gives those that fit none."""
     sequences = evidence.sequences
-    open_ = group_by((found for found in stated if found.vacancies), lambda found: found.nranks)
+    vacant = [found for found in stated if found.vacancies]
+    busiest = {found: max(found.seats.values(), key=lambda member: member.calls) for found in vacant}
+    kinds = {found: sequences.kinds(member) for found, member in busiest.items()}
+    present = {found: set(found.workers.values()) for found in vacant}
+    by_size = group_by(vacant, lambda found: found.nranks)
     unplaced = []
     for handle in loose:
         seat = likely_seat(handle, evidence)
-        kinds = sequences.signature[sequences.rows(handle)]
-        options = []
-        for found in open_.get(handle.nranks, []):
-            if not found.vacancies or seat in found.seats or handle.worker in found.workers.values():
-                continue
-            other = max(found.seats.values(), key=lambda member: member.calls)
-            shared = np.isin(kinds, sequences.signature[sequences.rows(other)]).mean() if len(kinds) else 0.0
-            same = sequences.digest(handle) == sequences.digest(other)
-            if shared >= 0.5 or (handle.nranks == evidence.workers == evidence.largest and not other.calls):
-                options.append(((same, float(shared)), found))
-        if options:
-            found = max(options, key=lambda option: option[0])[1]
-            free = next(free for free in range(found.nranks) if free not in found.seats)
-            found.seats[free if seat is None else seat] = handle
+        options = [
+            found
+            for found in by_size.get(handle.nranks, [])
+            if found.vacancies and seat not in found.seats and handle.worker not in present[found]
+        ]
+        own = sequences.kinds(handle) if options else set()
+        likeness = {
+            found: (overlap(own, kinds[found]), sequences.digest(handle) == sequences.digest(busiest[found]))
+            for found in options
+        }
+        best = max(options, key=likeness.__getitem__, default=None)
+        if best is not None and likeness[best][0] >= SIMILAR:
+            free = next(free for free in range(best.nranks) if free not in best.seats)
+            best.seats[free if seat is None else seat] = handle
+            present[best].add(handle.worker)
         else:
             unplaced.append(handle)
     return unplaced

@@ -11,6 +11,9 @@ from rayreplay.trace.columns import array
 from rayreplay.trace.schema import Recording
 from rayreplay.units import printable
 
+MAX_SEATS = 1 << 24
+"""All communicators' sizes together. A short input can claim many huge ones, and each gets a list."""
+
 
 @dataclass(eq=False, slots=True)
 class Handle:
@@ -89,6 +92,13 @@ def refuse(handle: Handle, cause: str) -> InputError:
     """An error at the place where the handle first appears."""
     place = ":".join(str(part) for part in (handle.file, handle.line) if part is not None)
     return InputError(f"{printable(place)}: {cause}" if place else cause)
+
+
+def check_seats(seats: int) -> None:
+    if seats > MAX_SEATS:
+        raise InputError(
+            f"the input's communicators have {seats:,} members in all: the limit is {MAX_SEATS:,}"
+        )
 
 
 def _check(handle: Handle) -> None:

@@ -1,6 +1,7 @@
 """Give workers their global ranks, and say who has no log."""
 
 import heapq
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -60,20 +61,17 @@ def number_ranks(workers: list[Worker], communicators: list[Communicator]) -> Nu
 
 
 def _world(communicators: list[Communicator], size: int) -> Communicator | None:
-    # A rank whose first lines are lost must not make a later communicator the earliest.
     spanning = [communicator for communicator in communicators if communicator.nranks == size]
-    shared = [found for found in spanning if len(found.seats) * 2 > max(len(c.seats) for c in spanning)]
-    if not shared:
-        return None
-    most = max(len(communicator.workers) for communicator in shared)
-    fullest = [communicator for communicator in shared if len(communicator.workers) == most]
-    return min(fullest, key=_age)
+    most = max((len(communicator.workers) for communicator in spanning), default=0)
+    return min((found for found in spanning if len(found.workers) == most), key=_age, default=None)
 
 
-def _age(communicator: Communicator) -> tuple[float, int]:
-    """How many handles its members had made before it, then a tie-break that interleaving cannot change."""
-    earlier = [handle.worker.handles.index(handle) for _, handle in sorted(communicator.seats.items())]
-    return sum(earlier) / len(earlier), earlier[0]
+def _age(communicator: Communicator) -> list[int]:
+    """When each member made it. Handles are compared within a process only: interleaving plays no part."""
+    return [
+        bisect_left(h.worker.handles, h.row, key=lambda own: own.row)
+        for _, h in sorted(communicator.seats.items())
+    ]
 
 
 def _in_seat_order(workers: list[Worker], communicators: list[Communicator]) -> list[Worker]:

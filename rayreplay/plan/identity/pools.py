@@ -12,6 +12,9 @@ from rayreplay.plan.identity.model import Handle
 from rayreplay.plan.identity.sequences import Sequences
 from rayreplay.plan.identity.workers import group_by
 
+SIMILAR = 0.5
+"""The `overlap` from which two handles may be one communicator, one of them gone wrong."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
@@ -75,16 +78,17 @@ def _merge_similar(classes: list[list[Handle]], evidence: Evidence) -> list[list
     for members in sorted(classes, key=lambda members: (not members[0].calls, -len(members))):
         # Without collectives to go by, members share nothing but their Send/Recv sizes.
         sample = members[:1] if sequences.digest(members[0]) else members
-        kinds = {kind for handle in sample for kind in sequences.signature[sequences.rows(handle)].tolist()}
-        best = max(pools, key=lambda pool: _overlap(kinds, pool[0]), default=None)
-        if best is not None and _overlap(kinds, best[0]) >= 0.5:
+        kinds = {kind for handle in sample for kind in sequences.kinds(handle)}
+        best = max(pools, key=lambda pool: overlap(kinds, pool[0]), default=None)
+        if best is not None and overlap(kinds, best[0]) >= SIMILAR:
             best[1].extend(members)
         else:
             pools.append((kinds, list(members)))
     return [members for _, members in pools]
 
 
-def _overlap(first: set[int], second: set[int]) -> float:
+def overlap(first: set[int], second: set[int]) -> float:
+    """The share of the smaller set that is in the other."""
     return len(first & second) / min(len(first), len(second)) if first and second else 0.0
 
 

@@ -27,15 +27,16 @@ class Run:
     """The run that was chosen."""
 
     workers: list[Worker]
-    findings: tuple[Finding, ...] = ()
-    spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    findings: tuple[Finding, ...]
+    spans: dict[str, tuple[int, int]]
     """Its first and last line in each file."""
-    other_spans: list[Span] = field(default_factory=list)
-    other_processes: frozenset[int] = frozenset()
+    other_spans: list[Span]
+    own_processes: set[int]
+    other_processes: set[int]
 
     def excludes(self, process: int | None, file: str | None, line: int | None) -> bool:
         """Whether a record belongs to another run."""
-        if process is not None:
+        if process in self.own_processes or process in self.other_processes:
             return process in self.other_processes
         if file not in self.spans:
             return any(file == other for other, _, _ in self.other_spans)
@@ -113,12 +114,13 @@ def choose_run(recording: Recording, workers: list[Worker], run: int | None) -> 
         raise InputError(f"there is no run {run}: the input holds {plural(len(runs), 'run')}{choice}")
     number = len(runs) if run is None else run
     own = {worker.process for worker in runs[number - 1]}
-    others = frozenset(worker.process for worker in workers) - own
+    others = {worker.process for worker in workers} - own
     return Run(
         [worker for worker in workers if worker.process in own],
         (_listing(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
         _extent(runs[number - 1], spans),
         [spans[process] for process in others if process in spans],
+        own,
         others,
     )
 

@@ -86,8 +86,7 @@ def _guesses(
 def _beside_peers(pool: list[Handle], evidence: Evidence) -> Iterator[list[int]]:
     """Each handle in the seat that its peers suggest, if that makes no more communicators than needed."""
     seats = []
-    for handle in pool:
-        near = nearness(handle, evidence)
+    for handle, near in nearness(pool, evidence).items():
         if not near:
             return
         seats.append(min(near, key=lambda seat: (unfit(handle, seat, evidence), -near[seat])))

@@ -85,6 +85,10 @@ class Sequences:
         order, starts = self._by_handle
         return order[starts[handle.row] : starts[handle.row + 1]]
 
+    def kinds(self, handle: Handle) -> set[int]:
+        """The signatures of all its calls."""
+        return set(self.signature[self.rows(handle)].tolist())
+
     def first_value(self, handle: Handle, column: str) -> int | None:
         """A column's value at the handle's first call."""
         return self._calls[column][int(self.rows(handle)[0])].as_py() if handle.calls else None

@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import ALLOWS_IN_PLACE, in_place_shift
-from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.plan.arrays import sort_order
-from rayreplay.plan.identity.model import Communicator
+from rayreplay.plan.identity.model import Communicator, check_seats
 from rayreplay.plan.identity.numbering import Numbering
 from rayreplay.plan.identity.runs import Run
 from rayreplay.plan.identity.workers import group_by
@@ -18,9 +17,6 @@ from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
 from rayreplay.trace.columns import array, make_table
 from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS, Recording
 from rayreplay.units import plural
-
-MAX_SEATS = 50_000_000
-"""All communicators' sizes together. A short input can claim many huge ones, and each gets a list."""
 
 
 def make_job(
@@ -103,10 +99,7 @@ def number_on_rank(column: pa.ChunkedArray, rank: np.ndarray) -> np.ndarray:
 
 def _communicators(called: list[Communicator], numbering: Numbering) -> pa.Table:
     sizes = [communicator.nranks for communicator in called]
-    if sum(sizes) > MAX_SEATS:
-        raise InputError(
-            f"the input's communicators have {sum(sizes):,} members in all: the limit is {MAX_SEATS:,}"
-        )
+    check_seats(sum(sizes))
     members = [pa.array([numbering.members(found)], COMMUNICATORS.field("ranks").type) for found in called]
     names = [next((h.name for _, h in sorted(found.seats.items()) if h.name), None) for found in called]
     ranks = pa.concat_arrays(members) if members else []

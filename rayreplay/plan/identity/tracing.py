@@ -35,7 +35,7 @@ class Tracer:
         self._channels = evidence.sequences.channels
         self._nranks = pool[0].nranks
         self._rounds = rounds(pool)
-        self._near = {handle: nearness(handle, evidence) for handle in pool}
+        self._near = nearness(pool, evidence)
         self._free = dict.fromkeys(pool)
         self._position = {handle: position for position, handle in enumerate(pool)}
         # Handles of one kind are interchangeable, so only the first free one of each is ever weighed.
@@ -87,7 +87,7 @@ class Tracer:
                 (seat, not sends, c.digest) not in self._naming for (_, sends), c in channels.items()
             )
             surplus = round(abs(len(channels) - self._mentions[seat] / self._rounds))
-        return points, surplus, -self._near[handle].get(seat, 0)
+        return points, surplus, -self._near[handle][seat]
 
     def _grow(self, seed: Handle, first: int) -> Seats:
         group: Seats = {}

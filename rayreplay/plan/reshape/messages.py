@@ -75,14 +75,14 @@ class Messages:
         return self._on_comm.get(comm, self.send_row[:0])
 
     def rewire(self, held: np.ndarray, seats: np.ndarray) -> list[Routes]:
-        """The patterns and rings among these messages, for members that imitate the old `seats`."""
+        """These messages of patterns and rings, for members that imitate the old `seats`."""
         routes = []
         for form, messages in by_key(self.form[held], held):
             if form == Form.exchange:
                 routes.append(self._exchange(messages, seats))
             elif form == Form.ring:
                 routes.append(self._ring(messages, seats))
-            elif form != Form.chain:
+            else:
                 routes.append(self._rooted(messages, seats, Form(form)))
         return routes
 

@@ -115,11 +115,13 @@ class _Resizer:
         messages = self._messages
         sent = messages.on(copy.model)
         intact = np.array_equal(copy.seats, np.arange(nranks))
-        chains = sent if intact else sent[messages.form[sent] == Form.chain]
-        rewired = [] if intact else messages.rewire(sent, copy.seats)
-        for routes in (self._chains(copy, chains), *rewired):
+        # A ring needs two members: what is left of one is not a message to oneself.
+        as_logged = intact | (messages.form[sent] == Form.chain)
+        as_logged |= (messages.form[sent] == Form.ring) & (len(copy.ranks) == 1)
+        chains = self._chains(copy, sent[as_logged])
+        for routes in (chains, *messages.rewire(sent[~as_logged], copy.seats)):
             model, sender, receiver = routes
-            order = model if any(routes is other for other in rewired) else np.full(len(model), -1)
+            order = np.full(len(model), -1) if routes is chains else model
             yield np.array(
                 [messages.send_row[model], sender, np.full(len(model), Func.Send), receiver, order]
             )
