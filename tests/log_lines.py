@@ -15,10 +15,8 @@ def call(name="AllReduce", who="n1:41:41 [0]", *, tail="", **fields):
 
 
 def init(who="n1:41:60 [0]", *, comm="0x55aa10", rank=0, nranks=4, api="", fields=None, end="COMPLETE"):
-    return (
-        f"{who} NCCL INFO {api}{' ' * bool(api)}comm {comm} rank {rank} nranks {nranks} cudaDev 0 busId 1b000 "
-        f"{fields or 'commId 0xabc'} - Init {end}\n"
-    )
+    member = f"{api} comm {comm} rank {rank} nranks {nranks}".strip()
+    return info(f"{member} cudaDev 0 busId 1b000 {fields or 'commId 0xabc'} - Init {end}", who)
 
 
 def info(message, who="n1:41:41 [0]"):

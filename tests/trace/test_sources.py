@@ -97,9 +97,9 @@ def test_lines_are_counted_within_each_file(tmp_path):
 
 
 def test_a_log_may_start_after_pages_of_other_output(tmp_path):
-    (tmp_path / "a.log").write_text("installing\n" * 20_000 + call())
+    (tmp_path / "a.log").write_text("installing\n" * 800_000 + call())
     (tmp_path / "b.log").write_text(call(who="n2:1:1 [0]"))
-    assert len(read([tmp_path]).calls) == 2
+    assert column(read([tmp_path]).calls, "line") == [800_001, 1]
 
 
 @pytest.mark.parametrize(

@@ -206,6 +206,27 @@ def test_uncounted_splits_of_one_colour_with_different_members(tmp_path, fields)
     assert partition(column(handles, "identity")) == [0, 1, 2, 0, 1, 3, 0, 4, 2, 0, 4, 3]
 
 
+def test_halves_of_two_splits_are_not_joined_when_other_ranks_are_absent(tmp_path):
+    lines = []
+    for rank, seats in ((1, [(0, 1), (1, 0)]), (2, [(1, 1), (0, 0)])):
+        who = f"n1:{rank}:9 [0]"
+        lines.append(init(who, comm="0xa0", rank=rank))
+        for comm, (color, seat) in zip(("0xb1", "0xb2"), seats, strict=True):
+            lines.append(init(who, comm=comm, rank=seat, nranks=2, fields=f"parent 0xa0 color {color} key 0"))
+    handles = read_log(tmp_path, *lines, call(who=who, comm="0xa0")).handles
+    assert partition(column(handles, "identity")) == [0, 1, 2, 0, 3, 4]
+
+
+def test_ranks_that_sit_out_a_split_do_not_shift_the_others(tmp_path):
+    lines = [init(f"n1:{rank}:9 [0]", comm="0xa0", rank=rank, nranks=3) for rank in range(3)]
+    for color, pair in enumerate([(0, 1), (1, 2), (2, 0)]):
+        for seat, rank in enumerate(pair):
+            fields = f"parent 0xa0 color {color} key 0"
+            lines.append(init(f"n1:{rank}:9 [0]", comm=f"0xb{color}", rank=seat, nranks=2, fields=fields))
+    handles = read_log(tmp_path, *lines, call(who="n1:0:9 [0]", comm="0xa0", nranks=3)).handles
+    assert partition(column(handles, "identity")) == [0, 0, 0, 1, 1, 2, 2, 3, 3]
+
+
 def test_a_grown_communicator_has_the_id_of_its_start_lines(tmp_path):
     grown = {"comm": "0xb0", "nranks": 5, "api": "ncclCommGrow"}
     recording = read_log(

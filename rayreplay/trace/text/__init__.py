@@ -23,6 +23,7 @@ from rayreplay.trace.text.handles import add_unannounced, bind, handle_table
 from rayreplay.trace.text.lifecycle import read_holds
 from rayreplay.trace.text.lines import CUT, HOLE, Lines, encoding
 from rayreplay.trace.text.messages import Kind, Notes
+from rayreplay.trace.text.naming import name_holds
 from rayreplay.trace.text.processes import assign_processes, process_table
 from rayreplay.trace.text.rows import Rows, latest, take
 from rayreplay.trace.text.scan import scan
@@ -54,6 +55,7 @@ def read(sources: Sequence[Source]) -> Recording:
     calls, notes = scanned.calls, Notes(scanned.notes, scanned.texts)
     processes = assign_processes(scanned.spellings, calls, notes, lines)
     holds, absurd_inits = read_holds(notes)
+    name_holds(holds)
     screen, damage = Screen(processes), Damage(processes)
     screen.report_notes(notes, absurd_inits)
 

@@ -1,7 +1,6 @@
-"""Init, split, shrink, grow and teardown lines: each process's communicators, and what identifies them."""
+"""Init, split, shrink, grow and teardown lines: each process's communicators."""
 
 import re
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -120,7 +119,6 @@ def read_holds(notes: Notes) -> tuple[list[Hold], list[int]]:
             hold.parent = parent if parent < index else -1
         _absorb(hold, init)
         live[key] = live[*key, hold.rank] = index
-    _identify(holds)
     return holds, absurd
 
 
@@ -149,55 +147,3 @@ def _absorb(hold: Hold, init: Init) -> None:
     hold.api = (init.api or hold.api) if outranks else hold.api
     hold.rank = max(hold.rank, init.rank)
     hold.phases.add(init.phase)
-
-
-def _identify(holds: list[Hold]) -> None:
-    """Gives each hold a string that is equal on all members of its communicator, and on nothing else."""
-    depths: list[int] = []
-    generations: dict[int, list[tuple[Hold, int]]] = defaultdict(list)
-    made: Counter[tuple[object, ...]] = Counter()
-    for hold in holds:
-        depths.append(depths[hold.parent] + 1 if hold.parent >= 0 else 0)
-        maker = hold.parent if hold.parent >= 0 else (hold.process, hold.pairs.get("busId"), hold.device)
-        made[maker, "Shrink" in hold.api] += 1
-        generations[depths[-1]].append((hold, made[maker, "Shrink" in hold.api]))
-    for generation in generations.values():
-        namesakes = defaultdict(list)
-        for hold, ordinal in generation:
-            if name := _name(hold, holds[hold.parent].identity if hold.parent >= 0 else None):
-                namesakes[f"{name}x{hold.nranks}"].append((hold, ordinal))
-        for name, members in namesakes.items():
-            for (hold, _), turn in zip(members, _turns(members), strict=True):
-                hold.identity = f"{name}#{turn}"
-
-
-def _name(hold: Hold, parent: str | None) -> str | None:
-    count = hold.pairs.get("splitCount") or hold.pairs.get("childCount") or ""
-    unique = address(hold.pairs.get("commId", ""))
-    if parent and "Grow" not in hold.api and (count or not unique):
-        return f"{parent}/{'shrink' if 'Shrink' in hold.api else 'split'}{count}:{hold.pairs.get('color', 0)}"
-    return f"{unique:#x}" if unique else None
-
-
-def _turns(members: list[tuple[Hold, int]]) -> list[int]:
-    """Tells apart communicators of one name: two splits of one colour before 2.24, or NCCL_COMM_ID.
-
-    A split is collective, so it is the n-th on every rank, unless some rank once passed no colour or
-    made other communicators in between. Then it may still be every member's k-th use of the name. The
-    count that seats the members better wins.
-    """
-    used: Counter[tuple[int, ...]] = Counter()
-    uses = []
-    for hold, _ in members:
-        # A process can hold several members: their parents tell them apart, or else their ranks.
-        member = (hold.process, hold.parent, hold.rank if hold.parent < 0 else 0)
-        used[member] += 1
-        uses.append(used[member])
-
-    def misfit(turns: list[int]) -> tuple[int, int]:
-        seats = {(turn, hold.rank) for turn, (hold, _) in zip(turns, members, strict=True)}
-        return len(turns) - len(seats), len(set(turns))
-
-    best = min([ordinal for _, ordinal in members], uses, key=misfit)
-    numbers = {turn: number for number, turn in enumerate(sorted(set(best)), 1)}
-    return [numbers[turn] for turn in best]

@@ -29,6 +29,11 @@ def encoding(head: bytes) -> str:
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
+def count_lines(text: bytes) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
 class Lines:
     """Reads the sources end to end, and afterwards says which file a line came from.
 
@@ -49,7 +54,7 @@ class Lines:
         for index, source in enumerate(self.sources):
             self.starts[index + 1] = self.starts[index]
             for block in _blocks(source):
-                self.starts[index + 1] += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                self.starts[index + 1] += count_lines(block)
                 self.unfinished[index] = block.endswith(f"{CUT}\n".encode())
                 pending.append(block)
                 size += len(block)

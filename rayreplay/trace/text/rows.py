@@ -27,6 +27,21 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
+class Growing:
+    """Rows that are appended to in place. Keeping the pieces to join them later would double the memory."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, tuple[np.dtype, bytearray]] = {}
+
+    def append(self, rows: Rows) -> None:
+        for name, column in rows.items():
+            kind, data = self._columns.setdefault(name, (column.dtype, bytearray()))
+            data.extend(np.ascontiguousarray(column, kind).data)
+
+    def rows(self) -> Rows:
+        return {name: np.frombuffer(data, kind) for name, (kind, data) in self._columns.items()}
+
+
 def merge(parts: Sequence[Rows]) -> Rows:
     """The parts as one, in order of position."""
     filled = sum(len(part["position"]) > 0 for part in parts)

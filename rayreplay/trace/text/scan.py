@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -12,13 +12,15 @@ import pyarrow.compute as pc
 
 from rayreplay.trace import limits
 from rayreplay.trace.text import fields, messages
-from rayreplay.trace.text.lines import HOLE, Lines
+from rayreplay.trace.text.lines import CUT, HOLE, Lines, count_lines
 from rayreplay.trace.text.prefixes import NOBODY, Spelling, read_prefixes
-from rayreplay.trace.text.rows import Rows, concatenate, encode, matches, merge, order_by, take, to_arrow
+from rayreplay.trace.text.rows import Growing, Rows, encode, matches, merge, order_by, take, to_arrow
 from rayreplay.trace.text.segments import Segments
 
 _THREADS = 2
 _WARNINGS_KEPT = 25
+_SIGNS = [sign.encode() for sign in ("CCL ", "opCount", "] stream", " nranks ", HOLE, CUT)]
+"""A chunk that has none of these holds nothing but other programs' output."""
 _Key = TypeVar("_Key")
 
 
@@ -42,7 +44,7 @@ def scan(lines: Lines) -> Scan:
     spellings = {NOBODY: 0}
     names: dict[str, int] = {}
     texts: dict[str, int] = {}
-    calls, notes = [], []
+    calls, notes = Growing(), Growing()
     position = line = 0
     for part in _scan_chunks(lines):
         spelling, text = _renumber(part.spellings, spellings), _renumber(part.texts, texts)
@@ -58,8 +60,8 @@ def scan(lines: Lines) -> Scan:
         position += part.segments
         line += part.lines
     return Scan(
-        calls=concatenate(calls),
-        notes=concatenate(notes),
+        calls=calls.rows(),
+        notes=notes.rows(),
         spellings=list(spellings),
         names=list(names),
         texts=list(texts),
@@ -86,7 +88,9 @@ def _scan_chunks(lines: Lines) -> Iterator[Scan]:
 
 
 def _scan_chunk(chunk: bytes) -> Scan:
-    return _ChunkScanner(Segments(chunk)).finish()
+    if any(sign in chunk for sign in _SIGNS):
+        return _ChunkScanner(Segments(chunk)).finish()
+    return replace(_ChunkScanner(Segments(b"")).finish(), lines=count_lines(chunk))
 
 
 class _ChunkScanner:

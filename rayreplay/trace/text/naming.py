@@ -1,0 +1,90 @@
+"""A string for each communicator that is equal on all its members, and on nothing else.
+
+A `commId`, or a parent with a split count and a colour, usually does it. But before 2.24 two splits of one
+parent with one colour print the same, and before 2.21 they also look like new communicators.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from rayreplay.trace.text.fields import address
+from rayreplay.trace.text.lifecycle import Hold
+
+_SMALL_COLOUR_DIGITS = 4
+"""Small colours are group numbers, which recur. Large ones are hashes of the members, as in PyTorch."""
+
+
+def name_holds(holds: list[Hold]) -> None:
+    """Sets each hold's `identity`, where its lines allow."""
+    depths: list[int] = []
+    generations: dict[int, list[Hold]] = defaultdict(list)
+    for hold in holds:
+        depths.append(depths[hold.parent] + 1 if hold.parent >= 0 else 0)
+        generations[depths[-1]].append(hold)
+    for generation in generations.values():
+        families: dict[tuple[str | None, bool], list[Hold]] = defaultdict(list)
+        for hold in generation:
+            parent = holds[hold.parent].identity if hold.parent >= 0 else None
+            families[parent, "Shrink" in hold.api].append(hold)
+        for (parent, _), family in families.items():
+            makers = holds[family[0].parent].nranks if parent else max(hold.nranks for hold in family)
+            _name_family(family, parent, makers)
+
+
+def _name(hold: Hold, parent: str | None) -> str | None:
+    unique = address(hold.pairs.get("commId", ""))
+    if parent and "Grow" not in hold.api and (_count(hold) or not unique):
+        verb = "shrink" if "Shrink" in hold.api else "split"
+        return f"{parent}/{verb}{_count(hold)}:{hold.pairs.get('color', 0)}x{hold.nranks}"
+    return f"{unique:#x}x{hold.nranks}" if unique else None
+
+
+def _count(hold: Hold) -> str:
+    return hold.pairs.get("splitCount") or hold.pairs.get("childCount") or ""
+
+
+def _name_family(family: list[Hold], parent: str | None, makers: int) -> None:
+    """Names the children of one parent, which `makers` ranks share, or all that have no parent.
+
+    Namesakes can be told apart in two ways. A split is collective, so it is the n-th on every rank: its
+    ordinal. If ranks sit out some creations, it may still be each member's k-th use of the name.
+    """
+    made: Counter[Hashable] = Counter()
+    used: Counter[Hashable] = Counter()
+    namesakes: dict[str, list[tuple[Hold, int, int]]] = defaultdict(list)
+    for hold in family:
+        # A process can hold several members: their parents tell them apart, or else their GPUs or ranks.
+        maker = hold.parent if parent else (hold.process, hold.pairs.get("busId"), hold.device)
+        made[maker] += 1
+        if name := _name(hold, parent):
+            member = (name, hold.parent if parent else (hold.process, hold.rank))
+            used[member] += 1
+            namesakes[name].append((hold, made[maker], used[member]))
+
+    # In a log that lacks some ranks, full seats prove nothing: halves of two communicators can fill one.
+    names_recur = any(len({hold.rank for hold, _, _ in same}) < len(same) for same in namesakes.values())
+    in_step = len(set(made.values())) == 1
+    for name, same in namesakes.items():
+        members, ordinals, uses = zip(*same, strict=True)
+        ordinal_clashes, ordinals_fill = _seat(members, ordinals)
+        use_clashes, uses_fill = _seat(members, uses)
+        first = members[0]
+        if ordinal_clashes != use_clashes:
+            by_ordinal = ordinal_clashes < use_clashes
+        elif _count(first) or (first.api and not parent):
+            by_ordinal = False
+        elif len(made) >= makers and (ordinals_fill or uses_fill):
+            by_ordinal = ordinals_fill
+        else:
+            small = bool(parent) and len(first.pairs.get("color", "")) <= _SMALL_COLOUR_DIGITS
+            by_ordinal = in_step and (names_recur or small)
+        turns = ordinals if by_ordinal else uses
+        numbers = {turn: number for number, turn in enumerate(sorted(set(turns)), 1)}
+        for hold, turn in zip(members, turns, strict=True):
+            hold.identity = f"{name}#{numbers[turn]}"
+
+
+def _seat(members: tuple[Hold, ...], turns: tuple[int, ...]) -> tuple[int, bool]:
+    """With a communicator for each turn: how many find their rank taken, and whether all are full."""
+    seats = {(turn, hold.rank) for turn, hold in zip(turns, members, strict=True)}
+    return len(members) - len(seats), len(seats) == len(set(turns)) * members[0].nranks
