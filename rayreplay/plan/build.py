@@ -11,6 +11,7 @@ from rayreplay.plan.arrays import runs
 from rayreplay.plan.channels import Channels
 from rayreplay.plan.describe import describe
 from rayreplay.plan.diagnosis import diagnose
+from rayreplay.plan.diagnosis.alibis import check_alibis
 from rayreplay.plan.diagnosis.evidence import Evidence
 from rayreplay.plan.diagnosis.notes import assumed_groups
 from rayreplay.plan.grouping import Seams, logged_groups
@@ -54,6 +55,8 @@ def _place_tasks(rows: Rows) -> tuple[pa.Table, pa.Table, list[Finding]]:
         return order_calls(rows, operations, Seams(joined, logged.open), ties)
 
     operations, order = relocate_gaps(rows, operations, arrange(operations), arrange)
+    if operations.gapped:
+        operations = check_alibis(Evidence(rows, operations, order), losses, alignment.muddled)
     evidence = Evidence(rows, operations, order)
     diagnosis = diagnose(evidence, alignment, losses)
     findings = diagnosis.findings + assumed_groups(evidence, logged)

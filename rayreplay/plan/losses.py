@@ -72,6 +72,13 @@ class Losses:
             (before[self.rank[losses] == rank] == np.searchsorted(self._rows.rank, rank, "right")).any()
         )
 
+    def after_last(self, rank: int) -> int | None:
+        """The rank's first row after its last loss, unless some possible loss has no known owner."""
+        losses, before = self._placed(rank)
+        if not len(losses) or (self.rank[losses] < 0).any() or self.ends_log(rank):
+            return None
+        return int(before[-1])
+
     def could_even_out(self, comm: int, lanes: Sequence[Lane]) -> bool:
         """Whether enough was lost for these lanes to have made each call equally often."""
         rows = self._rows

@@ -96,7 +96,7 @@ class _Reading:
             left = self._lengths - (self._position - self._shift)
             active = np.flatnonzero((left > 0) & (self._resumes <= self._position))
             if not (self._follow_op_count(active, left) or self._follow_calls(active, left)):
-                if len({self._ahead(self._signature, lane)[0] for lane in active}) > 1:
+                if len({self._ahead(self._signature, lane)[0] for lane in active.tolist()}) > 1:
                     self._note_trouble(active)
                 self._position += 1
         self._close_tails()

@@ -144,3 +144,10 @@ def test_a_rank_that_may_be_waiting_in_a_lost_call_is_not_blamed():
 def test_a_deadlock_among_guessed_ranks_is_a_warning():
     job = make_job([[send(1), recv(1)], [send(0), recv(0)]])
     assert verdicts(build_plan(replace(job, guessed=True)), "warning") == [("deadlock", (0, 1))]
+
+
+def test_a_loss_does_not_excuse_a_call_that_comes_after_later_ones():
+    scripts = [[reduce(1), reduce(2, 1), reduce(3, 1), reduce(4)] for _ in range(2)]
+    scripts[1][1:] = [lost(reduce(2, 1), comm=None), reduce(3, 1)]
+    plan = plan_of(scripts, [[0, 1], [0, 1]])
+    assert (verdicts(plan), skipped(plan)) == ([("missing", (1,))], ["damaged", "missing"])

@@ -17,8 +17,8 @@ from tests.scripts import (
     recv,
     reduce,
     scripts_of,
-    skipped,
     send,
+    skipped,
     verdicts,
 )
 

@@ -35,14 +35,14 @@ def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray, losses: 
     unseen: dict[int, int] = {}
     open_ended = _may_wait_for_absent(evidence)
     for rank, debts in owed.items():
-        first, row = call[operations.first_row[debts[0]]], evidence.last_row(rank)
-        last = first if row is None else call[row]
-        if last < first and last in spoilt:
+        owed_calls, row = call[operations.first_row[debts]], evidence.last_row(rank)
+        last = None if row is None or call[row] in owed_calls else call[row]
+        if last is not None and last in spoilt:
             waits.add([(rank, waits.ranks + spoilt[last][0])])
-        elif (last < first and open_ended[last]) or losses.ends_log(rank):
+        elif (last is not None and open_ended[last]) or losses.ends_log(rank):
             unseen[rank] = debts[0]
         else:
-            by_call[first][rank] = debts[0]
+            by_call[owed_calls[0]][rank] = debts[0]
     faults = [
         missing_call(evidence, waits, next(iter(debts.values())), list(debts)) for debts in by_call.values()
     ]
@@ -151,7 +151,7 @@ def _went_past(evidence: Evidence, waits: Waits, operation: int, rank: int) -> b
     back, skipped = np.arange(-_CALLS_COMPARED, 0), peers[:, None] - len(group)
     follows = alike(pending + back, skipped + back) & ~alike(pending + back, peers[:, None] + back)
     follows |= skipped[:, 0] - starts[rows.rank[peers]] == pending - starts[rank]
-    return 2 * np.count_nonzero(follows & alike(row + group, skipped + group)) > len(peers)
+    return 2 * int((follows & alike(row + group, skipped + group)).sum()) > len(peers)
 
 
 def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:

@@ -91,7 +91,8 @@ class Waits:
                 if other in standoff and other not in came_from:
                     came_from[other] = node
                     frontier.append(other)
-        steps, rank = [], start
+        steps: list[tuple[int, int, int]] = []
+        rank = start
         while not steps or rank != start:
             node = came_from[rank]
             steps.append((came_from[node], node - self.ranks, rank))
