@@ -4,7 +4,7 @@ Handles with the same collectives belong together. A rank that went wrong has a 
 leaves its true class a member short. So classes that cannot fill whole communicators are merged again.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from rayreplay.plan.identity.workers import group_by
 
 SIMILAR = 0.5
 """The `overlap` from which two handles may be one communicator, one of them gone wrong."""
+_RIVALS = 32
+"""Pools that are compared for each call that they have in common with a class."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +77,18 @@ def _merge_similar(classes: list[list[Handle]], evidence: Evidence) -> list[list
     """Join classes where the less varied one makes mostly calls that the other makes too."""
     sequences = evidence.sequences
     pools: list[tuple[set[int], list[Handle]]] = []
+    makers: dict[int, list[int]] = defaultdict(list)
     for members in sorted(classes, key=lambda members: (not members[0].calls, -len(members))):
         # Without collectives to go by, members share nothing but their Send/Recv sizes.
         sample = members[:1] if sequences.digest(members[0]) else members
         kinds = {kind for handle in sample for kind in sequences.kinds(handle)}
-        best = max(pools, key=lambda pool: overlap(kinds, pool[0]), default=None)
+        rivals = sorted({index for kind in kinds for index in makers[kind][-_RIVALS:]})
+        best = max((pools[index] for index in rivals), key=lambda pool: overlap(kinds, pool[0]), default=None)
         if best is not None and overlap(kinds, best[0]) >= SIMILAR:
             best[1].extend(members)
         else:
+            for kind in kinds:
+                makers[kind].append(len(pools))
             pools.append((kinds, list(members)))
     return [members for _, members in pools]
 

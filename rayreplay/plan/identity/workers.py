@@ -64,7 +64,9 @@ def _by_gpu(held: list[Handle], sequences: Sequences) -> list[list[Handle]]:
         stated = next(handle.rank for handle in held if handle.rank is not None)
         return list(group_by(held, lambda handle: stated if handle.rank is None else handle.rank).values())
     # An Init line names the GPU. A call's `[dev]` prefix only names the calling thread's current one.
-    buses = {handle.device: handle.bus_id for handle in held if handle.bus_id is not None}
+    buses: dict[int | None, object] = {
+        handle.device: handle.bus_id for handle in held if handle.bus_id is not None
+    }
     named = len({handle.bus_id for handle in held} - {None})
     if named <= 1 and not _twins_on_several_devices(held, sequences):
         return [held]
