@@ -73,11 +73,15 @@ class Losses:
         )
 
     def after_last(self, rank: int) -> int | None:
-        """The rank's first row after its last loss, unless some possible loss has no known owner."""
+        """The rank's first collective after its last loss, unless some possible loss has no known owner.
+
+        A message would not do: its order within a group means nothing to the other ranks.
+        """
         losses, before = self._placed(rank)
-        if not len(losses) or (self.rank[losses] < 0).any() or self.ends_log(rank):
+        if not len(losses) or (self.rank[losses] < 0).any():
             return None
-        return int(before[-1])
+        later = np.arange(before[-1], np.searchsorted(self._rows.rank, rank, "right"))
+        return next(iter(later[~self._rows.p2p[later]][:1].tolist()), None)
 
     def could_even_out(self, comm: int, lanes: Sequence[Lane]) -> bool:
         """Whether enough was lost for these lanes to have made each call equally often."""

@@ -151,3 +151,10 @@ def test_a_loss_does_not_excuse_a_call_that_comes_after_later_ones():
     scripts[1][1:] = [lost(reduce(2, 1), comm=None), reduce(3, 1)]
     plan = plan_of(scripts, [[0, 1], [0, 1]])
     assert (verdicts(plan), skipped(plan)) == ([("missing", (1,))], ["damaged", "missing"])
+
+
+@pytest.mark.parametrize("groups", ["stated", "never"])
+def test_the_rest_of_its_group_does_not_disprove_a_lost_message(groups):
+    scripts = [[[lost(send(1)), recv(1)], reduce()], [[send(0), recv(0)], reduce()]]
+    plan = plan_of(scripts, groups=groups)
+    assert (verdicts(plan), skipped(plan)) == ([], ["damaged"])
