@@ -34,10 +34,14 @@ def import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        reason = str(error).strip().splitlines()[-1] if error.name != "cupy" else "it is not installed"
+        if error.name == "cupy":
+            reason = "it is not installed"
+            remedy = "install rayreplay's extra `rocm`, `cuda12` or `cuda13` on every GPU node"
+        else:
+            reason = str(error.__cause__ or error)  # CuPy wraps the loader's words in a page of advice
+            remedy = "start Ray with the lib folder of ROCm 7, or of CUDA, on LD_LIBRARY_PATH"
         raise ReplayError(
-            f"cannot import CuPy ({reason}): install rayreplay's extra `rocm`, `cuda12` or `cuda13` on every "
-            "GPU node, or rehearse with --backend cpu"
+            f"cannot import CuPy ({reason}): {remedy}, or rehearse with --backend cpu"
         ) from None
     return cupy
 

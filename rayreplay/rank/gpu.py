@@ -1,5 +1,6 @@
 """The gpu backend: CuPy for memory, streams, events and kernels, and NCCL or RCCL for the calls."""
 
+import contextlib
 import os
 import threading
 import time
@@ -39,6 +40,8 @@ class GpuBackend:
         self._streams: defaultdict[int, Any] = defaultdict(lambda: cupy.cuda.Stream(non_blocking=True))
         self._events: defaultdict[int, Any] = defaultdict(cupy.cuda.Event)
         self._link = cupy.cuda.Event(disable_timing=True)
+        # Never recorded: an event that was last recorded in a capture, as `_link` may be, cannot be queried.
+        self._unused = cupy.cuda.Event(disable_timing=True)
         self._streams[MAIN].use()  # CuPy launches, copies and allocates on the current stream
         self._capturing = False
 
@@ -107,7 +110,9 @@ class GpuBackend:
 
     def wait_held(self, timeout_s: float) -> bool:
         flags, token = self._flags, self._token
-        return flags[_ARRIVED] == token or self._poll(lambda: flags[_ARRIVED] == token, timeout_s)
+        return flags[_ARRIVED] == token or self._poll(
+            lambda: flags[_ARRIVED] == token, timeout_s, self._unused.ptr
+        )
 
     def release(self) -> None:
         self._flags[_RELEASED] = self._token
@@ -131,7 +136,7 @@ class GpuBackend:
 
     def wait(self, event: int, timeout_s: float) -> bool:
         query, pointer = self._runtime.eventQuery, self._events[event].ptr
-        return query(pointer) == 0 or self._poll(lambda: query(pointer) == 0, timeout_s)
+        return query(pointer) == 0 or self._poll(lambda: query(pointer) == 0, timeout_s, pointer)
 
     def elapsed_us(self, start: int, end: int) -> float:
         return self._runtime.eventElapsedTime(self._events[start].ptr, self._events[end].ptr) * 1e3
@@ -142,6 +147,11 @@ class GpuBackend:
         self._capturing = True
         try:
             enqueue()
+        except BaseException:
+            # The library cannot abort a communicator that an open capture refers to.
+            with contextlib.suppress(self._runtime.CUDARuntimeError):
+                main.end_capture()
+            raise
         finally:
             self._capturing = False
         graph = main.end_capture()
@@ -198,13 +208,16 @@ class GpuBackend:
             self._premulsums[key] = (op, held)
         return self._premulsums[key][0]
 
-    def _poll(self, reached: Callable[[], bool], timeout_s: float) -> bool:
-        """Spin, then yield, then sleep: ranks and the library's own threads may outnumber the cores."""
+    def _poll(self, reached: Callable[[], bool], timeout_s: float, event: int) -> bool:
+        """Spin, then yield, then sleep: ranks and the library's own threads may outnumber the cores.
+
+        When the time is up, the communicators and `event` are asked for an error that explains it.
+        """
         start = time.perf_counter()
         while not reached():
             waited = time.perf_counter() - start
             if waited > timeout_s:
-                self._raise_async_errors()
+                self._raise_async_errors(event)
                 return False
             if waited > _YIELD_S:
                 time.sleep(waited / 100)
@@ -212,11 +225,11 @@ class GpuBackend:
                 os.sched_yield()
         return True
 
-    def _raise_async_errors(self) -> None:
+    def _raise_async_errors(self, event: int) -> None:
         with self._comms_lock:
             for comm in self._comms.values():
                 self._library.raise_async_error(comm)
-        status = self._runtime.eventQuery(self._link.ptr)
+        status = self._runtime.eventQuery(event)
         if status not in (0, _NOT_READY):
             raise ReplayError(f"the GPU reported {self._runtime.CUDARuntimeError(status)}")
 

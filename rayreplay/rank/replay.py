@@ -50,7 +50,7 @@ class Replay:
         self.operations = schedule.calls["operations"].combine_chunks()
         # A call that was not warmed up may block the host while it connects, so no gate can hold it.
         self.warm: list[bool] = (~array(schedule.calls, "faulty") & (settings.warmup > 0)).tolist()
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._graphs: dict[int | None, Callable[[], None]] = {}
 
     def rounds(self) -> list[tuple[int, int]]:
         """Each repetition that is left, with the first call to run in it."""
@@ -67,12 +67,16 @@ class Replay:
         return (time.perf_counter() - before) * 1e6
 
     def graph(self, shape: int | None, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """`enqueue` as a graph. All ranks must capture together, so what is kept depends on `shape` alone."""
-        if shape is None or shape >= _GRAPHS_KEPT:
-            return self.backend.capture(enqueue)
-        if shape not in self._graphs:
-            self._graphs[shape] = self.backend.capture(enqueue)
-        return self._graphs[shape]
+        """A launch of `enqueue` as a graph, good until the next is asked for.
+
+        All ranks must capture together, so what is kept depends on `shape` alone. The launch does not own
+        its graph: a traceback would keep it alive past `close`.
+        """
+        key = shape if shape is not None and shape < _GRAPHS_KEPT else None
+        self._graphs.pop(None, None)
+        if key not in self._graphs:
+            self._graphs[key] = self.backend.capture(enqueue)
+        return lambda: self._graphs[key]()
 
     def wait(self, event: int) -> None:
         """Wait for the device. The supervisor owns the deadline, and ends the wait by stopping the rank."""
@@ -94,5 +98,5 @@ class Replay:
         self.wait(0)
 
     def close(self) -> None:
-        """Drop the graphs: the library cannot destroy a communicator that one of them uses."""
+        """Drop the graphs: the library cannot abort or destroy a communicator that one of them uses."""
         self._graphs.clear()

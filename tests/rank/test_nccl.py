@@ -2,9 +2,6 @@
 
 import ctypes
 import functools
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +10,10 @@ from rayreplay.errors import ReplayError
 from rayreplay.rank.device import fp8_encoding
 from rayreplay.rank.nccl import Library
 from rayreplay.rank.task import Task, Uneven
+from tests import stand_ins
+from tests.stand_ins import notes
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+pytestmark = stand_ins.needs_cc
 
 # All beyond 32 bits, which ctypes would cut without the right argument types.
 POOL, COMM, STREAM, COUNT = 0xA00000000, 0xC0000000C, 0x500000005, 2**32 + 1
@@ -27,18 +26,10 @@ def build(tmp_path_factory):
     @functools.cache
     def build(*macros):
         path = tmp_path_factory.mktemp("rccl") / "librccl.so.1"
-        source = Path(__file__).with_name("rccl_stand_in.c")
-        flags = [f"-D{macro}" for macro in macros]
-        subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", path], check=True, timeout=60)
-        stand_in = ctypes.CDLL(str(path))
-        stand_in.take_notes.restype = ctypes.c_char_p
+        stand_in = stand_ins.build("rccl_stand_in.c", path, *macros)
         return Library(str(path), rocm=True), stand_in
 
     return build
-
-
-def notes(stand_in):
-    return [line.strip() for line in stand_in.take_notes().decode().splitlines()]
 
 
 def task(func, **changes):
