@@ -30,6 +30,7 @@ docker:
     - --cap-add=IPC_LOCK
     - --ulimit memlock=-1
     - --env ROCM_HOME=/opt/rocm
+    - --env LD_LIBRARY_PATH=/opt/rocm/lib  # CuPy's wheel does not look there by itself
     # Ray creates standalone VMs, between which Azure offers no InfiniBand.
     - --env NCCL_IB_DISABLE=1
     - --env NCCL_SOCKET_IFNAME=eth0
@@ -58,22 +59,31 @@ available_node_types:
         imageVersion: latest
         osDiskSize: 256
         enableAcceleratedNetworking: true
+    initialization_commands:
+      - &allow_docker sudo usermod -aG docker "$USER"
+      - >-
+        sudo docker pull rocm/dev-ubuntu-24.04:7.0.2-complete
+        && sudo docker tag rocm/dev-ubuntu-24.04:7.0.2-complete rayreplay-os
+      - &build_image >-
+        printf '%s\n' "FROM rayreplay-os" "ARG DEBIAN_FRONTEND=noninteractive"
+        "RUN apt-get update && apt-get install -y python3-venv rsync openssh-client ibverbs-providers"
+        "RUN python3 -m venv /opt/venv && echo . /opt/venv/bin/activate >> /etc/profile"
+        | sudo docker build -t rayreplay-base -
+      # Azure's image loads the GPU driver minutes after boot, and a container sees only the GPUs it starts with.
+      - timeout 900 sh -c 'until [ -e /dev/kfd ] && ! pgrep -x modprobe; do sleep 5; done'
 
+# Not the whole checkout: Ray reads every file under a mount, excluded or not.
 file_mounts:
-  /opt/rayreplay: .
-rsync_exclude: ["**/.git", "**/.venv", "**/.hip"]
-rsync_filter: [".gitignore"]
+  /opt/rayreplay/rayreplay: rayreplay
+  /opt/rayreplay/pyproject.toml: pyproject.toml
+  /opt/rayreplay/README.md: README.md
+rsync_exclude: ["**/__pycache__"]
 
+# The head's. Both images start from Ubuntu 24.04, so the head and the workers have the same Python.
 initialization_commands:
-  - sudo usermod -aG docker "$USER"
-  # Both bases are Ubuntu 24.04, so the head and the workers have the same Python.
-  - >-
-    base=ubuntu:24.04;
-    if [ -e /dev/kfd ]; then base=rocm/dev-ubuntu-24.04:7.0.2-complete; fi;
-    printf '%s\n' "FROM $base"
-    "RUN apt-get update && apt-get install -y python3-venv rsync openssh-client ibverbs-providers"
-    "RUN python3 -m venv /opt/venv && echo . /opt/venv/bin/activate >> /etc/profile"
-    | sudo docker build -t rayreplay-base -
+  - *allow_docker
+  - sudo docker pull ubuntu:24.04 && sudo docker tag ubuntu:24.04 rayreplay-os
+  - *build_image
 
 setup_commands:
   - pip install "ray[default,client]==2.61.0" /opt/rayreplay
@@ -89,7 +99,9 @@ worker_setup_commands:
 # The dashboard and the job API listen on loopback only: reach them with `ray dashboard cluster.yaml`.
 head_start_ray_commands:
   - ray stop
+  # A worker first pulls a large image, for which Ray would allow half an hour.
   - >-
+    RAY_AUTOSCALER_RECONCILE_RAY_INSTALL_STATUS_TIMEOUT_S=3600
     ray start --head --port=6379 --object-manager-port=8076
     --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1
 worker_start_ray_commands:

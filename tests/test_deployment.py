@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -37,6 +38,7 @@ def test_cluster_yaml_inherits_no_command_and_keeps_the_dashboard_private(config
     assert "conda" not in text
     assert "0.0.0.0" not in text
     assert "--dashboard-host=127.0.0.1" in text
+    commands["worker"] = config["available_node_types"]["mi300x"]["initialization_commands"]
     for command in (command for listed in commands.values() for command in listed):
         subprocess.run(["bash", "-n"], input=command, text=True, check=True, timeout=30)  # syntax only
 
@@ -48,4 +50,21 @@ def test_both_clusters_start_from_no_gpu(config):
     (group,) = kuberay["workerGroupSpecs"]
     (container,) = group["template"]["spec"]["containers"]
     assert kuberay["enableInTreeAutoscaling"]
+    assert kuberay["authOptions"] == {"mode": "token"}
     assert (group["minReplicas"], container["resources"]["limits"]["amd.com/gpu"]) == (0, "8")
+
+
+def test_a_worker_gets_rocm_whenever_its_driver_comes_up(config):
+    worker = config["available_node_types"]["mi300x"]["initialization_commands"]
+    _, pull, build, wait = worker
+    assert "pull rocm/" in pull
+    assert "/dev/kfd" in wait and "/dev/kfd" not in pull + build
+    assert build in config["initialization_commands"]
+    assert f"docker build -t {config['docker']['image']} " in build
+
+
+def test_the_mounted_files_are_what_the_package_is_built_from(config):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    needed = ["pyproject.toml", settings["project"]["readme"], *packages]
+    assert config["file_mounts"] == {f"/opt/rayreplay/{name}": name for name in needed}

@@ -1,4 +1,4 @@
-# A CPU head and 0 to 8 MI300X worker pods. It needs the KubeRay operator, AMD's device plugin, and the
+# A CPU head and 0 to 8 MI300X worker pods. It needs KubeRay 1.6 or later, AMD's device plugin, and the
 # image of the Dockerfile beside it. It has not been launched on real MI300 nodes. See docs/cloud.md.
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -6,6 +6,7 @@ metadata:
   name: rayreplay
 spec:
   rayVersion: "2.61.0"
+  authOptions: {mode: token}  # Ray does not start without a token: the operator makes one, in a Secret
   enableInTreeAutoscaling: true
   autoscalerOptions:
     idleTimeoutSeconds: 300

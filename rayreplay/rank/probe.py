@@ -54,7 +54,7 @@ def _probe_rocm(found: Probe, root: Path) -> None:
         found.versions["rocm"] = rocm
     if rocm and not rocm.startswith("7."):
         found.problems.append(f"ROCm is {rocm}, but CuPy's wheel needs 7: run in a ROCm 7 container")
-    remedy = f"pip install amdsmi=={rocm}" if rocm else "pip install the amdsmi of your ROCm version"
+    remedy = f"pip install {home / 'share/amd_smi'}"  # PyPI lacks the builds for most ROCm releases
     if not amdsmi:
         found.problems.append(f"amdsmi is missing, so Ray sees no AMD GPU: {remedy}, then restart Ray")
     elif rocm and amdsmi.split(".")[:2] != rocm.split(".")[:2] and "+" not in amdsmi:

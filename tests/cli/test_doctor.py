@@ -36,7 +36,7 @@ def test_each_lack_comes_with_its_remedy(amd_node):
     problems = amd_node(rocm="6.4.4", amdsmi=None, hipcc=False, balancing="1").problems
     remedies = [
         "ROCm 7 container",
-        "pip install amdsmi==6.4.4",
+        "rocm/share/amd_smi",
         "rocm/bin",
         "numa_balancing=0",
         "extra `rocm`",
