@@ -160,3 +160,14 @@ def test_the_pairing_does_not_depend_on_interleaving(tmp_path):
     logs = rank_logs(*one_f_one_b(2, 2, 3, links=True), who=shuffled(12, 0))
     first, second = (identified(tmp_path, interleaved(logs, seed)) for seed in (1, 2))
     assert (first.ranks, first.communicators) == (second.ranks, second.communicators)
+
+
+@pytest.mark.parametrize(("globalrank", "severity"), [(True, "error"), (False, "warning")])
+def test_a_fault_that_rests_on_guessed_seats_is_only_a_warning(tmp_path, globalrank, severity):
+    scripts = [
+        [reduce(), send(1, 8), recv(2, 8)],
+        [reduce(), recv(0, 16), send(2)],
+        [reduce(), recv(1), send(0)],
+    ]
+    plan = planned(tmp_path, interleaved(rank_logs(scripts, [range(4)], globalrank=globalrank)))
+    assert {found.severity for found in plan.findings if found.culprits} == {severity}

@@ -1,5 +1,7 @@
 """Who is who: from a recording's processes and handles to one run's ranks and communicators."""
 
+from dataclasses import replace
+
 from rayreplay.plan.build import build_plan
 from rayreplay.plan.identity.communicators import stated_communicators
 from rayreplay.plan.identity.inference import pairings
@@ -19,16 +21,17 @@ def identify(recording: Recording, *, run: int | None = None) -> Job:
     sequences = Sequences(recording.calls, handles)
     chosen = choose_run(recording, find_workers(recording, handles, sequences), run)
     options = pairings(chosen.workers, stated_communicators(recording, chosen.workers), sequences)
-    faulty = []
+    tried = []
     for option in options:
         numbering = number_ranks(chosen.workers, option.communicators)
         findings = (*chosen.findings, *option.findings, *numbering.findings)
         job = make_job(recording, chosen, option.communicators, numbering, findings)
         # A fault that another pairing avoids is not the job's.
-        if len(options) == 1 or not (faults := _faults(job)):
-            return job
-        faulty.append((faults, job))
-    return min(faulty, key=lambda attempt: attempt[0])[1]
+        faults = _faults(job) if len(options) > 1 else 0
+        tried.append((faults, replace(job, guessed=options[0].guessed)))
+        if not faults:
+            break
+    return min(tried, key=lambda attempt: attempt[0])[1]
 
 
 def _faults(job: Job) -> int:

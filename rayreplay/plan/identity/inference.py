@@ -22,6 +22,8 @@ class Pairing:
 
     communicators: list[Communicator]
     findings: tuple[Finding, ...] = ()
+    guessed: bool = False
+    """As in `Job`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +62,9 @@ def pairings(workers: list[Worker], stated: list[Communicator], sequences: Seque
         layout = _Layout(workers, stated, evidence, strategy)
         layout.place(unplaced)
         key = frozenset(tuple(sorted((s, h.row) for s, h in c.seats.items())) for c in layout.communicators)
-        found.setdefault(
-            key, Pairing(stated + layout.communicators, tuple(_explain(loose, layout, evidence)))
-        )
+        findings = tuple(_explain(loose, layout, evidence))
+        guessed = evidence.partial and (layout.has_rivals or not all(h in seats for h in loose if h.calls))
+        found.setdefault(key, Pairing(stated + layout.communicators, findings, guessed))
         if not layout.has_rivals:
             break
     return list(found.values())

@@ -57,9 +57,7 @@ def fill_absent(plan: Plan) -> Plan:
         plan = dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, like))
         details = ["Calls that no logged rank takes part in are unknown, and are not replayed."]
         if guessed:
-            details.append(
-                f"The members of {plural(guessed, 'communicator')} were chosen to fit a regular mesh."
-            )
+            details.append(f"The members of {plural(guessed, 'communicator')} are a guess.")
         plan = editing.noted(
             plan,
             f"The part of {name_ranks(distinct(array(added, 'rank')).tolist())} in "
