@@ -210,11 +210,12 @@ class ManyNodes(_Cluster):
         _kill_tree(_raylet(node))
 
     def _start(self):
-        self._cluster = Cluster(shutdown_at_exit=False)
+        self._cluster = Cluster()
         self.add_node(cpus=0, include_dashboard=False)
         self.address = self._cluster.address
 
     def _stop(self):
+        self._cluster.global_state.disconnect()
         for node in self._cluster.list_all_nodes():
             _kill_tree(_raylet(node))
             node.kill_all_processes(check_alive=False, wait=True)

@@ -100,28 +100,42 @@ def command(
 
     try:
         with terminate_as_interrupt():
-            plan = reshaped(load(inputs, run=run)._plan, options)
+            read = load(inputs, run=run)._plan
+            plan = reshaped(read, options)
             if verbose:
                 diagnosis.print_tasks(console(stderr=as_json), plan)
+            if dry_run and as_json:
+                print_json(diagnosis.summary_json(plan) | _counts(read, plan) | needs(plan, options))
+                return
             if dry_run:
-                _print_needs(plan, options, as_json, verbose)
+                _print_needs(plan, options, verbose)
                 return
             record, failure = _replay(plan, options, inputs, run, out or default_folder(), earlier)
     except KeyboardInterrupt:
         raise ReplayError("interrupted") from None
 
     if as_json:
-        print_json(summary.summary_json(record))
+        print_json(summary.summary_json(record) | _counts(read, plan))
     else:
-        summary.print_summary(console(), record)
+        summary.print_summary(console(), record, verbose=verbose)
     if failure:
         kind = InputError if isinstance(failure, InputError) else ReplayError
-        hint = f"`rayreplay run --resume {shlex.quote(record.folder or '')}` goes on from there"
-        raise kind(f"{str(failure) or 'interrupted'}\nWhat had finished is kept, and {hint}.")
+        message = str(failure) or "interrupted"
+        if record.executed:
+            folder = shlex.quote(record.folder or "")
+            message += f"\nWhat had finished is kept: `rayreplay run --resume {folder}` goes on from there."
+        raise kind(message)
     if record.stuck:
         raise SystemExit(3)
     if record.failed or (options.strict and record.skipped):
         raise SystemExit(1)
+
+
+def _counts(read: Plan, plan: Plan) -> dict[str, int]:
+    """The keys that `check` has too describe the input, whatever the options have made of it."""
+    counts = diagnosis.summary_json(read)
+    shared = {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
+    return {**shared, "replayed_ranks": len(plan.ranks), "selected": len(plan.group_calls)}
 
 
 def _replay(
@@ -137,7 +151,7 @@ def _replay(
     from rayreplay.cluster.engine import Engine
 
     progress = Progress()
-    progress.say(f"Read {diagnosis.headline(plan)}")
+    progress.say(f"Replaying {diagnosis.headline(plan)}")
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "://" not in out and not os.path.isabs(out):
         progress.say(
             f"This is a Ray job: {os.path.abspath(out)} stays on the cluster, and may be deleted with the "
@@ -183,11 +197,8 @@ def _resumed_inputs(earlier: Mapping[str, Any]) -> tuple[str, ...]:
     return inputs
 
 
-def _print_needs(plan: Plan, options: Options, as_json: bool, verbose: bool) -> None:
+def _print_needs(plan: Plan, options: Options, verbose: bool) -> None:
     needed = needs(plan, options)
-    if as_json:
-        print_json({**diagnosis.summary_json(plan), **needed})
-        return
     terminal = console()
     terminal.print(f"{diagnosis.headline(plan)}\n")
     print_findings(terminal, plan.findings, verbose=verbose)

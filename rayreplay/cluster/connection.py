@@ -13,15 +13,17 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayreplay.cluster.environment import library_settings
+from rayreplay.cluster.interrupts import deferred
 from rayreplay.errors import InputError, ReplayError
 
 _KNOCK_S = 10.0
@@ -59,8 +61,7 @@ class Connection:
     _current: "Connection | None" = None
 
     def __init__(self) -> None:
-        self.private = False
-        """rayreplay started this Ray, so no node will ever join it."""
+        self._address: str | None = None  # None: the caller made the link
         self._users = 0
         self._driver: tuple[str, str] | None = None
         self._cleanup = contextlib.ExitStack()
@@ -79,8 +80,17 @@ class Connection:
                 raise
             cls._current = connection
             atexit.register(connection._cleanup.close)
+        elif address and cls._current._address not in (None, address):
+            raise InputError(
+                f"cannot use {address} while an open Session uses {cls._current._address}: close that first"
+            )
         cls._current._users += 1
         return cls._current
+
+    @property
+    def private(self) -> bool:
+        """rayreplay started this Ray, so no node will ever join it."""
+        return self._address == "local"
 
     @property
     def alive(self) -> bool:
@@ -96,18 +106,18 @@ class Connection:
                 Connection._current = None
 
     def _open(self, address: str, workers: int) -> None:
+        self._address = address
         # Under `uv run`, Ray would upload the current folder and build an environment for the workers.
         self._override("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         if address == "local":
-            self._start(workers)
+            with deferred():  # an interrupt in the middle would leave Ray's processes without an owner
+                self._start(workers)
         else:
             _knock(address)
             self._init(f"cannot join the Ray cluster at {address}", address=address)
 
     def _start(self, workers: int) -> None:
-        self.private = True
-        scratch = make_scratch()
-        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        scratch = self._cleanup.enter_context(_scratch())
         self._override("ENABLE_RAY_CLUSTER", False)  # Ray read the variable when it was imported
         # Ray keeps the first token that it reads. Ours must not mix with the caller's, before or after.
         forget_token = AuthenticationTokenLoader.instance().reset_cache
@@ -172,6 +182,19 @@ def _knock(address: str) -> None:
             f"no Ray cluster answers at {address} ({error.strerror or error}). "
             "Check --address and RAY_ADDRESS, or use --address local"
         ) from None
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """A folder that is removed even if this process is killed: a shell waits for its pipe to close."""
+    scratch = make_scratch()
+    command = ["/bin/sh", "-c", 'read -r _; sleep 3; rm -rf -- "$0"', str(scratch)]
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as janitor:
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            janitor.kill()
 
 
 @contextlib.contextmanager

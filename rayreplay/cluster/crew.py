@@ -174,7 +174,7 @@ class Crew:
 
     def _supervise(self, busy: set[int], timeout_s: float) -> None:
         """Poll until the ranks are done. The watchdog's clock starts anew whenever any of them moves."""
-        self._reports = {}
+        self._reports, self._polls = {}, {}
         poll_s = max(_POLL_S, len(busy) / _POLLS_PER_S)
         moved = time.monotonic()
         with deferred() as interrupt:

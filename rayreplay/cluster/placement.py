@@ -45,7 +45,8 @@ def missing_gpu_hint() -> str:
 def reserve(wanted: Layout, request: Request, *, gpu: bool, private: bool, progress: Progress) -> Placement:
     """Wait until the cluster holds the wanted layout, or the nearest that its nodes allow."""
     ranks = sum(map(len, wanted))
-    insist = request.gpus_per_node is not None and not request.share_gpu
+    # A rehearsal on one machine should accept the very flags that the real run will get.
+    insist = request.gpus_per_node is not None and not request.share_gpu and (gpu or not private)
 
     def possible(room: list[int]) -> Layout | None:
         return (wanted if fits(wanted, room) else None) if insist else repack(wanted, room)

@@ -73,7 +73,8 @@ class Worker:
         self._work = self._thread.submit(lambda: None)
         self._stop = threading.Event()
         self._runner: Runner | None = None
-        self._barrier: ClusterBarrier | None = None
+        self._barrier: ClusterBarrier  # from the first `open` on
+        self._seated = False
         self._debug: IO[bytes] | None = None
         self._debug_read = 0
         assigned = ray.get_gpu_ids()
@@ -95,7 +96,7 @@ class Worker:
         self._begin(lambda: self._opened().connect(memberships))
 
     def run(self, schedule: RankSchedule, settings: Settings) -> None:
-        self._begin(lambda: self._barrier and self._opened().run(schedule, settings, self._barrier))
+        self._begin(lambda: self._opened().run(schedule, settings, self._barrier))
 
     def close(self) -> None:
         self._begin(self._close_runner)
@@ -108,7 +109,7 @@ class Worker:
         rows = runner.drain() if runner else None
         return Report(
             position=runner.position if runner else Position("idle"),
-            arrivals=self._barrier.arrivals if self._barrier else 0,
+            arrivals=self._barrier.arrivals if self._seated else 0,
             rows=rows or None,
             output=self._new_output(),
             done=done,
@@ -138,8 +139,9 @@ class Worker:
 
     def _open(self, role: Role) -> dict[str, Any]:
         transport = HubTransport(role.hub, self._stop)
-        if self._barrier is None:
+        if not self._seated:
             self._barrier = ClusterBarrier(role.seat, transport, self._stop, spin=role.gpu)
+            self._seated = True
             self._set_variables(role)
         self._close_runner()
         self._backend = self._make_backend(role, transport)
@@ -183,7 +185,8 @@ def _unmask() -> None:
 
     Ray's own switch for this must be set when a process starts, which rules out its waiting workers.
     """
-    name = get_accelerator_manager_for_resource("GPU").get_visible_accelerator_ids_env_var()
+    vendor: Any = get_accelerator_manager_for_resource("GPU")
+    name = vendor.get_visible_accelerator_ids_env_var()
     mask = global_worker.original_visible_accelerator_ids.get("GPU")
     if mask is None:
         os.environ.pop(name, None)

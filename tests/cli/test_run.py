@@ -113,6 +113,7 @@ def test_only_faulty_calls_need_no_ranks(missing_call):
     done = invoke(missing_call, "--calls", "2", "--json", "--address", "never:used")
     report = json.loads(done.stdout)
     assert (done.exit_code, report["executed"], report["skipped"]) == (0, 0, 1)
+    assert (report["tasks"], report["group_calls"], report["selected"]) == (5, 3, 1)
 
 
 def test_a_dry_run_gives_the_needs_without_ray(tmp_path):

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import TRACES
-from tests.clusters import PATIENCE_S
+from tests.clusters import PATIENCE_S, eventually, living
 
 pytestmark = pytest.mark.ray
 
@@ -77,3 +79,22 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     }
     assert "No GPU found" in done.stderr
     assert list(home.iterdir()) == list(temp.iterdir()) == []
+
+
+def test_nothing_outlives_a_killed_driver():
+    script = (
+        "import time, ray; from rayreplay.api.session import Session\n"
+        "from tests.clusters import all_reduces\n"
+        "session = Session(all_reduces(), backend='cpu', gpus_per_node=1)\n"
+        "print(ray._private.worker._global_node.get_session_dir_path(), flush=True); time.sleep(600)"
+    )
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, cwd=TRACES.parent.parent, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            scratch = Path(driver.stdout.readline()).parents[1]
+            family = psutil.Process(driver.pid).children(recursive=True)
+            assert scratch.name.startswith("rr-") and scratch.exists()
+        finally:
+            driver.kill()
+    eventually(lambda: not living(family), "Ray's processes to end")
+    assert not scratch.exists()

@@ -16,7 +16,6 @@ from rayreplay.api.results import load_results
 from rayreplay.api.session import Session, replay
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError, ReplayError
-from rayreplay.results.stragglers import find_stragglers
 from tests import TRACES
 from tests.clusters import PATIENCE_S, all_reduces, assert_each_once, eventually, fault, living
 
@@ -146,9 +145,9 @@ class TestOneSession:
 
     def test_a_delayed_rank_is_named_and_no_other(self, session):
         table = all_reduces(ranks=4, calls=40)
-        assert find_stragglers(session.replay(table)._record).ranks == ()
+        assert session.replay(table).slow_ranks == ()
         delayed = replay(table, backend="cpu", env=fault("late", rank=2, seconds=0.1))
-        assert [slow.rank for slow in find_stragglers(delayed._record).ranks] == [2]
+        assert delayed.slow_ranks == (2,)
 
 
 def test_a_closed_session_refuses_and_a_dropped_one_frees_its_ranks(cluster):
