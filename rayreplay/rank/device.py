@@ -108,15 +108,15 @@ class Device:
         """Zeroed uint64 that the host and running kernels both see. They last as long as the process."""
         words = int(np.prod(shape))
         address = self.runtime.hostAlloc(8 * words, _PORTABLE_AND_MAPPED | _HIP_COHERENT * self.rocm)
-        shared = np.frombuffer((ctypes.c_uint64 * words).from_address(address), np.uint64).reshape(shape)
+        shared = np.frombuffer(memoryview((ctypes.c_uint64 * words).from_address(address)), np.uint64)
         shared[...] = 0
-        return shared
+        return shared.reshape(shape)
 
     def launcher(self, kernel: Any, grid: tuple[int, ...], block: int, stream: int, arity: int) -> Launch:
         """A launch of a CuPy kernel with 64-bit arguments, at half the cost of CuPy's general one."""
         name = "hipModuleLaunchKernel" if self.rocm else "cuLaunchKernel"
         function = getattr(_vendor_library(self.rocm), name)
-        words = (ctypes.c_uint64 * arity)()
+        words: Any = (ctypes.c_uint64 * arity)()
         pointers = (c_void_p * arity)(*(ctypes.addressof(words) + 8 * index for index in range(arity)))
         sizes = [int(size) for size in (*(*grid, 1, 1)[:3], block, 1, 1)]
         fixed = (c_void_p(kernel.ptr), *sizes, 0, c_void_p(stream), pointers, None)

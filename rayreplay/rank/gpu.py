@@ -200,7 +200,7 @@ class GpuBackend:
         key = (task.comm, task.datatype, task.scalar_on_device)
         if key not in self._premulsums:
             scalar = np.frombuffer(data.premul_scalar(task.datatype, task.comm_rank, self.fp8), np.uint8)
-            held = self._cupy.asarray(scalar) if task.scalar_on_device else scalar
+            held: Any = self._cupy.asarray(scalar) if task.scalar_on_device else scalar
             address = held.data.ptr if task.scalar_on_device else scalar.ctypes.data
             op = self._library.premulsum(
                 self._comms[task.comm], address, task.datatype, on_device=task.scalar_on_device
