@@ -20,7 +20,6 @@ from pathlib import Path
 import psutil
 
 import rayreplay
-from rayreplay.cluster.connection import Connection
 
 MIB = 2**20
 SHARING = "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK"
@@ -106,19 +105,6 @@ class Benchmark:
             ratio = float(new[5]) / float(old[5])
             print(f"{old[0]:>12} B: nccl-tests {old[5]:>8} us, bench {new[5]:>8}, {ratio:.3f}")
 
-    def start(self) -> None:
-        trace = rayreplay.load(write_log(self.folder / "start.log", 8, [("AllReduce", 4096)]))
-        connection = Connection.acquire("local", workers=9)
-        connection.private = False  # as if it had been somebody's running cluster
-        try:
-            for _ in range(3):
-                start = time.time()
-                results = rayreplay.replay(trace, backend="gpu", share_gpu=True, progress=False)
-                first_s = results._record.origin_us / 1e6 - start
-                print(f"8 ranks sharing the GPU: first timed call {first_s:.2f} s after the request")
-        finally:
-            connection.release()
-
     def soak(self) -> None:
         import cupy
 
@@ -149,7 +135,7 @@ class Benchmark:
 
 
 def main() -> None:
-    parts = ("large", "shared", "small", "bench", "start", "soak")
+    parts = ("large", "shared", "small", "bench", "soak")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--replayer", type=Path, required=True)
     parser.add_argument("--nccl-tests", type=Path, required=True)
