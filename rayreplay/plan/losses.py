@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Holes:
     """How many of its records no gap has claimed yet."""
     owned: np.ndarray
     """It is known to be this rank's."""
+    likely: np.ndarray
+    """The rank's calls on either side of it are like those around one of the lane's calls."""
 
 
 class Losses:
@@ -49,7 +52,7 @@ class Losses:
     def holes(self, rank: int, comm: int, lane: np.ndarray) -> Holes:
         """The losses that could belong among these rows."""
         if not self.size:
-            return Holes(lane[:0], lane[:0], np.zeros(0, bool))
+            return Holes(lane[:0], lane[:0], *np.zeros((2, 0), bool))
         if rank not in self._by_rank:
             self._by_rank[rank] = self._placed(rank)
         losses, before = self._by_rank[rank]
@@ -61,7 +64,21 @@ class Losses:
         )
         records = np.zeros(len(places), np.int64)
         np.add.at(records, hole, self._records[losses])
-        return Holes(places // 2, records, places % 2 > 0)
+        likely = np.zeros(len(places), bool)
+        if len(places):
+            usual = self._surroundings(lane - 1, lane + 1)
+            likely[hole[np.isin(self._surroundings(before[fits] - 1, before[fits]), usual)]] = True
+        return Holes(places // 2, records, places % 2 > 0, likely)
+
+    @cached_property
+    def _form(self) -> np.ndarray:
+        """By row, and once more at the end: a hash of the call and its lane."""
+        rows = self._rows
+        lane = pair(pair(rows.comm, rows.root + 1), rows.receives)
+        return np.append(rows.signature + (lane.astype(np.uint64) << np.uint64(8)), np.uint64(0))
+
+    def _surroundings(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        return 3 * self._form[earlier] + self._form[later]
 
     def ends_log(self, rank: int) -> bool:
         """Whether a rank's log lost a record after its last call."""

@@ -28,16 +28,15 @@ class Operations:
         slot = first[channels.of_row] + place
 
         gaps = [
-            (first[lane.channel] + start, gap.length, lane.lane.rank, gap.lost)
+            (lane.channel, start, start + gap.length, lane.lane.rank, gap.lost)
             for lane in gapped
             for start, gap in zip(lane.starts(), lane.gaps, strict=True)
         ]
-        starts, widths, ranks, lost = np.array(gaps, np.int64).reshape(-1, 4).T
-        ends = starts + widths
+        owner, starts, ends, ranks, lost = np.array(gaps, np.int64).reshape(-1, 5).T
         tasks = np.bincount(slot, minlength=len(channel))
         # Where every lane has a gap there is no operation.
         number = np.concatenate([[0], np.cumsum(tasks > 0)])
-        starts, ends = number[starts], number[ends]
+        starts, ends = (number[first[owner] + np.minimum(at, lengths[owner])] for at in (starts, ends))
         self._lost_gaps = np.stack([starts, ends, ranks])[:, lost > 0]
 
         self.of_row = number[slot]

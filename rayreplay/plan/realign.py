@@ -100,6 +100,7 @@ class _Reading:
                     self._note_trouble(active)
                 self._position += 1
         self._close_tails()
+        self._offset_equal_losses()
         self.doubtful |= any(holes.records[holes.owned].any() for holes in self._holes) and not any(self.gaps)
         return met
 
@@ -193,16 +194,19 @@ class _Reading:
 
     def _best_shift(self, lane: int, guide: int) -> int:
         """How many of the guide's calls the lane lacks. Negative if it has more; 0 for a plain mismatch."""
+        # A shift is scored by the agreement after it, then by whether losses or the lanes' lengths back it.
         # Up to three calls in a row may differ, or have changed places, without either lane shifting.
         best, choice = max((self._agreement(lane, skip, guide, skip), 1, 0) for skip in (1, 2, 3)), 0
         for sign, short, long in (1, lane, guide), (-1, guide, lane):
             own, theirs = self._ahead(self._signature, short), self._ahead(self._signature, long)
             surplus, holes = len(theirs) - len(own), self._holes[short]
-            unclaimed = holes.records[holes.at <= self._cursor(short)].sum()
+            earlier = holes.at <= self._cursor(short)
+            fitting = earlier & (holes.likely | (holes.at == self._cursor(short)))
             lengths = np.flatnonzero(theirs[:_LONGEST_SKIP] == own[0])[:16].tolist()
             for length in {*lengths, surplus} if surplus > 0 else lengths:
                 agreement = self._agreement(short, 0, long, length)
-                backing = 2 * (length == surplus) + 3 * (length <= unclaimed)
+                backing = 2 * (length == surplus)
+                backing += sum(3 for lost in (earlier, fitting) if length <= holes.records[lost].sum())
                 if agreement >= (1 if backing else 2) and (score := (agreement, backing, -length)) > best:
                     best, choice = score, sign * length
         return choice
@@ -249,7 +253,10 @@ class _Reading:
         # Ray reports the lines that it folded some time afterwards, and does not say whose they were.
         usable &= (holes.at <= cursor) | ~holes.owned
         candidates = np.flatnonzero(usable)
-        candidates = candidates[np.lexsort((np.abs(holes.at[candidates] - cursor), ~holes.owned[candidates]))]
+        distance = np.abs(holes.at - cursor)
+        candidates = candidates[
+            np.lexsort([key[candidates] for key in (distance, ~holes.likely, ~holes.owned)])
+        ]
         for hole in candidates[: left + 16].tolist():
             at, length = min(int(holes.at[hole]), cursor), min(int(holes.records[hole]), left)
             if left and np.array_equal(calls[at:cursor], calls[at + length : cursor + length]):
@@ -261,6 +268,15 @@ class _Reading:
             self.gaps[lane].append(Gap(cursor, left, lost=True))
             return 0
         return left
+
+    def _offset_equal_losses(self) -> None:
+        """Lanes of identical calls that each lost a record show no disagreement, but are out of step."""
+        spare = [np.flatnonzero(holes.owned & holes.likely & (holes.records == 1)) for holes in self._holes]
+        if (self._signature == self._signature[0]).all():
+            for lost in zip(*spare, strict=False):
+                for gaps, holes, hole in zip(self.gaps, self._holes, lost, strict=True):
+                    gaps.append(Gap(int(holes.at[hole]), 1, lost=True))
+                self.doubtful = True
 
     def _close_tails(self) -> None:
         """A lane that ends early gets a gap only for what it lost. The rest is where its rank stopped."""

@@ -75,8 +75,10 @@ def _moves(rows: Rows, operations: Operations, cyclic: np.ndarray, most: int) ->
                 continue
             gap, length = later[0], min(later[0].length, most)
             shifted = lane.rows[first : gap.at]
-            partners = operations.first_row[operations.of_row[shifted] + length]
-            if np.array_equal(rows.signature[shifted], rows.signature[partners]):
+            partners = operations.first_row.take(operations.of_row[shifted] + length, mode="clip")
+            if channels.of_row[partners[-1]] == channel and np.array_equal(
+                rows.signature[shifted], rows.signature[partners]
+            ):
                 if gap in gaps:
                     gaps.remove(gap)
                     gaps += [gap._replace(length=gap.length - length)] * (gap.length > length)

@@ -158,3 +158,19 @@ def test_the_rest_of_its_group_does_not_disprove_a_lost_message(groups):
     scripts = [[[lost(send(1)), recv(1)], reduce()], [[send(0), recv(0)], reduce()]]
     plan = plan_of(scripts, groups=groups)
     assert (verdicts(plan), skipped(plan)) == ([], ["damaged"])
+
+
+@pytest.mark.parametrize(
+    "torn", [[(0, 6), (0, 31)], [(0, 6), (1, 30)]], ids=["two communicators", "both ends of one"]
+)
+def test_the_calls_around_a_loss_show_whose_it_is(torn):
+    scripts = [[message(peer), reduce(1, 1), reduce(2, 1)] * 20 for message, peer in ((send, 1), (recv, 0))]
+    for rank, at in torn:
+        scripts[rank][at] = lost(scripts[rank][at], comm=None)
+    plan = plan_of(scripts, [[0, 1], [0, 1]], groups="never")
+    assert [call for call, kind in enumerate(column(plan, "skipped")) if kind] == [at for _, at in torn]
+
+
+def test_every_rank_may_lose_the_same_last_call():
+    plan = plan_of(lanes("888.", "888."), groups="never")
+    assert (verdicts(plan), column(plan, "skipped")) == ([], [None] * 3)
