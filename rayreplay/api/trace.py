@@ -85,7 +85,9 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
 def read_job(recording: Recording, run: int | None) -> Job:
     """Identify the ranks. A converted file carries findings that this makes again: each is kept once."""
     job = identify(recording, run=run)
-    return dataclasses.replace(job, findings=tuple(dict.fromkeys(job.findings)))
+    return dataclasses.replace(
+        job, findings=tuple(dict.fromkeys(job.findings)), guessed=job.guessed or recording.guessed
+    )
 
 
 def _read_table(source: object) -> Recording:

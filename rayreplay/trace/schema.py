@@ -111,6 +111,8 @@ class Recording:
     warnings: pa.Table = field(default_factory=WARNINGS.empty_table)
     findings: tuple[Finding, ...] = ()
     """What reading showed: `damaged`, `unsupported`, `assumed`. Locations may lack their rank."""
+    guessed: bool = False
+    """The ranks that it states are an earlier reading's guess, which a converted file keeps."""
 
 
 TASKS = pa.schema(

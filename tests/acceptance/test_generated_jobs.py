@@ -140,3 +140,13 @@ def test_ranks_without_a_log_are_never_blamed(tmp_path, name):
 def test_torn_records_are_never_blamed_on_the_job_and_cost_few_calls(tmp_path, name):
     for seed in seeds(name, "torn", count=1):
         check_torn(tmp_path, name, seed)
+
+
+@pytest.mark.parametrize("name", ["nccl-2.19-own-ids", "nccl-2.28", "rccl-2.27-acc"])
+def test_those_who_wait_for_a_culprit_without_a_log_are_not_blamed(tmp_path, name):
+    for seed in seeds(name, "absent culprit", count=2):
+        job = plant(random_job(seed, native=DIALECTS[name].native), "missing", seed)
+        logs = process_logs(job, DIALECTS[name], seed=seed)
+        del logs[job.fault.culprit]
+        (tmp_path / "job.log").write_text("".join(logs))
+        assert [each.culprits for each in load(tmp_path).findings if each.culprits] == []

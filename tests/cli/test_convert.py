@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from rayreplay.api.trace import load
+from rayreplay.api.trace import load, read_job
 from rayreplay.cli import main
 from rayreplay.errors import InputError
+from rayreplay.trace.read import read
 from tests import TRACES
 from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
 
@@ -73,6 +74,15 @@ def test_generated_hangs_read_back_the_same(tmp_path, name, suffix):
     job = plant(generate(2, data=2, tensor=3, pipeline=2, native=DIALECTS[name].native), "missing", 2)
     (tmp_path / "job.log").write_text(log_text(job, DIALECTS[name], ranks_per_process=4))
     assert_round_trip(tmp_path, tmp_path / "job.log", suffix)
+
+
+@both_formats
+def test_a_guess_at_who_is_who_stays_a_guess(tmp_path, suffix):
+    logs = process_logs(generate(1, data=3, pipeline=2), DIALECTS["nccl-2.26-no-init"])
+    (tmp_path / "job.log").write_text("".join(logs[1:5]))
+    assert read_job(read([tmp_path / "job.log"]), None).guessed
+    assert read_job(read([converted(tmp_path, tmp_path / "job.log", suffix)]), None).guessed
+    assert not read_job(read([converted(tmp_path, DDP, suffix, "--force")]), None).guessed
 
 
 def damaged_log(tmp_path):

@@ -13,7 +13,7 @@ from rayreplay.trace.columns import array
 from rayreplay.trace.limits import MAX_LINE_BYTES
 from rayreplay.trace.schema import LOSSES, WARNINGS, Recording
 from rayreplay.trace.sources import Source
-from rayreplay.trace.stored.log_writer import HEADER
+from rayreplay.trace.stored.log_writer import GUESSED, HEADER
 from rayreplay.trace.stored.snapshot import check_version, decode_finding, decoding, only_source
 
 NAME = "converted log"
@@ -25,8 +25,9 @@ def recognises(head: bytes) -> bool:
 
 def read(sources: Sequence[Source]) -> Recording:
     source = only_source(sources)
+    head = source.head().splitlines()
     with decoding(f"{source.name}:1"):
-        check_version(int(source.head().partition(b"\n")[0][len(HEADER) :]), source.name)
+        check_version(int(head[0][len(HEADER) :]), source.name)
     recording = text.read(sources)
     processes = {(row["host"], row["pid"]): n for n, row in enumerate(recording.processes.to_pylist())}
     handles = {(row["process"], row["pointer"]): n for n, row in enumerate(recording.handles.to_pylist())}
@@ -52,6 +53,7 @@ def read(sources: Sequence[Source]) -> Recording:
             losses=pa.concat_tables([recording.losses, pa.Table.from_pylist(losses, LOSSES)]),
             warnings=pa.concat_tables([recording.warnings, pa.Table.from_pylist(warnings, WARNINGS)]),
             findings=(*findings, *recording.findings),
+            guessed=GUESSED.encode() in head,
         )
 
 

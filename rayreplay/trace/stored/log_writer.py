@@ -18,6 +18,7 @@ from rayreplay.trace.stored.snapshot import FORMAT_VERSION, Snapshot
 from rayreplay.units import printable
 
 HEADER = "# rayreplay log, format version "
+GUESSED = "# ranks guessed"
 _BUFFER, _APART = 1 << 48, 1 << 44
 _QUOTATION = re.compile(r"[NR](?=CCL (?:[A-Z]{4}|version))|o(?=pCount )|](?= stream )|\[(?=repeated )")
 _NAMES = [func.name.replace("AllToAll", "AlltoAll") for func in Func]
@@ -57,6 +58,8 @@ class _Log:
 
     def lines(self) -> Iterator[str]:
         yield f"{HEADER}{FORMAT_VERSION}"
+        if self._snapshot.guessed:
+            yield GUESSED
         for finding in self._snapshot.findings:
             yield _note("finding", finding.to_dict())
         yield from self._init_lines()

@@ -34,7 +34,8 @@ def write(snapshot: Snapshot, file: BinaryIO) -> None:
     import pyarrow.parquet as pq  # slow to import, and most inputs are logs
 
     notes = {name: getattr(snapshot, name).to_pylist() for name in _SIDE_TABLES}
-    notes |= {"format_version": FORMAT_VERSION, "findings": [each.to_dict() for each in snapshot.findings]}
+    notes |= {"format_version": FORMAT_VERSION, "guessed": snapshot.guessed}
+    notes |= {"findings": [each.to_dict() for each in snapshot.findings]}
     table = snapshot.tasks.drop_columns(["operation", "call"])
     if snapshot.queued is not None:
         table = table.append_column("task", snapshot.queued)
@@ -124,4 +125,5 @@ def _with_notes(recording: Recording, notes: dict[str, Any]) -> Recording:
         losses=pa.Table.from_pylist(losses, LOSSES),
         warnings=pa.Table.from_pylist(warnings, WARNINGS),
         findings=tuple(map(decode_finding, notes["findings"])),
+        guessed=bool(notes["guessed"]),
     )

@@ -29,6 +29,7 @@ class Snapshot:
     losses: pa.Table
     warnings: pa.Table
     findings: tuple[Finding, ...]
+    guessed: bool
 
 
 def only_source(sources: Sequence[Source]) -> Source:
