@@ -11,9 +11,15 @@ def sort_order(keys: np.ndarray) -> np.ndarray:
     if largest < 2**16:  # NumPy sorts these in linear time
         return np.argsort(keys.astype(np.uint16), kind="stable")
     bits = len(keys).bit_length()
-    if largest.bit_length() + bits < 64:  # sorting values is several times faster than sorting indices
+    # Sorting values is several times faster than sorting indices.
+    if largest.bit_length() + bits < 64 and not _few_runs(keys):
         return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (2**bits - 1)
     return np.argsort(keys, kind="stable")
+
+
+def _few_runs(keys: np.ndarray) -> bool:
+    """NumPy's stable sort merges ascending runs. With one for each of a few ranks, it is linear."""
+    return int(np.count_nonzero(keys[1:] < keys[:-1])) < 16
 
 
 def changes(*columns: np.ndarray) -> np.ndarray:
@@ -27,7 +33,7 @@ def changes(*columns: np.ndarray) -> np.ndarray:
 
 def distinct(values: np.ndarray) -> np.ndarray:
     """The values, sorted and once each. `np.unique` hashes, which is slower for integers."""
-    ordered = np.sort(values)
+    ordered = np.sort(values, stable=_few_runs(values))
     return ordered[changes(ordered)]
 
 
