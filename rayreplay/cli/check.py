@@ -1,14 +1,12 @@
 """`rayreplay check`."""
 
-import sys
-
 import click
-import pyarrow as pa
 
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
 from rayreplay.report.console import console
 from rayreplay.report.diagnosis import print_overview, print_tasks, print_verdict, summary_json
 from rayreplay.report.findings import print_findings
+from rayreplay.trace.no_pandas import leave_pandas_unloaded
 
 
 @click.command("check")
@@ -23,7 +21,7 @@ def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bo
 
     Exits with 0 if no fault is found, 1 if one is, and 2 if the input cannot be used.
     """
-    _leave_pandas_unloaded()
+    leave_pandas_unloaded()
     from rayreplay.api.trace import load  # only now, since readers make arrays as they are imported
 
     plan = load(inputs, run=run)._plan
@@ -38,18 +36,3 @@ def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bo
         print_verdict(terminal, plan)
     if any(finding.severity == "error" for finding in plan.findings):
         raise SystemExit(1)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ImportError(name)
-
-
-def _leave_pandas_unloaded() -> None:
-    """Arrow looks for pandas once, at its first array. Importing it is a third of a small check's time."""
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pa.array([])
-    finally:
-        sys.meta_path.remove(finder)

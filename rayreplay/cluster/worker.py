@@ -23,6 +23,7 @@ from rayreplay.rank.backend import Backend
 from rayreplay.rank.contract import Membership, Position, Settings, Stopped
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
+from rayreplay.trace.no_pandas import leave_pandas_unloaded
 
 
 class Lost(Exception):
@@ -68,6 +69,7 @@ class Worker:
     """`open`, `unique_ids`, `connect`, `run` and `close` return at once; `poll` tells how they went."""
 
     def __init__(self) -> None:
+        leave_pandas_unloaded()
         # The device is selected, and groups are open, per thread: everything must happen on this one.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")
         self._work = self._thread.submit(lambda: None)

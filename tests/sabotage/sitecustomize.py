@@ -39,8 +39,8 @@ def _hook(worker):
 
 
 def _plant(fault):
-    from rayreplay.cluster.barrier import ClusterBarrier
     from rayreplay.errors import ReplayError
+    from rayreplay.rank.cpu import _Checker
     from rayreplay.rank.cpu_library import CpuLibrary
 
     kind, run, counter = fault["kind"], CpuLibrary.run, itertools.count()
@@ -72,8 +72,8 @@ def _plant(fault):
     if kind == "no_connection":
         CpuLibrary.connect = lambda self, membership: time.sleep(3600)
     elif kind == "late":
-        wait = ClusterBarrier.wait
-        ClusterBarrier.wait = lambda self: (time.sleep(fault["seconds"]), wait(self))
+        fill = _Checker.fill
+        _Checker.fill = lambda *arguments: (time.sleep(fault["seconds"]), fill(*arguments))
     else:
         CpuLibrary.run = faulty_run
 
