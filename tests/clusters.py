@@ -171,7 +171,7 @@ class LocalCluster(_Cluster):
             *("--disable-usage-stats", f"--object-store-memory={_STORE_BYTES}", *arguments(self)),
         ]
 
-    def _start(self):
+    def _start(self, attempts=3):
         log = self.scratch / "head.log"
         with log.open("w") as output:
             head = self._head = subprocess.Popen(
@@ -185,7 +185,10 @@ class LocalCluster(_Cluster):
                 preexec_fn=set_kill_on_parent_death_linux if detect_fate_sharing_support() else None,
             )
         eventually(lambda: head.poll() is not None or "Ray runtime started" in log.read_text(), "a Ray head")
-        assert head.poll() is None, log.read_text()
+        if attempts > 1 and "timed out during startup" in log.read_text():
+            self._stop()  # Ray allows a fixed 30 s, which a busy machine can miss
+            self._start(attempts - 1)
+        assert self._head.poll() is None, log.read_text()
 
     def _stop(self):
         if self._head:

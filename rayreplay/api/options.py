@@ -23,12 +23,12 @@ class Options:
     """`request` holds for a whole session. The rest may change from one replay to the next."""
 
     request: Request = field(default_factory=Request)
-    mode: Mode = "lockstep"
-    repeat: int = 1
-    warmup: int = 1
-    validate: bool = True
-    graph: bool = False
-    memory: Memory = "coarse"
+    mode: Mode = Settings.mode
+    repeat: int = Settings.repeat
+    warmup: int = Settings.warmup
+    validate: bool = Settings.validate
+    graph: bool = Settings.graph
+    memory: Memory = Settings.memory
     timeout: float = 120.0
     calls: slice | tuple[int, ...] | None = None
     collective: tuple[str, ...] | None = None

@@ -30,7 +30,7 @@ class NodeBarrier:
         self._own = index * _SLOT_WORDS
         self._others = [other * _SLOT_WORDS for other in range(parties) if other != index]
         # A rank that spins on a core which another one needs only prolongs its own wait.
-        self._spin = spin and parties < len(os.sched_getaffinity(0))
+        self._spin = spin and parties <= len(os.sched_getaffinity(0))
         size_bytes = parties * _SLOT_WORDS * 8
         path = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), name)
         try:

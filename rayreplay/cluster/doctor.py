@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import rayreplay.cluster.ray_import  # noqa: F401
+
+# isort: split
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

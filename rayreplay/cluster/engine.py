@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any, Self
 
+import rayreplay.cluster.ray_import  # noqa: F401
+
+# isort: split
 import pyarrow as pa
 import ray
 

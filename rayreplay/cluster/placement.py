@@ -53,7 +53,7 @@ def reserve(wanted: Layout, request: Request, *, gpu: bool, private: bool, progr
 
     room = _room(ranks, request, gpu)
     if private and possible(room) is None:
-        raise InputError(_shortage(wanted, request, gpu, "this machine") + missing_gpu_hint() * gpu)
+        raise InputError(_shortage(wanted, request, gpu, private=True) + missing_gpu_hint() * gpu)
     if private and not gpu:
         _check_processes_fit(ranks)
 
@@ -126,7 +126,8 @@ def _why_pending(layout: Layout, room: list[int], request: Request, gpu: bool) -
     return _shortage(layout, request, gpu)
 
 
-def _shortage(layout: Layout, request: Request, gpu: bool, place: str = "the cluster") -> str:
+def _shortage(layout: Layout, request: Request, gpu: bool, *, private: bool = False) -> str:
+    place = "this machine" if private else "the cluster"
     nodes = plural(len(layout), "node")
     if not gpu:
         return f"the replay needs {nodes} with a CPU, and {place} has {len(_per_node('CPU'))}."
@@ -135,8 +136,10 @@ def _shortage(layout: Layout, request: Request, gpu: bool, place: str = "the clu
     remedies = ["--backend cpu rehearses without a GPU"]
     if not request.share_gpu:
         remedies.insert(0, "--share-gpu puts several ranks on one GPU")
-    if sum(have) >= needed:
-        remedies.insert(0, "--gpus-per-node sets the layout")
+    if sum(have) >= needed or not private:
+        remedies.append("--gpus-per-node sets the layout")
+    if not have:
+        remedies.append("`rayreplay doctor` shows why Ray sees none")
     where = f" on {plural(len(have), 'node')}" if have else ""
     return (
         f"the replay needs {plural(needed, 'GPU')} on {nodes}, and {place} has "

@@ -125,7 +125,6 @@ def _hung_call(
 
     details = standstill.whereabouts(callers | never | culprits)
     if facts["skipped"]:
-        details += [f"as in the trace, {story}" for story in stories[:_MOST_STORIES]]
         blamed = set() if culprits else _diagnosed(plan, facts["skipped"], tasks)
         culprits |= blamed
         names = f", for which its diagnosis blames {name_ranks(blamed)}" if blamed else ""

@@ -1,6 +1,7 @@
 """`rayreplay run`: its output, files, exit codes and errors."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 from click.testing import CliRunner
 
 from rayreplay.api.options import Options
@@ -37,7 +39,8 @@ def missing_call(tmp_path):
 
 
 @pytest.mark.ray
-def test_json_is_all_that_stdout_gets_and_the_files_are_written(cluster, tmp_path):
+def test_json_is_all_that_stdout_gets_and_the_files_are_written(cluster, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")  # it finds the cluster that `ray start` runs on this machine
     done = rayreplay(
         "run", TRACES / "rccl_8_ranks" / "logs", "--backend", "cpu", "--warmup", "0", "--json", "-v"
     )
@@ -53,6 +56,8 @@ def test_json_is_all_that_stdout_gets_and_the_files_are_written(cluster, tmp_pat
     run = json.loads((out / "run.json").read_text())
     assert (run["options"]["warmup"], len(run["placement"]), run["restarts"]) == (0, 8, [])
     assert {"ray", "python", "numpy"} <= set(run["versions"])
+    with cluster.joined():
+        assert run["placement"][0]["node"] == ray.nodes()[0]["NodeID"]
 
 
 @pytest.mark.ray
@@ -160,6 +165,15 @@ def test_an_existing_result_is_refused_before_any_node_is_asked_for(tmp_path):
     done = invoke(DDP, "--out", tmp_path, "--address", "never:used")
     assert done.exit_code == 2 and "overwritten" in done.stderr
     assert (tmp_path / "run.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("arguments", [("run", DDP), ("doctor",)])
+def test_a_ray_that_cannot_be_imported_is_explained(arguments, tmp_path, monkeypatch):
+    (tmp_path / "amdsmi.py").write_text("raise KeyError('libamd_smi.so')")  # as it does without ROCm
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = rayreplay(*arguments)
+    assert done.returncode == 3
+    assert "pip uninstall amdsmi" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_cluster_that_does_not_answer_is_reported_at_once():

@@ -1,11 +1,14 @@
 """Actors that die, freeze or fail, and drivers that are stopped."""
 
 import json
+import os
 import signal
 import subprocess
+import threading
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
@@ -41,6 +44,22 @@ def test_a_killed_actor_is_replaced_and_every_call_recorded_once(tmp_path):
     (restart,) = read_run(tmp_path / "out")["restarts"]
     assert "rank 1 on " in restart["reason"]
     assert (0, 0) < (restart["repeat"], restart["call"]) <= (3, 29)
+
+
+def test_a_killed_hub_is_replaced_in_overlap_mode_too(tmp_path):
+    def kill_hub():
+        eventually(lambda: list(tmp_path.glob("parts/*.parquet")), "the first results")
+        actors = ray._private.state.actors().values()
+        (pid,) = [
+            actor["Pid"] for actor in actors if (actor["ActorClassName"], actor["State"]) == ("Hub", "ALIVE")
+        ]
+        os.kill(pid, signal.SIGKILL)
+
+    threading.Thread(target=kill_hub).start()
+    slow = fault("delay", rank=0, seconds=0.02)
+    results = replay(all_reduces(calls=10), backend="cpu", mode="overlap", repeat=15, env=slow, out=tmp_path)
+    assert results.ok and len(read_run(tmp_path)["restarts"]) == 1
+    assert_each_once(results, calls=10, ranks=2, repeat=15)
 
 
 def test_restarts_are_bounded():

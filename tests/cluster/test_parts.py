@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+import types
 import uuid
 from pathlib import Path
 
@@ -168,6 +169,16 @@ def test_progress_is_plain_lines_where_nobody_watches(capsys, monkeypatch):
     monkeypatch.undo()
     lines = ["Replayed 1,000 of 2,000 group calls (50%)", "Replayed 2,000 of 2,000 group calls (100%)"]
     assert capsys.readouterr() == ("", "\n".join(lines) + "\n")
+
+
+def test_progress_is_a_bar_in_a_notebook(monkeypatch):
+    shown = []
+    handle = types.SimpleNamespace(update=lambda faces, raw: shown.append(faces["text/html"]))
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setattr(pytest.importorskip("IPython.display"), "display", lambda *_, **__: handle)
+    with Progress().bar(8) as update:
+        update(2)
+    assert shown == ['<progress value="2" max="8"></progress> 2 of 8 group calls (25%)']
 
 
 def stuck_findings(table, positions, *, arrivals=None, silent=()):

@@ -164,9 +164,11 @@ def test_a_closed_session_refuses_and_a_dropped_one_frees_its_ranks(cluster):
 def test_a_session_works_over_ray_client(cluster):
     notebook = f"""
 import ray
-from rayreplay.api.session import Session
+from rayreplay.api.session import Session, replay
 from tests.clusters import all_reduces
 
+assert replay(all_reduces(ranks=1), backend="cpu", address={cluster.client!r}).ok
+assert not ray.is_initialized()
 ray.init({cluster.client!r})
 with Session(all_reduces(), backend="cpu") as session:
     print(len(session.replay().calls), len(session.replay(repeat=2).calls))
