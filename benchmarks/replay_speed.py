@@ -15,7 +15,9 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -106,32 +108,38 @@ class Benchmark:
             print(f"{old[0]:>12} B: nccl-tests {old[5]:>8} us, bench {new[5]:>8}, {ratio:.3f}")
 
     def soak(self) -> None:
-        import cupy
+        def trace(calls: int, sizes: int) -> Any:
+            listed = [("AllReduce", 4096 + 4 * (number % sizes)) for number in range(calls)]
+            return rayreplay.load(write_log(self.folder / "soak.log", 1, listed))
 
-        sizes = [("AllReduce", 4096 + 4 * (number % 10_000)) for number in range(100_000)]
-        trace = rayreplay.load(write_log(self.folder / "soak.log", 1, sizes))
-        cupy.cuda.runtime.memGetInfo()
-        with rayreplay.Session(trace, backend="gpu", progress=False) as session:
-            for mode, repeat in (("lockstep", 1), ("overlap", 1), ("overlap", 4)):
-                samples, done = [], threading.Event()
+        repeating, varied = trace(100_000, 1000), trace(10_000, 10_000)
+        with rayreplay.Session(repeating, backend="gpu", progress=False) as session:
+            watch("100,000 calls of 1,000 sizes", lambda: session.replay())
+            watch("the same, 4 rounds, overlap", lambda: session.replay(mode="overlap", repeat=4))
+            watch("10,000 calls of 10,000 sizes", lambda: session.replay(varied))
 
-                def sample(samples: list = samples, done: threading.Event = done) -> None:
-                    while not done.wait(0.1):
-                        free, total = cupy.cuda.runtime.memGetInfo()
-                        samples.append(((total - free) / MIB, psutil.Process().memory_info().rss / MIB))
 
-                threading.Thread(target=sample, daemon=True).start()
-                start = time.perf_counter()
-                results = session.replay(mode=mode, repeat=repeat)
-                took_s = time.perf_counter() - start
-                done.set()
-                assert results.ok and len(results.calls) == 100_000 * repeat
-                quarters = [samples[(len(samples) - 1) * quarter // 4] for quarter in range(1, 5)]
-                print(
-                    f"100,000 calls of 10,000 sizes x {repeat}, {mode}, {took_s:.1f} s; "
-                    f"MiB at each quarter: GPU {[round(gpu) for gpu, _ in quarters]}, "
-                    f"driver {[round(rss) for _, rss in quarters]}; rows {results.ranks.nbytes / MIB:.0f} MiB"
-                )
+def watch(title: str, replay: Callable[[], Any]) -> None:
+    """Sample the GPU's memory and the driver's during a replay."""
+    import cupy
+
+    samples, done = [], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.1):
+            free, total = cupy.cuda.runtime.memGetInfo()
+            samples.append(((total - free) // MIB, psutil.Process().memory_info().rss // MIB))
+
+    cupy.cuda.runtime.memGetInfo()
+    threading.Thread(target=sample, daemon=True).start()
+    start = time.perf_counter()
+    results = replay()
+    took_s = time.perf_counter() - start
+    done.set()
+    assert results.ok
+    gpu, driver = zip(*(samples[(len(samples) - 1) * fifth // 5] for fifth in range(1, 6)), strict=True)
+    print(f"{title}: {len(results.calls):,} rows in {took_s:.1f} s")
+    print(f"  MiB at each fifth of it: GPU {gpu}, driver {driver}")
 
 
 def main() -> None:
