@@ -16,7 +16,8 @@ from rayreplay.plan.model import Plan
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
 from rayreplay.rank.task import Uneven
-from rayreplay.trace.columns import array
+from rayreplay.results.schema import FAULTY
+from rayreplay.trace.columns import array, take_rows
 
 WINDOW_BYTES = 1 << 30
 """The pool grows past this only for a single group call that needs more."""
@@ -48,7 +49,7 @@ class Schedule:
 
     def __init__(self, plan: Plan, *, include_faulty: bool = False) -> None:
         skipped = plan.group_calls["skipped"].cast(pa.string())
-        wanted = pa.array(["missing", "mismatch", "deadlock"] if include_faulty else [], pa.string())
+        wanted = pa.array(FAULTY if include_faulty else (), pa.string())
         self.calls = plan.group_calls.filter(pc.or_(skipped.is_null(), pc.is_in(skipped, wanted)))
         self._numbers = array(self.calls, "call")
         self._faulty = self.calls["skipped"].is_valid().to_numpy()
@@ -57,7 +58,7 @@ class Schedule:
         # From here on the rows are sorted by rank and call. A *part* is one rank's run of them in a call.
         logged = np.flatnonzero(np.isin(array(plan.tasks, "call"), self._numbers))
         logged = logged[np.lexsort((array(plan.tasks, "call")[logged], array(plan.tasks, "rank")[logged]))]
-        tasks = part_blocks(plan.tasks.take(logged))
+        tasks = part_blocks(take_rows(plan.tasks, logged))
         rank, call = array(tasks, "rank"), np.searchsorted(self._numbers, array(tasks, "call"))
         opens_part = _changes(rank) | _changes(call)
         starts, part = np.flatnonzero(opens_part), np.cumsum(opens_part) - 1

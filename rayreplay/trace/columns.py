@@ -57,6 +57,15 @@ def replace(table: pa.Table, **columns: Any) -> pa.Table:
     return table
 
 
+def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """`table.take`, without copying the columns that hold only nulls, which in most traces is half of them."""
+    columns = [
+        column.slice(0, len(rows)) if column.null_count == len(column) >= len(rows) else column.take(rows)
+        for column in table.columns
+    ]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
 def _column(field: pa.Field, values: Any, rows: int) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values if values.type == field.type else values.cast(field.type)

@@ -14,7 +14,7 @@ from rayreplay.plan.identity.numbering import Numbering
 from rayreplay.plan.identity.runs import Run
 from rayreplay.plan.identity.workers import group_by
 from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
-from rayreplay.trace.columns import array, make_table
+from rayreplay.trace.columns import array, make_table, take_rows
 from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS, Recording
 from rayreplay.units import plural
 
@@ -44,7 +44,7 @@ def make_job(
     number[called] = np.arange(len(called))
     listed = _communicators([communicators[index] for index in called], numbering)
     ranks = _ranks(recording, numbering)
-    calls = recording.calls.drop_columns(["handle", "tid"]).take(rows)
+    calls = take_rows(recording.calls.drop_columns(["handle", "tid"]), rows)
     comm = used.indices.to_numpy()
     return Job(
         tasks=_tasks(calls, ranks, rank, comm, seat_of[handle_of], array(listed, "nranks")[comm]),
