@@ -58,7 +58,7 @@ def replace(table: pa.Table, **columns: Any) -> pa.Table:
 
 
 def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    """`table.take`, without copying the columns that hold only nulls, which in most traces is half of them."""
+    """`table.take`, without copying the columns that hold only nulls: in most traces, half of them."""
     columns = [
         column.slice(0, len(rows)) if column.null_count == len(column) >= len(rows) else column.take(rows)
         for column in table.columns
