@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import secrets
 import shutil
 import socket
@@ -26,6 +27,7 @@ RAYREPLAY = [sys.executable, "-m", "rayreplay"]
 PATIENCE_S = 180
 
 _STORE_BYTES = 1 << 30
+_PORTS = iter(random.SystemRandom().sample(range(20000, 32000), 1000))
 _ROOT = Path(__file__).parent.parent
 _TOKEN = secrets.token_hex(32)  # one for all clusters, since a process keeps the first that it reads
 
@@ -79,10 +81,28 @@ def living(processes):
     return alive
 
 
-def _free_port():
+def _listens(port):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _free_port():
+    """One below those that the kernel hands out, so that no other socket takes it before Ray does."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", next(_PORTS)))
+            return probe.getsockname()[1]
+
+
+def _agent_ports():
+    """Without these a node waits a fixed time for its agents to pick ports, and on a busy machine dies."""
+    names = (
+        "metrics_agent_port",
+        "metrics_export_port",
+        "dashboard_agent_listen_port",
+        "runtime_env_agent_port",
+    )
+    return {name: _free_port() for name in names}
 
 
 def _kill_tree(pid):
@@ -104,6 +124,7 @@ class _Cluster:
             filter(None, [str(_ROOT / "tests" / "sabotage"), str(_ROOT), os.environ.get("PYTHONPATH")])
         )
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        self.env["RAY_agent_register_timeout_ms"] = str(1000 * PATIENCE_S)
         self.env.pop("RAY_ADDRESS", None)
 
     def __enter__(self):
@@ -163,15 +184,19 @@ class LocalCluster(_Cluster):
         self.dashboard = f"http://127.0.0.1:{dashboard_port}"
         self.client = f"ray://127.0.0.1:{client_port}"
         self._head = None
+        agents = _agent_ports()
+        agents["dashboard_agent_grpc_port"] = agents.pop("metrics_agent_port")  # its name as a flag
+        self._needed = [agents["dashboard_agent_listen_port"], client_port] if dashboard else []
         self._command = [
             *(*RAY, "start", "--head", "--block", f"--port={port}", f"--num-cpus={cpus}", "--num-gpus=0"),
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+            *("--min-worker-port=0", "--max-worker-port=0"),
+            *(f"--{name.replace('_', '-')}={number}" for name, number in agents.items()),
             *(f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"),
             *([f"--ray-client-server-port={client_port}"] if dashboard else []),
             *("--disable-usage-stats", f"--object-store-memory={_STORE_BYTES}", *arguments(self)),
         ]
 
-    def _start(self, attempts=3):
+    def _start(self):
         log = self.scratch / "head.log"
         with log.open("w") as output:
             head = self._head = subprocess.Popen(
@@ -184,11 +209,12 @@ class LocalCluster(_Cluster):
                 # So that it does not outlive a test run that is killed.
                 preexec_fn=set_kill_on_parent_death_linux if detect_fate_sharing_support() else None,
             )
-        eventually(lambda: head.poll() is not None or "Ray runtime started" in log.read_text(), "a Ray head")
-        if attempts > 1 and "timed out during startup" in log.read_text():
-            self._stop()  # Ray allows a fixed 30 s, which a busy machine can miss
-            self._start(attempts - 1)
-        assert self._head.poll() is None, log.read_text()
+
+        def started():
+            return "Ray runtime started" in log.read_text() and all(map(_listens, self._needed))
+
+        eventually(lambda: head.poll() is not None or started(), "a Ray head")
+        assert head.poll() is None, log.read_text()
 
     def _stop(self):
         if self._head:
@@ -204,7 +230,9 @@ class ManyNodes(_Cluster):
             mock.patch.dict(os.environ, self.env | (env or {}), clear=True),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         ):
-            self._cluster.add_node(num_cpus=cpus, num_gpus=gpus, object_store_memory=_STORE_BYTES, **more)
+            self._cluster.add_node(
+                num_cpus=cpus, num_gpus=gpus, object_store_memory=_STORE_BYTES, **_agent_ports(), **more
+            )
 
     def kill_node_of(self, pid):
         """Without warning, as a power cut would."""
