@@ -18,10 +18,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from rayreplay.cluster import internals
 from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
 from rayreplay.errors import InputError, ReplayError
@@ -73,7 +71,8 @@ class Connection:
             connection = cls()
             try:
                 if not ray.is_initialized():
-                    connection._open(address or os.environ.get("RAY_ADDRESS") or _local_cluster(), workers)
+                    address = address or os.environ.get("RAY_ADDRESS") or internals.local_cluster()
+                    connection._open(address or "local", workers)
                 connection._driver = _this_driver()
             except BaseException:
                 connection._cleanup.close()
@@ -89,8 +88,13 @@ class Connection:
 
     @property
     def private(self) -> bool:
-        """rayreplay started this Ray, so no node will ever join it."""
+        """rayreplay started this Ray."""
         return self._address == "local"
+
+    @property
+    def alone(self) -> bool:
+        """This process started the Ray, so there is no autoscaler and no node to wait for."""
+        return self.private or internals.started_here()
 
     @property
     def alive(self) -> bool:
@@ -107,8 +111,7 @@ class Connection:
 
     def _open(self, address: str, workers: int) -> None:
         self._address = address
-        # Under `uv run`, Ray would upload the current folder and build an environment for the workers.
-        self._override("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        self._cleanup.enter_context(internals.no_uv_hook())
         if address == "local":
             with deferred():  # an interrupt in the middle would leave Ray's processes without an owner
                 self._start(workers)
@@ -117,14 +120,10 @@ class Connection:
             self._init(f"cannot join the Ray cluster at {address}", address=address)
 
     def _start(self, workers: int) -> None:
+        self._cleanup.enter_context(internals.quiet_head())
         scratch = self._cleanup.enter_context(_scratch())
-        self._override("ENABLE_RAY_CLUSTER", False)  # Ray read the variable when it was imported
-        # Ray keeps the first token that it reads. Ours must not mix with the caller's, before or after.
-        forget_token = AuthenticationTokenLoader.instance().reset_cache
-        forget_token()
-        self._cleanup.callback(forget_token)
         withheld = dict.fromkeys([*library_settings(os.environ), "RAY_ADDRESS"])
-        with _environment({**withheld, **quiet_environment(scratch)}), _no_side_processes():
+        with _environment({**withheld, **quiet_environment(scratch)}):
             # Ray starts a worker for each CPU ahead of time, and the ranks take those over.
             self._init("cannot start Ray", address="local", include_dashboard=False, num_cpus=workers)
 
@@ -143,20 +142,10 @@ class Connection:
         if self._driver is None or self.alive:
             ray.shutdown(wait_for_processes=True)
 
-    def _override(self, constant: str, value: bool) -> None:
-        self._cleanup.callback(setattr, ray_constants, constant, getattr(ray_constants, constant))
-        setattr(ray_constants, constant, value)
-
 
 def _this_driver() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
-
-
-def _local_cluster() -> str:
-    """The address that `ray start` left on this machine, if that cluster still runs. Else `local`."""
-    address = services.find_bootstrap_address(None)
-    return address if address and address in services.find_gcs_addresses() else "local"
 
 
 def _knock(address: str) -> None:
@@ -195,17 +184,6 @@ def _scratch() -> Iterator[Path]:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
             janitor.kill()
-
-
-@contextlib.contextmanager
-def _no_side_processes() -> Iterator[None]:
-    """Leave out three processes that nobody would talk to. Ray has no switch for them, and waits for one."""
-    with contextlib.ExitStack() as stack:
-        for name in ("start_api_server", "start_monitor", "start_log_monitor"):
-            if start := getattr(Node, name, None):
-                stack.callback(setattr, Node, name, start)
-                setattr(Node, name, lambda node, **_: None)
-        yield
 
 
 @contextlib.contextmanager

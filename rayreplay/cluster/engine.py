@@ -155,7 +155,7 @@ class Engine:
         if self._placement is None:
             self._wanted = wanted
             self._placement = placement.reserve(
-                wanted, request, gpu=self.backend == "gpu", private=connection.private, progress=self.progress
+                wanted, request, gpu=self.backend == "gpu", alone=connection.alone, progress=self.progress
             )
         if (crew := self._crew) is None:
             crew = self._crew = Crew(self._placement, request, self.progress)

@@ -17,7 +17,7 @@ from rayreplay.units import format_size, plural
 _REHEARSAL_CPUS = 0.1  # a token: the cpu backend's ranks may outnumber the cores
 _PROCESS_BYTES = 100 << 20
 _SETTLE_S = 90.0  # how long a cluster that could take another layout gets to grow into the wanted one
-_PRIVATE_WAIT_S = 20.0
+_ALONE_WAIT_S = 20.0
 _REMIND_S = 15.0
 
 
@@ -42,23 +42,26 @@ def missing_gpu_hint() -> str:
     return ""
 
 
-def reserve(wanted: Layout, request: Request, *, gpu: bool, private: bool, progress: Progress) -> Placement:
-    """Wait until the cluster holds the wanted layout, or the nearest that its nodes allow."""
+def reserve(wanted: Layout, request: Request, *, gpu: bool, alone: bool, progress: Progress) -> Placement:
+    """Wait until the cluster holds the wanted layout, or the nearest that its nodes allow.
+
+    `alone` means that no node will join, so that a shortage is an error at once.
+    """
     ranks = sum(map(len, wanted))
     # A rehearsal on one machine should accept the very flags that the real run will get.
-    insist = request.gpus_per_node is not None and not request.share_gpu and (gpu or not private)
+    insist = request.gpus_per_node is not None and not request.share_gpu and (gpu or not alone)
 
     def possible(room: list[int]) -> Layout | None:
         return (wanted if fits(wanted, room) else None) if insist else repack(wanted, room)
 
     room = _room(ranks, request, gpu)
-    if private and possible(room) is None:
-        raise InputError(_shortage(wanted, request, gpu, private=True) + missing_gpu_hint() * gpu)
-    if private and not gpu:
+    if alone and possible(room) is None:
+        raise InputError(_shortage(wanted, request, gpu, alone=True) + missing_gpu_hint() * gpu)
+    if alone and not gpu:
         _check_processes_fit(ranks)
 
     began = changed = reminded = time.monotonic()
-    patience_s = min(request.node_timeout, _PRIVATE_WAIT_S) if private else request.node_timeout
+    patience_s = min(request.node_timeout, _ALONE_WAIT_S) if alone else request.node_timeout
     placement = _ask(possible(room) or wanted, request, gpu)
     growing = possible(room) is None
     if growing:
@@ -126,8 +129,8 @@ def _why_pending(layout: Layout, room: list[int], request: Request, gpu: bool) -
     return _shortage(layout, request, gpu)
 
 
-def _shortage(layout: Layout, request: Request, gpu: bool, *, private: bool = False) -> str:
-    place = "this machine" if private else "the cluster"
+def _shortage(layout: Layout, request: Request, gpu: bool, *, alone: bool = False) -> str:
+    place = "this machine" if alone else "the cluster"
     nodes = plural(len(layout), "node")
     if not gpu:
         return f"the replay needs {nodes} with a CPU, and {place} has {len(_per_node('CPU'))}."
@@ -136,7 +139,7 @@ def _shortage(layout: Layout, request: Request, gpu: bool, *, private: bool = Fa
     remedies = ["--backend cpu rehearses without a GPU"]
     if not request.share_gpu:
         remedies.insert(0, "--share-gpu puts several ranks on one GPU")
-    if sum(have) >= needed or not private:
+    if sum(have) >= needed or not alone:
         remedies.append("--gpus-per-node sets the layout")
     if not have:
         remedies.append("`rayreplay doctor` shows why Ray sees none")

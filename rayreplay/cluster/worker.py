@@ -12,10 +12,8 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import ray
-from ray._private.accelerators import get_accelerator_manager_for_resource
-from ray._private.worker import global_worker
 
-from rayreplay.cluster import environment
+from rayreplay.cluster import environment, internals
 from rayreplay.cluster.barrier import ClusterBarrier, Seat
 from rayreplay.cluster.hub import HubTransport
 from rayreplay.errors import InputError, RayReplayError, ReplayError
@@ -187,13 +185,11 @@ def _unmask() -> None:
 
     Ray's own switch for this must be set when a process starts, which rules out its waiting workers.
     """
-    vendor: Any = get_accelerator_manager_for_resource("GPU")
-    name = vendor.get_visible_accelerator_ids_env_var()
-    mask = global_worker.original_visible_accelerator_ids.get("GPU")
+    name, mask = internals.node_mask()
     if mask is None:
         os.environ.pop(name, None)
     else:
-        os.environ[name] = ",".join(mask)
+        os.environ[name] = mask
 
 
 def _portable(error: BaseException) -> Exception:
