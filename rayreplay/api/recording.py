@@ -1,11 +1,13 @@
 """One replay on an engine, recorded so that whatever has finished survives however it ends."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rayreplay.api.options import Options
+from rayreplay.api.trace import Trace
 from rayreplay.cluster.engine import Engine, Replay
 from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
@@ -13,8 +15,11 @@ from rayreplay.errors import RayReplayError
 from rayreplay.findings import Finding
 from rayreplay.plan.model import Plan
 from rayreplay.rank.schedule import Schedule
-from rayreplay.results.record import Record
-from rayreplay.results.store import Recorder, check_unused
+from rayreplay.report.summary import input_counts
+from rayreplay.results.files import check_unused
+from rayreplay.results.folder import Folder
+from rayreplay.results.record import INTERRUPTED, Record
+from rayreplay.results.store import Recorder
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,27 @@ def record_replay(
     out: str | os.PathLike[str] | None,
     earlier: Mapping[str, Any] | None = None,
 ) -> Outcome:
-    """Run a reshaped plan. `source` is for run.json, and `earlier` is the run.json of a run to complete.
+    """Run a reshaped plan. `source` is from `describe_source`, and `earlier` is the run.json to complete.
 
-    A failure before the first call is raised, and leaves no files.
+    A failure before the first call is raised, and leaves the folder as it was.
     """
+    if out is not None and earlier is None:
+        check_unused(out)
+    # Claimed before any node is paid for.
+    with contextlib.nullcontext() if out is None else Folder(out).claimed():
+        return _record(engine, plan, options, source, out, earlier)
+
+
+def _record(
+    engine: Engine,
+    plan: Plan,
+    options: Options,
+    source: Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    earlier: Mapping[str, Any] | None,
+) -> Outcome:
     schedule = Schedule(plan, include_faulty=options.include_faulty)
     resumed = None if earlier is None or out is None else Recorder.resume(plan, out)
-    if out is not None and resumed is None:
-        check_unused(out)  # before any node is paid for
     replay = Replay(
         plan=plan,
         schedule=schedule,
@@ -61,13 +79,13 @@ def record_replay(
         return {**engine.describe(), "restarts": replay.restarts, **times}
 
     engine.prepare(replay)
+    # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
+    stored = options.to_json()
+    stored["env"] |= library_settings(engine.variables)
     if resumed:
         recorder = resumed
-        recorder.note(**history())
+        recorder.note(options=stored, **history())
     else:
-        # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
-        stored = options.to_json()
-        stored["env"] |= library_settings(engine.variables)
         recorder = Recorder(plan, {"mode": options.mode, **source, "options": stored, **history()}, out=out)
 
     findings: list[Finding] = []
@@ -77,12 +95,14 @@ def record_replay(
     except (RayReplayError, KeyboardInterrupt) as error:
         failure = error
     with deferred():
-        recorder.note(**history(), error=None if failure is None else str(failure) or "interrupted")
+        recorder.note(**history(), error=None if failure is None else str(failure) or INTERRUPTED)
         return Outcome(recorder.finish(findings, complete=failure is None and not findings), failure)
 
 
-def absolute(inputs: tuple[str, ...]) -> list[str]:
-    """Inputs as they can be found again from any folder."""
-    return [
-        path if path == "-" or "://" in path else os.path.abspath(os.path.expanduser(path)) for path in inputs
+def describe_source(trace: Trace, run: int | None = None) -> dict[str, Any]:
+    """For run.json: the inputs as they can be found again from any folder, and what they held."""
+    inputs = [
+        path if path == "-" or "://" in path else os.path.abspath(os.path.expanduser(path))
+        for path in trace._inputs
     ]
+    return {"inputs": inputs, "run": run, "read": input_counts(trace._plan)}

@@ -71,8 +71,9 @@ class Results:
         Raises `InputError` rather than overwrite other results.
         """
         folder = Folder(default_folder() if out is None else out)
-        files.begin(folder, self._record)
-        files.end(folder, self._record)
+        with folder.claimed():
+            files.begin(folder, self._record)
+            files.end(folder, self._record)
         return folder.location
 
     def save_html(self, file: Path) -> None:
@@ -163,7 +164,7 @@ class Comparison:
         return tuple(self._contrast.warnings)
 
     def regressed(self, *, fail_over: float = 0.0) -> bool:
-        """B is detectably slower, by more than `fail_over` percent; or it alone hung or gave wrong data."""
+        """B is detectably slower, by over `fail_over` percent; or it alone hung, failed or was wrong."""
         return self._contrast.regressed(fail_over)
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Self
 
 from rayreplay.api.options import SESSION_OPTIONS, Options
-from rayreplay.api.recording import absolute, record_replay
+from rayreplay.api.recording import describe_source, record_replay
 from rayreplay.api.results import Results
 from rayreplay.api.selection import reshaped
 from rayreplay.api.trace import Trace, load
@@ -106,7 +106,7 @@ def _loaded(trace: Any) -> Trace:
 
 def _replay(engine: Engine, trace: Trace, options: Options, out: _Out) -> Results:
     plan = reshaped(trace._plan, options)
-    outcome = record_replay(engine, plan, options, source={"inputs": absolute(trace._inputs)}, out=out)
+    outcome = record_replay(engine, plan, options, source=describe_source(trace), out=out)
     if outcome.failure:
         raise outcome.failure
     return Results(outcome.record)

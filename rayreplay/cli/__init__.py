@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from rayreplay.cli.common import print_json
 from rayreplay.errors import InputError, RayReplayError
 from rayreplay.units import printable
 
@@ -19,10 +20,18 @@ class _Commands(click.Group):
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args  # read here, since the command's own parsing may be what fails
         try:
             return super().invoke(ctx)
-        except RayReplayError as error:
-            click.echo(f"rayreplay: {printable(str(error))}", err=True)
+        except click.UsageError as error:
+            if as_json:
+                print_json({"error": error.format_message()})
+            raise
+        except (RayReplayError, KeyboardInterrupt) as error:
+            message = str(error) or "interrupted"
+            if as_json:
+                print_json({"error": message})
+            click.echo(f"rayreplay: {printable(message)}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 3)
 
 

@@ -14,7 +14,7 @@ from rayreplay.cli.ranks import rank_options
 from rayreplay.cluster.interrupts import terminate_as_interrupt
 from rayreplay.cluster.progress import Progress
 from rayreplay.collectives import FACTS, DataType, Func, Op
-from rayreplay.errors import InputError, ReplayError
+from rayreplay.errors import InputError
 from rayreplay.plan.sweep import Method, Point
 from rayreplay.report.sweep import OP_NAMES, TYPE_NAMES, SweepTable
 from rayreplay.results.record import caveat
@@ -90,13 +90,10 @@ def command(func: Func, ranks: int, seconds: float | None, **flags: Any) -> None
     ]
     if not FACTS[func].allows_in_place:
         notes.append("This collective has no in-place form: those columns time the out-of-place call again.")
-    try:
-        # Ray prints the autoscaler's messages on stdout, which belongs to the table.
-        stdout = sys.stdout
-        with terminate_as_interrupt(), contextlib.redirect_stdout(sys.stderr):
-            wrong = _sweep(points, method, options, notes, stdout)
-    except KeyboardInterrupt:
-        raise ReplayError("interrupted") from None
+    # Ray prints the autoscaler's messages on stdout, which belongs to the table.
+    stdout = sys.stdout
+    with terminate_as_interrupt(), contextlib.redirect_stdout(sys.stderr):
+        wrong = _sweep(points, method, options, notes, stdout)
     if wrong:
         raise SystemExit(1)
 

@@ -10,6 +10,8 @@ import click
 from rayreplay.errors import InputError
 from rayreplay.units import parse_size
 
+_PRINTED = "rayreplay.json_printed"
+
 
 class _Calls(click.ParamType):
     name = "A:B"
@@ -51,5 +53,8 @@ calls_option = click.option(
 
 
 def print_json(data: Mapping[str, Any]) -> None:
-    """What `--json` prints."""
-    click.echo(json.dumps(data, indent=2))
+    """What `--json` prints. A command prints one object, so later calls do nothing."""
+    shared = click.get_current_context().meta
+    if not shared.get(_PRINTED):
+        shared[_PRINTED] = True
+        click.echo(json.dumps(data, indent=2))

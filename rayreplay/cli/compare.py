@@ -39,12 +39,13 @@ def _percent(text: str) -> float:
 def command(a: str, b: str, fail_over: float, drift: float | None, as_json: bool) -> None:
     """Judge the results B (after) against the reference A (before).
 
-    Exits with status 1 if B is slower, or if only B hung or delivered wrong data.
+    Exits with status 1 if B is slower, or if only B hung, ended in an error or delivered wrong data.
+    A comparison that cannot tell exits with 0, and says so.
     """
     found = contrast(load(a), load(b), drift)
     if as_json:
         print_json(comparison_json(found, fail_over))
     else:
-        print_comparison(console(), found)
+        print_comparison(console(), found, fail_over)
     if found.regressed(fail_over):
         raise SystemExit(1)

@@ -12,7 +12,7 @@ from rayreplay.units import printable
 @click.command()
 @click.argument("results")
 @click.option("--html", metavar="FILE", help="Also write one page, with plots, that works offline.")
-@click.option("--verbose", is_flag=True, help="List every finding, node and size.")
+@click.option("--verbose", "-v", is_flag=True, help="List every finding, node and size.")
 @json_option
 def command(results: str, html: str | None, verbose: bool, as_json: bool) -> None:
     """Summarise the folder RESULTS that a replay wrote, finished or not."""

@@ -12,7 +12,7 @@ import click
 from rayreplay.api.needs import needs
 from rayreplay.api.options import Options
 from rayreplay.api.selection import reshaped
-from rayreplay.api.trace import load
+from rayreplay.api.trace import Trace, load
 from rayreplay.cli.common import SIZE, calls_option, json_option, print_json, run_option
 from rayreplay.cli.ranks import rank_options
 from rayreplay.cluster.interrupts import terminate_as_interrupt
@@ -24,8 +24,9 @@ from rayreplay.rank.contract import Mode
 from rayreplay.report import diagnosis, summary
 from rayreplay.report.console import console
 from rayreplay.report.findings import print_findings
+from rayreplay.results.files import read_run
 from rayreplay.results.record import Record
-from rayreplay.results.store import default_folder, read_run
+from rayreplay.results.store import default_folder
 from rayreplay.units import format_size, plural
 
 _FREE_ON_RESUME = ("address", "timeout", "node_timeout", "setup_timeout", "max_restarts", "strict")
@@ -98,24 +99,23 @@ def command(
     if not inputs:
         raise click.UsageError("name the log to replay, or a run to complete with --resume")
 
-    try:
-        with terminate_as_interrupt():
-            read = load(inputs, run=run)._plan
-            plan = reshaped(read, options)
-            if verbose:
-                diagnosis.print_tasks(console(stderr=as_json), plan)
-            if dry_run and as_json:
-                print_json(diagnosis.summary_json(plan) | _counts(read, plan) | needs(plan, options))
-                return
-            if dry_run:
-                _print_needs(plan, options, verbose)
-                return
-            record, failure = _replay(plan, options, inputs, run, out or default_folder(), earlier)
-    except KeyboardInterrupt:
-        raise ReplayError("interrupted") from None
+    with terminate_as_interrupt():
+        trace = load(inputs, run=run)
+        plan = reshaped(trace._plan, options)
+        if verbose:
+            diagnosis.print_tasks(console(stderr=as_json), plan)
+        if dry_run and as_json:
+            chosen = {"replayed_ranks": len(plan.ranks), "selected": len(plan.group_calls)}
+            counts = diagnosis.summary_json(plan) | summary.input_counts(trace._plan) | chosen
+            print_json(counts | needs(plan, options))
+            return
+        if dry_run:
+            _print_needs(plan, options, verbose)
+            return
+        record, failure = _replay(trace, plan, options, run, out, earlier)
 
     if as_json:
-        print_json(summary.summary_json(record) | _counts(read, plan))
+        print_json(summary.summary_json(record))
     else:
         summary.print_summary(console(), record, verbose=verbose)
     if failure:
@@ -127,37 +127,30 @@ def command(
         raise kind(message)
     if record.stuck:
         raise SystemExit(3)
-    if record.failed or (options.strict and record.skipped):
+    if not record.ok:
         raise SystemExit(1)
 
 
-def _counts(read: Plan, plan: Plan) -> dict[str, int]:
-    """The keys that `check` has too describe the input, whatever the options have made of it."""
-    counts = diagnosis.summary_json(read)
-    shared = {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
-    return {**shared, "replayed_ranks": len(plan.ranks), "selected": len(plan.group_calls)}
-
-
 def _replay(
+    trace: Trace,
     plan: Plan,
     options: Options,
-    inputs: tuple[str, ...],
     run: int | None,
-    out: str,
+    out: str | None,
     earlier: Mapping[str, Any] | None,
 ) -> tuple[Record, BaseException | None]:
     # Imported here so that --help, a dry run and a bad input do not wait for Ray.
-    from rayreplay.api.recording import absolute, record_replay
+    from rayreplay.api.recording import describe_source, record_replay
     from rayreplay.cluster.engine import Engine
 
     progress = Progress()
     progress.say(f"Replaying {diagnosis.headline(plan)}")
+    source, out = describe_source(trace, run), out or default_folder()
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "://" not in out and not os.path.isabs(out):
         progress.say(
             f"This is a Ray job: {os.path.abspath(out)} stays on the cluster, and may be deleted with the "
             "job. To keep the results, give --out a URI or an absolute path."
         )
-    source = {"inputs": absolute(inputs), "run": run}
     # Ray prints the autoscaler's messages on stdout, which belongs to the result.
     with contextlib.redirect_stdout(sys.stderr), Engine(options.request, progress) as engine:
         if earlier is not None:

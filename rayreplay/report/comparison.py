@@ -97,7 +97,19 @@ def _row_cells(contrast: Contrast) -> Cells:
     return tabulate(rows.take(shown).to_pylist(), columns, more)
 
 
-def print_comparison(console: Console, contrast: Contrast) -> None:
+def _why_it_passes(contrast: Contrast, fail_over_pct: float) -> str | None:
+    """Where the verdict alone might suggest another exit status."""
+    total = contrast.total
+    if contrast.regressed(fail_over_pct):
+        return None
+    if total.verdict == "slower":
+        return f"Exit status 0: the slowdown is within --fail-over {fail_over_pct:g}."
+    if total.verdict == "inconclusive" and total.high_pct > fail_over_pct:
+        return f"Exit status 0: a slowdown of over {fail_over_pct:g}% is neither shown nor ruled out."
+    return None
+
+
+def print_comparison(console: Console, contrast: Contrast, fail_over_pct: float) -> None:
     say = partial(print_line, console)
     for line in _sides(contrast):
         say(line, "bold")
@@ -111,6 +123,8 @@ def print_comparison(console: Console, contrast: Contrast) -> None:
     say(_assumption(contrast))
     level, title, sentence = verdict(contrast)
     say(f"{title}: {sentence}", STYLES[level])
+    if reason := _why_it_passes(contrast, fail_over_pct):
+        say(reason, "yellow")
 
 
 def comparison_html(contrast: Contrast) -> str:

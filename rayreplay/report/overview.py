@@ -1,6 +1,7 @@
 """What there is to say about a replay, as sentences and tables of text."""
 
 from collections import Counter
+from posixpath import basename
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -125,15 +126,9 @@ def call_cells(record: Record, most: int) -> Cells:
         _BUSBW,
         _WRONG,
         _share(record),
-        Column("logged at", lambda row: short_path(file_and_line(row["file"], row["line"]), 1), left=True),
+        Column("logged at", lambda row: file_and_line(basename(row["file"] or ""), row["line"]), left=True),
     ]
     return tabulate(costliest(table, most).to_pylist(), columns, left_out(most, len(table), "costliest"))
-
-
-def short_path(path: str, parts: int) -> str:
-    """The end of a path, which is what tells it from others."""
-    pieces = path.rstrip("/").split("/")
-    return path if len(pieces) <= parts + 1 else "/".join(["...", *pieces[-parts:]])
 
 
 def communicator_cells(record: Record, most: int) -> Cells:

@@ -4,6 +4,8 @@ import base64
 import io
 import os
 import posixpath
+import re
+from functools import partial
 
 import jinja2
 
@@ -37,7 +39,7 @@ def render_page(record: Record) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["text"] = _text
+    environment.filters["text"] = partial(_text, folders=_private_folders(record))
     stragglers = find_stragglers(record)
     return environment.get_template("page.html").render(
         record=record,
@@ -62,8 +64,24 @@ def render_page(record: Record) -> str:
     )
 
 
-def _text(text: object) -> str:
-    line = one_line(str(text))
+def _private_folders(record: Record) -> list[str]:
+    """What lies above the inputs, longest first. It may name a user or a customer, or hold a URI's key."""
+    folders = set()
+    for name in map(str, record.run.get("inputs", [])):
+        above, last = posixpath.split(name.rstrip("/"))
+        if not ("." in last or "://" in name):  # a folder's own name, such as `logs`, says too little
+            above = posixpath.dirname(above)
+        if above.strip("/") and (name.startswith("/") or "://" in name):
+            folders.add(f"{above}/")
+    return sorted(folders, key=len, reverse=True)
+
+
+def _text(text: object, folders: list[str]) -> str:
+    """Whatever the page shows of the run. It is made to be sent, so paths lose their `folders`."""
+    line = str(text)
+    for folder in folders:
+        line = re.sub(rf"(?<![\w./]){re.escape(folder)}", ".../", line)
+    line = one_line(line)
     return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
 
 
@@ -74,7 +92,7 @@ def _plot_uri(name: str, record: Record) -> str:
 
 
 def _inputs(record: Record) -> str:
-    inputs = [overview.short_path(str(name), 3) for name in record.run.get("inputs", [])]
+    inputs = [str(name) for name in record.run.get("inputs", [])]
     more = f" and {len(inputs) - _MOST_INPUTS:,} more" if len(inputs) > _MOST_INPUTS else ""
     return ", ".join(inputs[:_MOST_INPUTS]) + more or "a table of tasks"
 
@@ -95,8 +113,7 @@ def _figures(record: Record) -> list[tuple[str, str, bool]]:
 
 
 def _settings(record: Record) -> list[tuple[str, str]]:
-    rows = [("input", str(name)) for name in record.run.get("inputs", [])[:_MOST_INPUTS]]
-    rows += settings(record).items()
+    rows = list(settings(record).items())
     rows += [
         (label, format_time(record.run[key] * 1e6))
         for label, key in (("set-up", "setup_s"), ("execution", "execution_s"))

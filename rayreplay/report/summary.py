@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.console import Console
 
-from rayreplay.report import overview
+from rayreplay.plan.model import Plan
+from rayreplay.report import diagnosis, overview
 from rayreplay.report.cells import print_cells, print_line
 from rayreplay.report.findings import print_findings
 from rayreplay.results.record import Record
@@ -15,18 +16,28 @@ from rayreplay.trace.columns import array
 _MOST_SIZES, _MOST_NODES = 30, 8
 
 
+def input_counts(read: Plan) -> dict[str, int]:
+    """The keys that `check` has too. They describe the input, whatever the options have made of it."""
+    counts = diagnosis.summary_json(read)
+    return {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
+
+
 def summary_json(record: Record) -> dict[str, Any]:
     """The object that `run --json` prints."""
     stragglers = find_stragglers(record)
     return {
         **{key: record.run["trace"][key] for key in ("ranks", "communicators", "tasks")},
         "group_calls": len(record.group_calls),
+        **record.run.get("read", {}),
+        "replayed_ranks": record.run["trace"]["world"],
+        "selected": len(record.group_calls),
         "skipped": record.skipped,
         "findings": [finding.to_dict() for finding in record.findings],
         "backend": record.run.get("backend"),
         "executed": record.executed,
         "failed": record.failed,
         "complete": record.complete,
+        "error": record.run.get("error"),
         "slow_ranks": [slow.rank for slow in stragglers.ranks],
         "slow_hosts": list(stragglers.hosts),
         "restarts": record.run.get("restarts", []),

@@ -1,6 +1,7 @@
 """Is run B slower than run A? The method and its assumptions are in docs/compare.md."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,9 +56,13 @@ class Contrast:
         """What went wrong in B and not in A, whatever their speed."""
         if self.b.failed and not self.a.failed:
             return "B delivered wrong data and A did not"
-        return "B hung and A did not" if self.b.stuck and not self.a.stuck else None
+        if self.b.stuck and not self.a.stuck:
+            return "B hung and A did not"
+        return "B ended in an error and A finished" if self.b.crashed and self.a.complete else None
 
     def regressed(self, over_pct: float) -> bool:
+        """Only what has been shown counts: an inconclusive comparison is no regression at any limit."""
+        _check_percentage("fail_over", over_pct)
         return bool(self.broke) or (self.total.verdict == "slower" and self.total.change_pct > over_pct)
 
 
@@ -65,12 +70,12 @@ def contrast(a: Record, b: Record, drift_pct: float | None = None) -> Contrast:
     """Compare B with the reference A, allowing for equal runs to differ by `drift_pct`."""
     if drift_pct is None:
         drift_pct = REHEARSAL_DRIFT_PCT if a.caveat or b.caveat else GPU_DRIFT_PCT
-    if not 0 <= drift_pct < math.inf:
-        raise InputError(f"the drift must be a percentage of 0 or more, not {drift_pct}")
+    _check_percentage("drift", drift_pct)
     for label, record in (("A", a), ("B", b)):
         if not len(record.calls):
+            why = ", which hung" if record.stuck else ", which ended in an error" if record.crashed else ""
             raise InputError(
-                f"nothing to compare: no call finished in {label} ({record.folder or 'unsaved'})"
+                f"nothing to compare: no call finished in {label} ({record.folder or 'unsaved'}){why}"
             )
     same_trace = a.run["trace"].get("fingerprint") == b.run["trace"].get("fingerprint")
     # Two traces number their communicators independently.
@@ -94,6 +99,11 @@ def contrast(a: Record, b: Record, drift_pct: float | None = None) -> Contrast:
         differences=differences(a, b),
         warnings=doubts(a, b, same_trace, labels_a >= 0, labels_b >= 0),
     )
+
+
+def _check_percentage(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a percentage of 0 or more, not {value!r}")
 
 
 def _line_up(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:

@@ -36,6 +36,7 @@ _PART = re.compile(r"(\d{12})\.parquet")
 _RUN_TYPES = {
     "status": str,
     "trace": dict,
+    "read": dict,
     "findings": list,
     "options": dict,
     "environment": dict,
@@ -59,7 +60,7 @@ def check_unused(out: str | os.PathLike[str]) -> None:
 
 
 def begin(folder: Folder, record: Record) -> None:
-    """Claim the folder, and store what is known before the first row."""
+    """Store what is known before the first row."""
     check_unused(folder.location)
     folder.create(_PLAN)
     for name in _PLAN_TABLES:

@@ -1,9 +1,11 @@
 """A folder of versioned files, local or at a URI, each of which appears whole or not at all."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +16,7 @@ from rayreplay.errors import InputError
 
 FORMAT_VERSION = 1
 _METADATA = b"rayreplay.results"
+_PROBE = "rayreplay.tmp"
 
 
 class Folder:
@@ -27,6 +30,7 @@ class Folder:
             else:
                 self._files = pyarrow.fs.LocalFileSystem()
                 self._root = os.path.abspath(os.path.expanduser(self.location))
+        self._local = isinstance(self._files, pyarrow.fs.LocalFileSystem)
 
     def describe(self, name: str) -> str:
         """One of its files as the user would write it."""
@@ -54,10 +58,40 @@ class Folder:
         with self._trying("create", under):
             self._files.create_dir(self._path(under))
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Prove that it takes files, and keep other writers out. Folders made for this go if they stay empty.
+
+        Only a local folder can be locked. The lock ends with its process, however that ends.
+        """
+        with ExitStack() as stack:
+            if self._local:
+                path = Path(self._root)
+                with self._trying("create"):
+                    for made in [folder for folder in (path, *path.parents) if not folder.exists()][::-1]:
+                        made.mkdir(exist_ok=True)
+                        stack.callback(_remove_if_empty, made)
+                    stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(
+                        f"another replay is writing to {self.location}: let it end, or name a new folder"
+                    ) from None
+                except OSError:
+                    pass  # some network file systems have no locks
+            else:
+                self.create()
+            self.write_in_place(_PROBE, b"")
+            with suppress(OSError):  # a store may let one write and not delete
+                self._files.delete_file(self._path(_PROBE))
+            yield
+
     def remove(self, under: str) -> None:
-        """Delete a subfolder and what it holds."""
-        with self._trying("remove", under):
-            self._files.delete_dir(self._path(under))
+        """Delete a subfolder and what it holds, if it is there."""
+        if under in self.names():
+            with self._trying("remove", under):
+                self._files.delete_dir(self._path(under))
 
     def write_in_place(self, name: str, data: bytes | pa.Buffer) -> None:
         """For a file that the user named, which may be a link or a device and must not be replaced."""
@@ -66,7 +100,7 @@ class Folder:
 
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
         """Object stores show a file only once it is closed; a local disk needs a rename for that."""
-        staged = f"{name}.tmp" if isinstance(self._files, pyarrow.fs.LocalFileSystem) else name
+        staged = f"{name}.tmp" if self._local else name
         self.write_in_place(staged, data)
         if staged != name:
             with self._trying("write", name):
@@ -105,3 +139,8 @@ class Folder:
                 f"{FORMAT_VERSION}: upgrade rayreplay"
             )
         return content
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.findings import Finding
+from rayreplay.results.schema import FAULTY
 from rayreplay.results.tables import call_table, in_order
 from rayreplay.trace.columns import array, replace
+
+INTERRUPTED = "interrupted"
+"""The `error` of a run that the user stopped."""
 
 
 def caveat(run: Mapping[str, Any]) -> str | None:
@@ -57,23 +62,21 @@ class Record:
         """A row per repetition and group call."""
         return call_table(self.group_calls, self.ranks)
 
-    @cached_property
-    def _was_run(self) -> np.ndarray:
-        return np.isin(array(self.group_calls, "call"), array(self.calls, "call"))
-
     @property
     def executed(self) -> int:
         """Group calls that ran at least once."""
-        return int(self._was_run.sum())
+        return len(np.unique(array(self.calls, "call")))
 
     @property
     def skipped_calls(self) -> pa.Table:
-        """Group calls that cannot be replayed, apart from those that ran all the same."""
-        return self.group_calls.filter((array(self.group_calls, "skipped") >= 0) & ~self._was_run)
+        """Group calls that were left out. One that was meant to be issued is not, even if it hung."""
+        reasons = self.group_calls["skipped"].cast(pa.string())
+        issued = pa.array(FAULTY if self.options.get("include_faulty") else (), pa.string())
+        return self.group_calls.filter(pc.and_not(reasons.is_valid(), pc.is_in(reasons, issued)))
 
     @property
     def skipped(self) -> int:
-        return len(self.skipped_calls)
+        return len(self.skipped_calls) + int(self.run["trace"].get("left_out", 0))
 
     @property
     def failed(self) -> int:
@@ -91,6 +94,11 @@ class Record:
     @property
     def stuck(self) -> bool:
         return any(finding.kind == "stuck" for finding in self.findings)
+
+    @property
+    def crashed(self) -> bool:
+        """An error of the library or the cluster ended it."""
+        return self.run.get("error") not in (None, INTERRUPTED)
 
     @property
     def options(self) -> dict[str, Any]:

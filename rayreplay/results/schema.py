@@ -4,6 +4,9 @@ import pyarrow as pa
 
 from rayreplay.trace.columns import TEXT
 
+FAULTY = ("missing", "mismatch", "deadlock")
+"""The reasons for skipping a call that `include_faulty` overrides."""
+
 RANK_ROWS = pa.schema(
     [
         ("call", pa.int64()),

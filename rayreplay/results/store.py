@@ -18,7 +18,6 @@ from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import Finding
 from rayreplay.plan.model import Plan
 from rayreplay.results import files
-from rayreplay.results.files import check_unused, read_run
 from rayreplay.results.folder import Folder
 from rayreplay.results.legacy import with_first_tasks
 from rayreplay.results.record import Record
@@ -27,8 +26,6 @@ from rayreplay.results.tables import in_order, positions
 from rayreplay.results.traffic import traffic
 from rayreplay.results.validation import with_validation
 from rayreplay.trace.columns import array, make_table
-
-__all__ = ["Recorder", "check_unused", "default_folder", "read_run"]
 
 _LOOSE_BATCHES = 64
 _FINGERPRINTED = ("call", "rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root")
@@ -64,6 +61,7 @@ class Recorder:
             "ranks": int(array(plan.ranks, "logged").sum()),
             "communicators": len(plan.communicators),
             "tasks": len(plan.tasks),
+            "left_out": plan.left_out,
         }
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self._run = {"status": "running", "started": started, **run, "trace": trace}
@@ -79,13 +77,13 @@ class Recorder:
         self._loose: list[pa.Table] = []
         self._rows = 0
         self._seen = np.zeros(0, bool)  # by repetition, then by row of the group calls
+        self._takes_parts = False  # run.json says `running`, and the folder for the parts is there
         if self._folder:
             files.begin(self._folder, self._empty)
-            self._folder.create(files.PARTS)
 
     @classmethod
     def resume(cls, plan: Plan, out: str | os.PathLike[str]) -> Self:
-        """Continue the results in `out`, which must be those of this plan."""
+        """Continue the results in `out`, which must be those of this plan. This alone writes nothing."""
         stored = files.load(out)
         recorder = cls(plan, {}, out=None)
         if stored.run["trace"].get("fingerprint") != recorder._run["trace"]["fingerprint"]:
@@ -96,8 +94,6 @@ class Recorder:
         recorder._run = {**stored.run, "status": "running", "error": None}
         recorder._keep(recorder._unseen(stored.rank_rows))
         recorder._folder = Folder(out)
-        recorder._folder.create(files.PARTS)
-        recorder.note()
         return recorder
 
     def append(self, rank_rows: pa.Table) -> None:
@@ -108,6 +104,8 @@ class Recorder:
         rows, before = self._located(rows), self._rows
         self._keep(rows)
         if self._folder:
+            if not self._takes_parts:
+                self.note()
             with _storing():
                 files.write_part(self._folder, before, rows)
 
@@ -116,7 +114,9 @@ class Recorder:
         self._run.update(run_keys)
         if self._folder:
             with _storing():
+                self._folder.create(files.PARTS)
                 files.write_run(self._folder, self._run, self._plan.findings)
+            self._takes_parts = True
 
     def finished(self) -> pa.Table:
         """The `repeat` and `call` of every call that is recorded, in order."""

@@ -86,12 +86,12 @@ def test_markup_and_control_characters_in_a_name_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize("content", [None, b"", b"epoch 1: loss 0.5\n", b"PAR1\0\0"])
-def test_unusable_input_is_status_2_with_nothing_on_stdout(tmp_path, content):
+def test_unusable_input_is_status_2_with_only_the_error_on_stdout(tmp_path, content):
     path = tmp_path / "job.log"
     if content is not None:
         path.write_bytes(content)
     result = check("--json", path)
-    assert (result.exit_code, result.stdout) == (2, "")
+    assert (result.exit_code, list(json.loads(result.stdout))) == (2, ["error"])
     assert str(path) in result.stderr
 
 

@@ -14,7 +14,7 @@ from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
 from rayreplay.cluster import crew
 from rayreplay.errors import ReplayError
-from rayreplay.results.store import read_run
+from rayreplay.results.files import read_run
 from tests.clusters import (
     PATIENCE_S,
     RAYREPLAY,

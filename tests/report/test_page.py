@@ -137,6 +137,21 @@ def test_the_page_is_complete_and_offline_and_names_stay_text(hostile, tmp_path)
     assert sorted(order, key=page.text.index) == order
 
 
+@pytest.mark.parametrize(
+    ("given", "file", "shown"),
+    [
+        ("/home/secret/job.log", "/home/secret/job.log", ".../job.log"),
+        ("/home/secret/ddp/logs", "/home/secret/ddp/logs/0.log", ".../ddp/logs"),
+        ("s3://key:secret@bucket/logs", "s3://key:secret@bucket/logs/0.log", ".../logs"),
+    ],
+)
+def test_the_page_does_not_say_where_the_input_lay(given, file, shown, monkeypatch):
+    monkeypatch.setattr("rayreplay.report.page._plot_uri", lambda name, record: "")  # they take seconds
+    plan = make_plan([Call()], file=file)
+    html = render_page(make_record(plan, make_rows(plan, wrong=1), inputs=[given]))
+    assert f"<h1>{shown}</h1>" in html and f"at {shown}" in html and "secret" not in html
+
+
 def test_names_stay_text_in_the_terminal_and_in_notebooks(hostile):
     plain = make_record(make_plan([Call()] * 15))
     compared = CliRunner().invoke(main, ["compare", hostile.folder, hostile.folder]).stdout

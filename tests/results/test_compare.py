@@ -151,9 +151,25 @@ def test_different_traces_are_marked_or_refused():
 
 def test_wrong_data_or_a_hang_is_a_regression_at_any_speed():
     hung = steady(findings=[Finding(kind="stuck", severity="error", message="hung")], complete=False)
-    for broken in (steady(time_us=500.0, wrong=1), hung):
+    crashed = steady(error="rank 1: unhandled system error", complete=False)
+    for broken, words in [
+        (steady(time_us=500.0, wrong=1), "wrong data"),
+        (hung, "hung"),
+        (crashed, "an error"),
+    ]:
         assert compare(steady(), broken).regressed(fail_over=50)
-        assert "and A did not" in repr(compare(steady(), broken))
+        assert f"{words} and A " in repr(compare(steady(), broken))
+    assert not compare(steady(), steady(error="interrupted", complete=False)).regressed()
+    with pytest.raises(InputError, match="fail_over"):
+        compare(steady(), steady()).regressed(fail_over="10%")
+
+
+def test_an_inconclusive_comparison_passes_and_says_what_is_left_open(tmp_path):
+    for name, time_us in (("a", 1000.0), ("b", 1300.0)):
+        make_record(ONE_CALL, make_rows(ONE_CALL, 1, time_us), out=tmp_path / name)
+    done = CliRunner().invoke(main, ["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--fail-over", "0"])
+    assert done.exit_code == 0 and "Cannot tell" in done.stdout
+    assert "over 0% is neither shown nor ruled out" in done.stdout
 
 
 def test_the_command(tmp_path):
@@ -166,6 +182,7 @@ def test_the_command(tmp_path):
     assert slower.exit_code == 1 and f"A, the reference: {a}" in slower.stdout
     assert "B is slower than A: B takes +20.0% time against A" in slower.stdout
     assert "no detectable change" in run(a, a).stdout
+    assert "within --fail-over 25" in run(a, b, "--fail-over", "25").stdout
     for args, status in [
         ((a, a), 0),
         ((b, a), 0),

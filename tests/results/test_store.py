@@ -15,9 +15,10 @@ import pytest
 from rayreplay.api.results import Results, compare, load_results
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import InputError, ReplayError
-from rayreplay.results.files import load
+from rayreplay.findings import Finding
+from rayreplay.results.files import load, read_run
 from rayreplay.results.folder import Folder
-from rayreplay.results.store import Recorder, default_folder, read_run
+from rayreplay.results.store import Recorder, default_folder
 from tests.replays import Call, make_plan, make_record, make_rows, make_run
 
 PLAN = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)])
@@ -155,6 +156,21 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch):
     Path("replayer_data.csv").write_text("the old tool's")
     with pytest.raises(InputError, match=r"replayer_data\.csv"):
         Results(WHOLE).save(".")
+
+
+def test_a_folder_has_one_writer_and_an_unused_claim_leaves_nothing(tmp_path):
+    out = tmp_path / "new" / "out"
+    with Folder(out).claimed(), pytest.raises(InputError, match="another replay is writing"):
+        Results(WHOLE).save(out)
+    assert list(tmp_path.iterdir()) == []
+    assert_whole(load(Results(WHOLE).save(out)))
+
+
+def test_resuming_changes_nothing_until_there_is_news(tmp_path):
+    hung = Finding(kind="stuck", severity="error", message="hung")
+    make_record(PLAN, calls(0, 1), out=tmp_path, findings=[hung], complete=False)
+    Recorder.resume(PLAN, tmp_path)
+    assert load(tmp_path).stuck and read_run(tmp_path)["status"] == "incomplete"
 
 
 def test_tiny_batches_take_little_more_memory_than_their_rows():

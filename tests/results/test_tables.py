@@ -60,8 +60,13 @@ def test_counts_are_of_distinct_group_calls():
     plan = make_plan([Call(), Call(skipped="mismatch"), Call()])
     record = make_record(plan, make_rows(plan, 5, wrong=lambda keys: 1 * (keys.call == 2)))
     assert (record.executed, record.skipped, record.failed, record.ok) == (2, 1, 1, False)
-    issued = make_record(plan, make_rows(plan, include_faulty=True))
-    assert (issued.executed, issued.skipped) == (3, 0)
+
+
+def test_a_faulty_call_that_was_issued_is_not_skipped_even_if_it_hung():
+    plan = make_plan([Call(), Call(skipped="mismatch"), Call(skipped="missing"), Call(skipped="unsupported")])
+    rows = make_rows(plan, include_faulty=True).slice(0, 8)
+    issued = make_record(plan, rows, options={"include_faulty": True}, complete=False)
+    assert (issued.executed, issued.skipped_calls["call"].to_pylist()) == (2, [3])
 
 
 def test_ok_follows_the_exit_status():
