@@ -13,3 +13,15 @@ MAX_FILE_BYTES = 256 << 30
 MAX_EXPANSION = 500
 """Decompressed over compressed size, for an archive that holds more than `SMALL_ARCHIVE_BYTES`."""
 SMALL_ARCHIVE_BYTES = 2 << 30
+MAX_SEATS = 1 << 24
+"""All communicators' sizes together. A short input can claim many huge ones, and each gets a list."""
+MAX_TASKS = 30_000_000
+"""Tasks in a plan that was filled in or resized."""
+MAX_PARQUET_ROWS = 100_000_000
+"""A few bytes of Parquet can claim any number of rows."""
+MAX_DUMP_BYTES = 1 << 30
+"""One Flight Recorder dump, which is read whole."""
+MAX_SPLITS = 1 << 28
+"""The counts for each peer, over all uneven all-to-all calls in PyTorch's recordings."""
+MAX_JSON_DEPTH = 64
+"""Nesting in a profiler trace."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from rayreplay.errors import InputError
@@ -34,19 +35,29 @@ FORMATS: list[Format] = [
 ]
 
 
+# These formats' files also turn up beside a trace, with other content.
+_HOLDS_CALLS: dict[Format, Callable[[Source], bool]] = {
+    parquet: parquet.holds_calls,
+    flight_recorder: flight_recorder.holds_calls,
+    text: text.holds_calls,
+}
+
+
 def read(inputs: Sequence[str | os.PathLike[str]]) -> Recording:
     """Read files, folders, globs, URIs or `-`, all in one format, which is recognised from the content."""
-    reader, sources = _choose(expand(inputs))
+    sources = expand(inputs)
+    reader, chosen = _choose(sources)
     try:
-        recording = reader.read(sources)
+        recording = reader.read(chosen)
     except InputError as error:
-        causes = "".join(f" ({_describe_break(source)})" for source in sources if source.broken)
+        causes = "".join(f" ({_describe_break(source)})" for source in chosen if source.broken)
         raise InputError(f"{error}{causes}") from None
     cut = [
         Finding(
             kind="damaged",
             severity="warning",
-            message=f"{_describe_break(source)}. What came before the fault was read.",
+            message=f"{_describe_break(source)}. "
+            + ("What came before the fault was read." if source in chosen else "Nothing in it was used."),
             locations=(Location(file=source.name),),
         )
         for source in sources
@@ -61,33 +72,44 @@ def _describe_break(source: Source) -> str:
 
 def _choose(sources: list[Source]) -> tuple[Format, list[Source]]:
     """The one format among the sources, and the files to read in it."""
-    formats: dict[Source, Format] = {}
-    # Text that shows no record in its head may still be a log, after pages of other output.
-    plain: set[Source] = set()
+    found: dict[Format, list[Source]] = defaultdict(list)
+    other_text: list[Source] = []
     refusals = []
     for source in sources:
         head = source.head()
         if fault := _archive_fault(source, head):
-            refusals.append(fault)
+            refusal = fault
         elif reader := next((reader for reader in FORMATS if reader.recognises(head)), None):
-            formats[source] = reader
-        elif not text.is_binary(head):
-            plain.add(source)
+            found[reader].append(source)
+            continue
+        elif text.is_binary(head):
+            refusal = f"{source.name} is a binary file in no format that rayreplay reads"
         else:
-            refusals.append(f"{source.name} is a binary file in no format that rayreplay reads")
-        if source.named and head and source not in formats and source not in plain:
-            raise InputError(refusals[-1])
-    examples = {reader: source for source, reader in reversed(formats.items())}
-    if not examples and not plain:
-        others = f", and none of the other {len(refusals) - 1} files can be read" if refusals[1:] else ""
-        raise InputError(refusals[0] + others)
-    if named := next((source for source in sources if source.named and source in plain), None):
-        examples.setdefault(text, named)
-    if len(examples) > 1:
-        found = " and ".join(f"{reader.NAME} ({source.name})" for reader, source in examples.items())
-        raise InputError(f"the input mixes formats: {found}. Name the files of one format")
-    reader = next(iter(examples), text)
-    return reader, [source for source in sources if source in formats or (reader is text and source in plain)]
+            (found[text] if source.named or text.holds_records(source) else other_text).append(source)
+            continue
+        if source.named and head:
+            raise InputError(refusal)
+        refusals.append(refusal)
+    if found:
+        return _sole_format(found)
+    if other_text:
+        return text, other_text  # which says how to capture a log
+    others = f", and none of the other {len(refusals) - 1} files can be read" if refusals[1:] else ""
+    raise InputError(refusals[0] + others)
+
+
+def _sole_format(found: dict[Format, list[Source]]) -> tuple[Format, list[Source]]:
+    """Passes over a format that a folder brought in, if none of its files has a call."""
+    if len(found) > 1:
+        found = {
+            reader: files
+            for reader, files in found.items()
+            if reader not in _HOLDS_CALLS or any(file.named or _HOLDS_CALLS[reader](file) for file in files)
+        } or found
+    if len(found) > 1:
+        listed = " and ".join(f"{reader.NAME} ({files[0].name})" for reader, files in found.items())
+        raise InputError(f"the input mixes formats: {listed}. Name the files of one format")
+    return found.popitem()
 
 
 def _archive_fault(source: Source, head: bytes) -> str | None:

@@ -32,6 +32,9 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
 _WILDCARD = re.compile(r"[*?[]")
+_ROTATED = re.compile(
+    r"(?P<current>.+?)(?:\.(?P<number>[0-9]{1,3})|[.-]20[0-9]{2}[0-9_-]{4,})(?:\.(?:gz|zst|xz|bz2))?"
+)
 _RAY_JOB_ADVICE = (
     ". This is a Ray job, which sees only what `ray job submit --working-dir DIR` uploaded. The upload "
     "leaves out whatever .gitignore or .rayignore matches (often *.log): submit with "
@@ -127,7 +130,20 @@ def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
                 sources.setdefault(os.path.realpath(source.name), source)
     if not sources:
         raise InputError("no input was given: name a log, a folder, a glob, or - for standard input")
-    return list(sources.values())
+    return _oldest_first(list(sources.values()))
+
+
+def _oldest_first(sources: list[Source]) -> list[Source]:
+    """A rotated log's parts in the order written: `a.2`, `a.1`, `a`, or by date and then `a`."""
+    places = {source.name: place for place, source in enumerate(sources)}
+
+    def age(source: Source) -> tuple[int, int]:
+        found = _ROTATED.fullmatch(source.name)
+        if found and found["current"] in places:
+            return places[found["current"]], -1 - int(found["number"] or 0)
+        return places[source.name], 0
+
+    return sorted(sources, key=age)
 
 
 def _standard_input() -> Source:

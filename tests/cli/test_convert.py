@@ -17,6 +17,7 @@ from rayreplay.errors import InputError
 from rayreplay.trace.read import read
 from tests import TRACES
 from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
+from tests.log_lines import call
 
 DDP = TRACES / "ddp" / "logs" / "job.log"
 VERSION_1 = Path(__file__).parent.parent / "data" / "trace_v1.parquet"
@@ -146,6 +147,13 @@ def test_anonymize_leaves_no_name_pid_or_address(tmp_path, suffix):
     assert pids.isdisjoint(map(str, after.tasks["pid"].to_pylist()))
 
 
+@both_formats
+def test_anonymize_drops_the_name_of_an_unknown_function(tmp_path, suffix):
+    (source := tmp_path / "job.log").write_text(call(nranks=1) + call("secretSum", nranks=1))
+    assert "secretSum" in everything_in(converted(tmp_path, source, suffix))
+    assert "secret" not in everything_in(converted(tmp_path, source, suffix, "--anonymize", "--force"))
+
+
 def test_anonymize_drops_stacks_and_other_free_text(tmp_path):
     columns = {"rank": [0], "func": ["AllReduce"], "count": [8], "datatype": ["int8"]}
     private = {name: [f"secret {name}"] for name in ("stack", "algorithm", "file", "host", "note")}
@@ -172,9 +180,9 @@ def test_a_window_holds_those_calls_with_their_groups(tmp_path, calls, suffix):
 def test_a_window_never_blames_another_rank(tmp_path):
     source = TRACES / "fault_order" / "logs"
     total = len(load(source).group_calls)
-    for call in range(total - 3, total):
-        output = tmp_path / f"{call}.parquet"
-        if convert(source, "-o", output, "--calls", call).exit_code == 0:
+    for number in range(total - 3, total):
+        output = tmp_path / f"{number}.parquet"
+        if convert(source, "-o", output, "--calls", number).exit_code == 0:
             assert {rank for each in load(output).findings for rank in each.culprits} <= {3}
         else:
             assert not output.exists()

@@ -5,12 +5,14 @@ import gzip
 import io
 import lzma
 import os
+import pickle
 import random
 import shutil
 import sys
 import threading
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rayreplay.errors import InputError
@@ -73,6 +75,80 @@ def test_folders_globs_and_uris(tmp_path, inputs):
     (tmp_path / "a" / "core").write_bytes(random.Random(0).randbytes(4000))
     (tmp_path / "a" / "empty.log").touch()
     assert content(read([name.format(tmp_path) for name in inputs])) == content(read([FOLDER]))
+
+
+def _parquet(**columns):
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("trace", "data"),
+    [
+        (FOLDER, pickle.dumps({"model": range(3)})),
+        (FOLDER, _parquet(rank=[0], time_us=[1.0])),
+        (FOLDER, b'{"entries": []}'),
+        (FOLDER, b"note:1"),
+        (FOLDER, bytes(100_000)),
+        (FOLDER, b"x" * (5 << 20)),
+        (TRACES / "ddp" / "flight_recorder", init().encode() + b"n1:1:1 [0] a.cc:1 NCCL WARN timeout\n"),
+        (TRACES / "ddp" / "flight_recorder", pickle.dumps({"model": range(3)})),
+    ],
+    ids=[
+        "pickle",
+        "Parquet",
+        "JSON",
+        "like a cut record",
+        "zeros",
+        "long line",
+        "output without calls",
+        "checkpoint",
+    ],
+)
+def test_other_files_in_a_folder_change_nothing(tmp_path, monkeypatch, trace, data):
+    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1 << 20)
+    shutil.copytree(trace, tmp_path, dirs_exist_ok=True)
+    alone = content(read([tmp_path]))
+    (tmp_path / "other").write_bytes(data)
+    assert content(read([tmp_path])) == alone
+
+
+def test_a_folder_of_other_tables_is_refused_for_what_it_lacks(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(_parquet(rank=[0], time_us=[1.0]))
+    with pytest.raises(InputError, match="has no column 'func'"):
+        read([tmp_path])
+
+
+def test_a_dump_may_have_its_rank_inside_its_name(tmp_path):
+    dumps = TRACES / "ddp" / "flight_recorder"
+    for dump in dumps.iterdir():
+        shutil.copy(dump, tmp_path / f"{dump.name}_dump.pkl")
+    assert read([tmp_path]).handles["rank"] == read([dumps]).handles["rank"]
+
+
+def test_an_archive_that_yields_nothing_is_reported(tmp_path):
+    (tmp_path / "a.log").write_text(call())
+    (tmp_path / "b.log.bz2").write_bytes(bz2.compress(call().encode())[:-30])
+    (finding,) = read([tmp_path]).findings
+    assert finding.kind == "damaged"
+    assert "b.log.bz2 is a truncated" in finding.message
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.log.10.gz", "a.log.2", "a.log.1", "a.log"],
+        ["0.log.20260105-100000.gz", "0.log.20260106-090000", "0.log"],
+        ["part.1", "part.2", "part.10"],
+    ],
+)
+def test_the_parts_of_a_rotated_log_are_read_oldest_first(tmp_path, names):
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text(call(op_count=number))
+    recording = read([tmp_path])
+    assert column(recording.calls, "op_count") == list(range(len(names)))
+    assert len(recording.handles) == 1
 
 
 def test_standard_input(monkeypatch):

@@ -74,7 +74,7 @@ def test_other_names_of_functions(tmp_path, name, func):
         (call("mscclFuncSend"), "unsupported", "lacks the peer"),
         (call("AlltoAllvGda"), "unsupported", "count for each peer"),
         (call("PutSignal"), "unsupported", "one-sided"),
-        (call("Teleport"), "unsupported", "does not know: Teleport"),
+        (call("Teleport"), "unsupported", "does not know"),
         (call(datatype=12), "unsupported", "datatype"),
         (info("AllReduce: taking DDA fabric path"), "unsupported", "RCCL_DDA_ENABLE=0"),
         (

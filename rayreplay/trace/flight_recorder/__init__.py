@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rayreplay.errors import InputError
 from rayreplay.trace.flight_recorder.calls import read_calls, uses_library
-from rayreplay.trace.flight_recorder.dump import Dump, load_dump
+from rayreplay.trace.flight_recorder.dump import Dump, load_dump, rank_in_name
 from rayreplay.trace.flight_recorder.progress import mark_progress
 from rayreplay.trace.pytorch.fields import Groups, Malformed
 from rayreplay.trace.pytorch.model import ProcessGroup, Rank
@@ -34,9 +34,17 @@ def recognises(head: bytes) -> bool:
     return bool(_PICKLE.match(head) or _JSON.match(head))
 
 
+def holds_calls(source: Source) -> bool:
+    """False for another program's pickle or JSON."""
+    head = source.head()
+    return b"pg_config" in head or b"profiling_name" in head
+
+
 def read(sources: Sequence[Source]) -> Recording:
     """Read one dump per rank."""
-    dumps = [load_dump(source) for source in sources]
+    # A file that is named like a dump has to be one. Others may be a checkpoint in the same folder.
+    meant = [each for each in sources if each.named or rank_in_name(each.name) or holds_calls(each)]
+    dumps = [load_dump(source) for source in meant or sources]
     tally = Tally()
     ranks = {}
     for dump, groups in zip(dumps, _groups(dumps), strict=True):

@@ -10,11 +10,12 @@ from rayreplay.trace import limits
 from rayreplay.trace.flight_recorder.plain_pickle import load_plain
 from rayreplay.trace.pytorch.fields import Malformed, integer, integers, library, number, text, typed
 from rayreplay.trace.sources import Source
+from rayreplay.units import format_size
 
-_MOST_BYTES = 2**30
 _MOST_FRAMES = 16
 _MOST_DIMENSIONS = 64
-_RANK_IN_NAME = re.compile(r"([0-9]{1,9})(?:\.[A-Za-z][A-Za-z0-9]*)*$")
+_RANK_AT_END = re.compile(r"([0-9]{1,9})(?:\.[A-Za-z][A-Za-z0-9]*)*$")
+_RANK_BY_WORD = re.compile(r"(?<!local_)rank[_-]?([0-9]{1,9})[^/]*$")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -65,10 +66,10 @@ class Dump:
 def load_dump(source: Source) -> Dump:
     """Read either form."""
     with source.open() as stream:
-        data = stream.read(_MOST_BYTES + 1)
+        data = stream.read(limits.MAX_DUMP_BYTES + 1)
     try:
-        if len(data) > _MOST_BYTES:
-            raise Malformed("it is larger than 1 GiB")
+        if len(data) > limits.MAX_DUMP_BYTES:
+            raise Malformed(f"it is larger than the limit of {format_size(limits.MAX_DUMP_BYTES)}")
         top = load_plain(data) if data.startswith(b"\x80") else _load_json(data)
         return _Parser(len(data)).dump(source.name, typed(top, dict, "the top level"))
     except Malformed as error:
@@ -181,10 +182,15 @@ class _Parser:
         return self._frames[id(frame)]
 
 
-def _rank(file: str, groups: list[tuple[int, ...]]) -> int:
+def rank_in_name(file: str) -> str | None:
     """A dump does not state its rank. PyTorch ends the file's name with it."""
-    if found := _RANK_IN_NAME.search(file):
-        return integer(found[1], "the rank at the end of its name", high=limits.MAX_RANKS - 1)
+    found = _RANK_AT_END.search(file) or _RANK_BY_WORD.search(file)
+    return found[1] if found else None
+
+
+def _rank(file: str, groups: list[tuple[int, ...]]) -> int:
+    if digits := rank_in_name(file):
+        return integer(digits, "the rank in its name", high=limits.MAX_RANKS - 1)
     common = set(groups[0]).intersection(*groups) if groups else set()
     if len(common) != 1:
         raise Malformed("its name does not end with its rank. Rename it to something like trace_3")

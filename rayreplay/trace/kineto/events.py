@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from rayreplay.trace import limits
 from rayreplay.trace.pytorch.fields import Malformed, integer, number, typed
 from rayreplay.trace.sources import Source
 
-_DEEPEST = 64
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -76,8 +76,8 @@ class _GuardedJson:
             quotes = self._quotes + np.cumsum(marks == ord('"'))
             steps = np.isin(marks, list(b"[{")).astype(np.int64) - np.isin(marks, list(b"]}"))
             depths = self._depth + np.cumsum(steps * (quotes % 2 == 0))
-            if depths.max() > _DEEPEST:
-                raise Malformed(f"the JSON is damaged, or nested more than {_DEEPEST} deep")
+            if depths.max() > limits.MAX_JSON_DEPTH:
+                raise Malformed(f"the JSON is damaged, or nested more than {limits.MAX_JSON_DEPTH} deep")
             self._depth, self._quotes = int(depths[-1]), int(quotes[-1])
         return data
 

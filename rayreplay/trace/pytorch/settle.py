@@ -7,11 +7,10 @@ import numpy as np
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.errors import InputError
+from rayreplay.trace import limits
 from rayreplay.trace.pytorch.align import disagreement
 from rayreplay.trace.pytorch.model import Call, ProcessGroup, Rank, collectives_by_group, remove
 from rayreplay.trace.tally import Remark, Tally
-
-_MOST_SPLITS = 2**28
 
 _OPERATOR = Remark("assumed", "note", "PyTorch does not record the operator: sum is assumed for {calls}.")
 _ROOT = Remark("assumed", "note", "The root is not recorded for {calls}: the lowest possible one is assumed.")
@@ -47,9 +46,9 @@ def settle(ranks: Sequence[Rank], tally: Tally) -> None:
                 if first.func is not Func.AllToAll or _settle_plain_splits(group, calls, tally):
                     continue
                 splits += len(calls) * len(group.members)
-                if splits > _MOST_SPLITS:
+                if splits > limits.MAX_SPLITS:
                     raise InputError(
-                        f"{rank.file}: the uneven all-to-all calls need more than {_MOST_SPLITS:,} "
+                        f"{rank.file}: the uneven all-to-all calls need more than {limits.MAX_SPLITS:,} "
                         "splits in all. Give the files of fewer ranks."
                     )
                 if not _fit_splits(group, calls):

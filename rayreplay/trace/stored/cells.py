@@ -16,8 +16,22 @@ from rayreplay.errors import InputError
 from rayreplay.trace.columns import CODE, ENUMS, TEXT, names
 from rayreplay.trace.schema import TASKS
 
-_ESSENTIAL = ("rank", "func", "count", "datatype")
+ESSENTIAL = ("rank", "func", "count", "datatype")
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+def check_names(present: list[str], origin: str) -> None:
+    """Refuse columns that cannot be those of tasks."""
+    absent = [name for name in TASKS.names if name not in present]
+    for name in present:
+        if present.count(name) > 1:
+            raise InputError(f"{origin} has two columns named {name!r}")
+        # Columns of the user's own are ignored, so a misspelt one would silently have no effect.
+        meant = difflib.get_close_matches(name.lower(), absent, 1, 0.85)
+        if meant and name not in TASKS.names:
+            raise InputError(f"{origin} has a column {name!r}: rename it to {meant[0]!r}")
+    if lacking := [name for name in ESSENTIAL if name in absent]:
+        raise InputError(f"{origin} has no column {lacking[0]!r}: tasks need at least {', '.join(ESSENTIAL)}")
 
 
 class Cells:
@@ -25,7 +39,7 @@ class Cells:
 
     def __init__(self, table: pa.Table, origin: str) -> None:
         self._origin = origin
-        self._check_names(table.column_names)
+        check_names(table.column_names, origin)
         if not len(table):
             raise InputError(f"{origin} has no rows")
         self.table = pa.table({field.name: self._convert(table, field) for field in TASKS})
@@ -48,20 +62,6 @@ class Cells:
 
     def _error(self, row: int, name: str, cause: str) -> InputError:
         return InputError(f"{self._origin}, row {row}, column {name!r}: {cause}")
-
-    def _check_names(self, present: list[str]) -> None:
-        absent = [name for name in TASKS.names if name not in present]
-        for name in present:
-            if present.count(name) > 1:
-                raise InputError(f"{self._origin} has two columns named {name!r}")
-            # Columns of the user's own are ignored, so a misspelt one would silently have no effect.
-            meant = difflib.get_close_matches(name.lower(), absent, 1, 0.85)
-            if meant and name not in TASKS.names:
-                raise InputError(f"{self._origin} has a column {name!r}: rename it to {meant[0]!r}")
-        if lacking := [name for name in _ESSENTIAL if name in absent]:
-            raise InputError(
-                f"{self._origin} has no column {lacking[0]!r}: tasks need at least {', '.join(_ESSENTIAL)}"
-            )
 
     def _convert(self, table: pa.Table, field: pa.Field) -> pa.Array:
         if field.name not in table.column_names or table[field.name].null_count == len(table):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,9 +11,10 @@ import pyarrow as pa
 
 from rayreplay.errors import InputError
 from rayreplay.trace.columns import array, make_table, replace
-from rayreplay.trace.limits import MAX_RANKS
+from rayreplay.trace.limits import MAX_PARQUET_ROWS, MAX_RANKS
 from rayreplay.trace.schema import COMMUNICATORS, HANDLES, LOSSES, PROCESSES, RANKS, WARNINGS, Recording
 from rayreplay.trace.sources import Source
+from rayreplay.trace.stored.cells import ESSENTIAL, check_names
 from rayreplay.trace.stored.snapshot import (
     FORMAT_VERSION,
     Snapshot,
@@ -24,8 +26,6 @@ from rayreplay.trace.stored.snapshot import (
 from rayreplay.trace.stored.table import checked_tasks, from_table, to_recording
 
 NAME = "Parquet"
-MAX_ROWS = 100_000_000
-"""A few bytes of Parquet can claim any number of rows."""
 _KEY = b"rayreplay.trace"
 _SIDE_TABLES = ("communicators", "ranks", "losses", "warnings")
 
@@ -49,7 +49,7 @@ def recognises(head: bytes) -> bool:
 
 def read(sources: Sequence[Source]) -> Recording:
     """A converted trace, or a plain table of tasks that another program saved."""
-    source = only_source(sources)
+    source = only_source([each for each in sources if each.named or holds_calls(each)] or sources[:1])
     table = _read_table(source)
     stored = (table.schema.metadata or {}).get(_KEY)
     if stored is None:
@@ -64,20 +64,33 @@ def read(sources: Sequence[Source]) -> Recording:
         return _with_notes(recording, notes)
 
 
+def holds_calls(source: Source) -> bool:
+    """False for a table of something else, such as training data or a replay's results."""
+    with _opened(source) as file:
+        return set(ESSENTIAL) <= set(file.schema_arrow.names)
+
+
 def _read_table(source: Source) -> pa.Table:
+    with _opened(source) as file:
+        check_names(file.schema_arrow.names, source.name)
+        if (rows := file.metadata.num_rows) > MAX_PARQUET_ROWS:
+            raise InputError(f"{source.name} has {rows:,} rows: the limit is {MAX_PARQUET_ROWS:,}")
+        table = file.read()
+        table.validate(full=True)
+    return table
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with source.open() as stream:
-        content = stream.read()  # Parquet is read from its end, which a pipe or a gzip cannot do
-    try:
-        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-        if file.metadata.num_rows > MAX_ROWS:
-            raise InputError(f"{source.name} has {file.metadata.num_rows:,} rows: the limit is {MAX_ROWS:,}")
-        table = file.read()
-        table.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{source.name} is damaged or cut short: {error}") from error
-    return table
+        # Parquet is read from its end, which an archive cannot do.
+        content = stream if stream.seekable() else pa.BufferReader(stream.read())
+        try:
+            yield pq.ParquetFile(content, page_checksum_verification=True)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise InputError(f"{source.name} is damaged or cut short: {error}") from error
 
 
 def _with_notes(recording: Recording, notes: dict[str, Any]) -> Recording:

@@ -19,9 +19,9 @@ from rayreplay.trace.sources import HEAD_BYTES, Source
 from rayreplay.trace.text.damage import Damage
 from rayreplay.trace.text.endings import settle_endings
 from rayreplay.trace.text.groups import assign_groups
-from rayreplay.trace.text.handles import add_unannounced, bind, handle_table
+from rayreplay.trace.text.handles import add_unannounced, bind, handle_table, late_starts
 from rayreplay.trace.text.lifecycle import read_holds
-from rayreplay.trace.text.lines import CUT, HOLE, Lines, encoding
+from rayreplay.trace.text.lines import CUT, HOLE, Lines, encoding, mentions
 from rayreplay.trace.text.messages import Kind, Notes
 from rayreplay.trace.text.naming import name_holds
 from rayreplay.trace.text.processes import assign_processes, process_table
@@ -42,6 +42,16 @@ def recognises(head: bytes) -> bool:
     return bool(_RECORD.search(head.decode(encoding(head), errors="replace")))
 
 
+def holds_records(source: Source) -> bool:
+    """Whether a file has a record anywhere. A log may start after pages of other output."""
+    return mentions(source, "NCCL INFO", "NCCL WARN", "NCCL CALL", "CCL version", "opCount")
+
+
+def holds_calls(source: Source) -> bool:
+    """False for a job's output that has only the library's warnings, or its lines about setting up."""
+    return mentions(source, "opCount", "NCCL CALL")
+
+
 def is_binary(head: bytes) -> bool:
     """Whether the start of a file is anything but text. A run of NUL bytes counts once: logs have holes."""
     decoded = head.decode(encoding(head), errors="replace")
@@ -55,8 +65,8 @@ def read(sources: Sequence[Source]) -> Recording:
     calls, notes = scanned.calls, Notes(scanned.notes, scanned.texts)
     processes = assign_processes(scanned.spellings, calls, notes, lines)
     holds, absurd_inits = read_holds(notes)
-    name_holds(holds)
     screen, damage = Screen(processes), Damage(processes)
+    screen.report_guesses(name_holds(holds))
     screen.report_notes(notes, absurd_inits)
 
     # A CALL line is the twin of a COLL line, unless its process prints no COLL lines.
@@ -81,6 +91,12 @@ def read(sources: Sequence[Source]) -> Recording:
     if not len(calls["position"]):
         raise _no_calls(sources, notes, [*screen.findings, *damage.findings()])
     handles = add_unannounced(calls, holds)
+    late = damage.lose_beginnings(calls, late_starts(calls, handles, len(holds)))
+    message = (
+        "The log begins in the middle of the job: opCount shows earlier calls. A call near its start that "
+        "other ranks lack is put down to that, and so a fault there will not show."
+    )
+    screen.report(calls, late, "assumed", "note", message)
     calls = screen.drop_doubles(calls, notes)
     message = "{calls} to ncclAllReduceWithBias will be replayed as plain AllReduce, without the bias."
     screen.report(calls, calls["bias"], "unsupported", "note", message)
@@ -102,7 +118,8 @@ def _no_calls(sources: Sequence[Source], notes: Notes, findings: list[Finding]) 
     others = f" and {len(sources) - 1:,} more" if sources[1:] else ""
     if findings:
         place = findings[0].locations[0]
-        return InputError(f"no call can be used. {place.file}, line {place.line}: {findings[0].message}")
+        cause = " ".join([findings[0].message, *findings[0].details])
+        return InputError(f"no call can be used. {place.file}, line {place.line}: {cause}")
     logged = (
         "The library's log is there, but not its COLL lines. "
         if len(notes.of(Kind.LIFECYCLE)["line"])

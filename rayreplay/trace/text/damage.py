@@ -78,6 +78,14 @@ class Damage:
                 self._tear(line, process)
         return take(calls, ~which)
 
+    def lose_beginnings(self, calls: Rows, which: np.ndarray) -> np.ndarray:
+        """Notes that any number of records precede some calls. Returns those that no damage explains."""
+        if bulk := [loss.position for loss in self.losses if not loss.process and loss.records != 1]:
+            which = which & (calls["position"] < min(bulk))
+        columns = (calls[name][which].tolist() for name in ("position", "line", "process"))
+        self.losses += [Loss(*place) for place in zip(*columns, strict=True)]
+        return which
+
     def _tear(self, line: int, process: int) -> None:
         lines = self._processes.lines
         file = int(lines.file(np.array(line)))

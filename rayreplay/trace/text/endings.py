@@ -84,7 +84,11 @@ def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | 
     if could_go_on and rest.startswith((CUT, HOLE)):
         return None
     # Too large a rank has other digits glued on. Only a single digit is then certain to be its own.
-    if int(digits) >= nranks and rest[:1].strip(CUT + HOLE) and int(digits[:2]) >= nranks:
+    if (
+        int(digits) >= nranks
+        and rest[:1].strip(CUT + HOLE)
+        and (int(digits[:2]) >= nranks or digits[0] == "0")
+    ):
         digits = digits[0]
     return min(int(digits), nranks)
 

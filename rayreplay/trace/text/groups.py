@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.trace.text.messages import Kind, Notes
-from rayreplay.trace.text.rows import Rows, latest, number, order_by, run_starts, take
+from rayreplay.trace.text.rows import Rows, latest, number, take
 
 
 def assign_groups(calls: Rows, notes: Notes, traced: np.ndarray, *, damaged: bool) -> np.ndarray:
@@ -21,8 +22,8 @@ def assign_groups(calls: Rows, notes: Notes, traced: np.ndarray, *, damaged: boo
         return np.zeros(len(exact), bool)
 
     thread = number(brackets["process"], brackets["tid"])
-    brackets = take(brackets, order_by(thread))
-    first = run_starts(np.sort(thread))
+    brackets = take(brackets, sort_order(thread))
+    first = changes(np.sort(thread))
     depth, overdrawn = _depths(np.where(brackets["kind"] == Kind.GROUP_START, 1, -1), first)
     opens = (depth == 1) & (brackets["kind"] == Kind.GROUP_START)
     group = np.cumsum(opens)

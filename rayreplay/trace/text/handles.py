@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.trace.columns import make_table
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.trace.schema import HANDLES
 from rayreplay.trace.text.lifecycle import Hold
 from rayreplay.trace.text.lines import Lines
-from rayreplay.trace.text.rows import Rows, concatenate, firsts, latest, number, order_by, run_starts, take
+from rayreplay.trace.text.rows import Rows, concatenate, distinct, firsts, latest, number, take
 
 _COLUMNS = {
     "process": np.int32,
@@ -18,16 +19,17 @@ _COLUMNS = {
     "position": np.int64,
     "line": np.int64,
 }
+_P2P_OP_COUNT = 0x8000
+"""Where ROCm 4.5 to 5.0 start counting Send and Recv."""
 
 
-def hold_columns(holds: list[Hold]) -> Rows:
-    """The holds as columns."""
+def _hold_columns(holds: list[Hold]) -> Rows:
     return {name: np.array([getattr(hold, name) for hold in holds], kind) for name, kind in _COLUMNS.items()}
 
 
 def bind(calls: Rows, holds: list[Hold]) -> None:
     """Sets `handle` to the hold that each call was made on, or -1, and fills in `rank` and `nranks`."""
-    known = hold_columns(holds)
+    known = _hold_columns(holds)
     calls["handle"] = np.full(len(calls["position"]), -1, np.int32)
     if not holds:
         return
@@ -52,7 +54,7 @@ def bind(calls: Rows, holds: list[Hold]) -> None:
 
 def add_unannounced(calls: Rows, holds: list[Hold]) -> Rows:
     """Makes handles for the calls that no Init line explains. Returns all handles, the holds first."""
-    known = hold_columns(holds)
+    known = _hold_columns(holds)
     loose = calls["handle"] < 0
     names = [*_COLUMNS, "op_count", "p2p"]
     rows = take({name: calls[name] for name in names}, loose)
@@ -84,19 +86,44 @@ def _spread_rank(pointer: np.ndarray, rank: np.ndarray) -> np.ndarray:
 
 def _generation(member: np.ndarray, rows: Rows) -> np.ndarray:
     """Counts the times that `opCount` fell back to 0: a new communicator at an old address."""
-    order = order_by(member)
+    order = sort_order(member)
     op_count, p2p = rows["op_count"][order], rows["p2p"][order]
     # Some RCCL versions count Send and Recv apart from the collectives.
     reset = np.zeros(len(order), bool)
-    reset[1:] = (op_count[1:] == 0) & (op_count[:-1] > 0) & ~run_starts(member[order])[1:]
+    reset[1:] = (op_count[1:] == 0) & (op_count[:-1] > 0) & ~changes(member[order])[1:]
     for kind in (p2p, ~p2p):
         alike = np.flatnonzero(kind)
         fell = np.zeros(len(alike), bool)
-        fell[1:] = (op_count[alike[:-1]] > 0) & ~run_starts(member[order[alike]])[1:]
+        fell[1:] = (op_count[alike[:-1]] > 0) & ~changes(member[order[alike]])[1:]
         reset[alike] &= fell
     generation = np.empty(len(order), np.int64)
     generation[order] = np.cumsum(reset)
     return generation
+
+
+def late_starts(calls: Rows, handles: Rows, announced: int) -> np.ndarray:
+    """Marks the first call of each process that an excerpt has cut off from its earlier ones.
+
+    Its first call on some communicator, which no Init line made, has a higher `opCount` than all its calls
+    so far can explain, even in a log that someone numbered from 1.
+    """
+    late = np.zeros(len(calls["position"]), bool)
+    first = np.searchsorted(calls["position"], handles["position"][announced:])
+    op_count = calls["op_count"][first] - _P2P_OP_COUNT * (calls["op_count"][first] == _P2P_OP_COUNT)
+    if (op_count > 1).any() and not _start_together(calls):
+        order = sort_order(calls["process"])
+        place = np.empty(len(order), np.int64)
+        place[order] = np.arange(len(order))
+        start = np.searchsorted(calls["process"][order], calls["process"][first])
+        late[order[start[op_count > 1 + place[first] - start]]] = True
+    return late & (calls["process"] > 0)
+
+
+def _start_together(calls: Rows) -> bool:
+    """Whether every rank's first call is one collective, so that what came before it does not matter."""
+    first = firsts(number(calls["process"], calls["device"]))
+    kinds = distinct(*(calls[name][first] for name in ("op_count", "nranks", "task")))
+    return len(first) == 1 or (len(kinds) == 1 and not calls["p2p"][first].any())
 
 
 def handle_table(

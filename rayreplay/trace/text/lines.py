@@ -72,9 +72,8 @@ class Lines:
         file = self.file(line)
         # A file name need not be valid UTF-8, but an Arrow string must be.
         names = pa.array([source.name.encode(errors="replace").decode() for source in self.sources])
-        return pa.DictionaryArray.from_arrays(to_arrow(file.astype(np.int32)), names), line - self.starts[
-            file
-        ] + 1
+        within = line - self.starts[file] + 1
+        return pa.DictionaryArray.from_arrays(to_arrow(file.astype(np.int32)), names), within
 
     def location(self, line: int, host: str | None = None, pid: int | None = None) -> Location:
         """One line, for a finding."""
@@ -82,8 +81,23 @@ class Lines:
         return Location(host=host, pid=pid, file=file[0].as_py(), line=int(within[0]))
 
 
+def mentions(source: Source, *signs: str) -> bool:
+    """Whether any of some short texts is anywhere in a file."""
+    with _open_text(source) as stream:
+        window = ""
+        while block := _read(stream, source):
+            window = window[-max(map(len, signs)) :] + block
+            if any(sign in window for sign in signs):
+                return True
+    return False
+
+
+def _open_text(source: Source) -> io.TextIOWrapper:
+    return io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="")
+
+
 def _blocks(source: Source) -> Iterator[bytes]:
-    with io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="") as stream:
+    with _open_text(source) as stream:
         unfinished, length = "", 0
         while block := _read(stream, source):
             # Where a whole block has no line feed, carriage returns are what ends its lines.

@@ -14,8 +14,9 @@ _SMALL_COLOUR_DIGITS = 4
 """Small colours are group numbers, which recur. Large ones are hashes of the members, as in PyTorch."""
 
 
-def name_holds(holds: list[Hold]) -> None:
-    """Sets each hold's `identity`, where its lines allow."""
+def name_holds(holds: list[Hold]) -> list[Hold]:
+    """Sets each hold's `identity`, where its lines allow. Returns those for which it is a guess."""
+    guessed = []
     depths: list[int] = []
     generations: dict[int, list[Hold]] = defaultdict(list)
     for hold in holds:
@@ -28,7 +29,8 @@ def name_holds(holds: list[Hold]) -> None:
             families[parent, "Shrink" in hold.api].append(hold)
         for (parent, _), family in families.items():
             makers = holds[family[0].parent].nranks if parent else max(hold.nranks for hold in family)
-            _name_family(family, parent, makers)
+            guessed += _name_family(family, parent, makers)
+    return guessed
 
 
 def _name(hold: Hold, parent: str | None) -> str | None:
@@ -43,7 +45,7 @@ def _count(hold: Hold) -> str:
     return hold.pairs.get("splitCount") or hold.pairs.get("childCount") or ""
 
 
-def _name_family(family: list[Hold], parent: str | None, makers: int) -> None:
+def _name_family(family: list[Hold], parent: str | None, makers: int) -> list[Hold]:
     """Names the children of one parent, which `makers` ranks share, or all that have no parent.
 
     Namesakes can be told apart in two ways. A split is collective, so it is the n-th on every rank: its
@@ -64,24 +66,32 @@ def _name_family(family: list[Hold], parent: str | None, makers: int) -> None:
     # In a log that lacks some ranks, full seats prove nothing: halves of two communicators can fill one.
     names_recur = any(len({hold.rank for hold, _, _ in same}) < len(same) for same in namesakes.values())
     in_step = len(set(made.values())) == 1
+    guessed: list[Hold] = []
     for name, same in namesakes.items():
         members, ordinals, uses = zip(*same, strict=True)
         ordinal_clashes, ordinals_fill = _seat(members, ordinals)
         use_clashes, uses_fill = _seat(members, uses)
         first = members[0]
+        is_unique = bool(_count(first) or (first.api and not parent))
+        if min(ordinal_clashes, use_clashes) and not is_unique and first.nranks < makers:
+            guessed += members  # Neither way fits, so the calls have to show who shares a communicator.
+            continue
         if ordinal_clashes != use_clashes:
             by_ordinal = ordinal_clashes < use_clashes
-        elif _count(first) or (first.api and not parent):
+        elif is_unique:
             by_ordinal = False
-        elif len(made) >= makers and (ordinals_fill or uses_fill):
+        elif len(made) >= makers and ordinals_fill != uses_fill:
             by_ordinal = ordinals_fill
         else:
             small = bool(parent) and len(first.pairs.get("color", "")) <= _SMALL_COLOUR_DIGITS
-            by_ordinal = in_step and (names_recur or small)
+            by_ordinal = (len(made) >= makers and ordinals_fill) or (in_step and (names_recur or small))
+            if len(set(zip(ordinals, uses, strict=True))) > min(len(set(ordinals)), len(set(uses))):
+                guessed += members if parent or names_recur else ()
         turns = ordinals if by_ordinal else uses
         numbers = {turn: number for number, turn in enumerate(sorted(set(turns)), 1)}
         for hold, turn in zip(members, turns, strict=True):
             hold.identity = f"{name}#{numbers[turn]}"
+    return guessed
 
 
 def _seat(members: tuple[Hold, ...], turns: tuple[int, ...]) -> tuple[int, bool]:

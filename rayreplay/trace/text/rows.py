@@ -95,23 +95,6 @@ def distinct(*columns: np.ndarray) -> list[tuple[Any, ...]]:
     return list(zip(*(column[first].tolist() for column in columns), strict=True))
 
 
-def order_by(numbers: np.ndarray) -> np.ndarray:
-    """The stable order that sorts numbers from 0 up."""
-    # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
-    return np.argsort(
-        numbers.astype(np.uint16) if numbers.max(initial=0) < 1 << 16 else numbers, kind="stable"
-    )
-
-
-def run_starts(*columns: np.ndarray) -> np.ndarray:
-    """Whether each row differs from the one before it."""
-    starts = np.zeros(len(columns[0]), bool)
-    starts[:1] = True
-    for column in columns:
-        starts[1:] |= column[1:] != column[:-1]
-    return starts
-
-
 def latest(
     keys: Sequence[np.ndarray], at: np.ndarray, entry_keys: Sequence[np.ndarray], entry_at: np.ndarray
 ) -> np.ndarray:

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.trace import limits
+from rayreplay.trace.ordering import sort_order
 from rayreplay.trace.text import fields, messages
 from rayreplay.trace.text.lines import CUT, HOLE, Lines, count_lines
 from rayreplay.trace.text.prefixes import NOBODY, Spelling, read_prefixes
-from rayreplay.trace.text.rows import Growing, Rows, encode, matches, merge, order_by, take, to_arrow
+from rayreplay.trace.text.rows import Growing, Rows, encode, matches, merge, take, to_arrow
 from rayreplay.trace.text.segments import Segments
 
 _THREADS = 2
@@ -138,7 +139,7 @@ class _ChunkScanner:
             return which
         warnings, others = self._segments.split(which, messages.WARNING)
         spelling = self._records["spelling"][self._record[warnings]]
-        warnings, spelling = warnings[order_by(spelling)], np.sort(spelling)
+        warnings, spelling = warnings[sort_order(spelling)], np.sort(spelling)
         place = np.arange(len(spelling))
         first, end = np.searchsorted(spelling, spelling), np.searchsorted(spelling, spelling, side="right")
         kept = (place < first + _WARNINGS_KEPT) | (place >= end - _WARNINGS_KEPT)

@@ -5,10 +5,12 @@ import numpy as np
 from rayreplay.collectives import ITEM_BYTES, P2P, ROOTED, WIDE_RECV, WIDE_SEND, Func
 from rayreplay.findings import Finding, Kind, Severity
 from rayreplay.trace import limits
+from rayreplay.trace.ordering import sort_order
 from rayreplay.trace.text import messages
 from rayreplay.trace.text.functions import FUNCTIONS, UNREPLAYABLE
+from rayreplay.trace.text.lifecycle import Hold
 from rayreplay.trace.text.processes import Processes
-from rayreplay.trace.text.rows import Rows, latest, number, order_by, take
+from rayreplay.trace.text.rows import Rows, latest, number, take
 from rayreplay.units import format_size, plural
 
 _LOCATIONS = 5
@@ -22,7 +24,9 @@ class Screen:
         self._processes = processes
         self.findings: list[Finding] = []
 
-    def report(self, rows: Rows, which: np.ndarray, kind: Kind, severity: Severity, message: str) -> None:
+    def report(
+        self, rows: Rows, which: np.ndarray, kind: Kind, severity: Severity, message: str, *details: str
+    ) -> None:
         """One finding about some records, if there are any. `{calls}` or `{lines}` is their number."""
         picked = np.flatnonzero(which)
         if not len(picked):
@@ -34,6 +38,7 @@ class Screen:
                 severity=severity,
                 message=message.format(calls=plural(len(picked), "call"), lines=plural(len(picked), "line")),
                 locations=tuple(self._processes.location(*place) for place in places),
+                details=details,
             )
         )
 
@@ -53,6 +58,15 @@ class Screen:
         )
         self.report(rows, np.isin(rows["position"], absurd_inits), "damaged", "warning", message)
 
+    def report_guesses(self, holds: list[Hold]) -> None:
+        """The holds whose Init lines fit more than one communicator."""
+        rows = {name: np.array([getattr(hold, name) for hold in holds]) for name in ("process", "line")}
+        message = (
+            "Several communicators print the same identity, as splits with one colour do before version "
+            "2.24. Who shares which of them was inferred, and may differ from the job."
+        )
+        self.report(rows, np.ones(len(holds), bool), "assumed", "note", message)
+
     def keep_known(self, calls: Rows, names: list[str]) -> Rows:
         """The calls whose function can be replayed, with `func` and `p2p` in place of `name`."""
         func = np.array([FUNCTIONS.get(name, -1) for name in names], np.int8)[calls["name"]]
@@ -64,8 +78,9 @@ class Screen:
             else:
                 unknown.append(code)
         listed = ", ".join(names[code][:60] for code in unknown[:_NAMES]) + ", ..." * (len(unknown) > _NAMES)
-        message = f"Left out {{calls}} to functions that rayreplay does not know: {listed}."
-        self.report(calls, np.isin(calls["name"], unknown), "unsupported", "warning", message)
+        # Text from the log belongs in the details, which anonymizing drops.
+        message = "Left out {calls} to functions that rayreplay does not know."
+        self.report(calls, np.isin(calls["name"], unknown), "unsupported", "warning", message, listed)
         unsized = (func >= 0) & (calls["nranks"] < 0)
         message = (
             "Left out {calls} known only from CALL lines, on communicators whose creation is not in the "
@@ -105,7 +120,7 @@ class Screen:
         marks = notes.of(messages.Kind.DIRECT_REDUCE_SCATTER)
         if not len(marks["position"]) and calls["task"].max() < 0:
             return calls
-        order = order_by(calls["handle"])
+        order = sort_order(calls["handle"])
         ends = np.flatnonzero(last[order])
         # Count the Send and Recv calls that directly precede each ReduceScatter and have its arguments.
         alike = number(calls["handle"], calls["count"], calls["datatype"])[order]

@@ -23,6 +23,8 @@ class Segments:
             chunk = _COLOURS.sub(b"", chunk)
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b" ")
+        if b"\t" in chunk or b"\xa0" in chunk:  # a web page or a chat turns spaces into no-break ones
+            chunk = chunk.replace(b"\t", b" ").replace("\xa0".encode(), b" ")
         self._buffer = pa.py_buffer(chunk)
         self.bytes = np.frombuffer(chunk, np.uint8)
         self.gaps = np.flatnonzero(self.bytes <= ord(" "))

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import ITEM_BYTES, size_bytes
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.trace.text.functions import FUNCTIONS
 from rayreplay.trace.text.messages import Kind, Notes
-from rayreplay.trace.text.rows import Rows, number, order_by, run_starts, take
+from rayreplay.trace.text.rows import Rows, number, take
 
 _LINE = re.compile(r"INFO (?:(\w+)(?: \[([\w ]+)\])?: )?(\d+) Bytes -> (?:Algo (\w+) proto (\w+))?")
 _ALGORITHMS = dict(
@@ -67,9 +68,9 @@ def _pair(calls: Rows, lines: Rows, keys: list[str]) -> tuple[np.ndarray, np.nda
     both = {name: np.concatenate([calls[name], lines[name]]) for name in ("process", "position", *keys)}
     order = np.lexsort((both["position"], both["process"]))
     is_line = order >= total
-    launch = np.cumsum(run_starts(both["process"][order]) | (run_starts(is_line) & ~is_line))
+    launch = np.cumsum(changes(both["process"][order]) | (changes(is_line) & ~is_line))
     alike = number(launch, *(both[key][order] for key in keys))
-    regroup = order_by(alike)
+    regroup = sort_order(alike)
     order, is_line, alike = order[regroup], is_line[regroup], alike[regroup]
     line = np.flatnonzero(is_line)
     call = line - np.bincount(alike[line])[alike[line]]
