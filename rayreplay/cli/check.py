@@ -2,6 +2,7 @@
 
 import click
 
+from rayreplay.cli.allocator import reuse_freed_memory
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
 from rayreplay.report.console import console
 from rayreplay.report.diagnosis import print_overview, print_tasks, print_verdict, summary_json
@@ -22,6 +23,7 @@ def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bo
     Exits with 0 if no fault is found, 1 if one is, and 2 if the input cannot be used.
     """
     leave_pandas_unloaded()
+    reuse_freed_memory()
     from rayreplay.api.trace import load  # only now, since readers make arrays as they are imported
 
     plan = load(inputs, run=run)._plan
