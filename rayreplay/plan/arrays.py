@@ -80,6 +80,14 @@ def pair(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
     return major.astype(np.int64) * (int(minor.max(initial=0)) + 1) + minor
 
 
+def scramble(values: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each value."""
+    mixed = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    return mixed ^ (mixed >> np.uint64(32))
+
+
 def by_key(keys: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each key in ascending order, with its values in the order given."""
     order = sort_order(keys)

@@ -14,7 +14,7 @@ from rayreplay.plan.diagnosis import diagnose
 from rayreplay.plan.diagnosis.alibis import check_alibis
 from rayreplay.plan.diagnosis.evidence import Evidence
 from rayreplay.plan.diagnosis.notes import assumed_groups
-from rayreplay.plan.grouping import Seams, logged_groups
+from rayreplay.plan.grouping import logged_groups
 from rayreplay.plan.losses import Losses
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.model import GROUP_CALLS, Job, Plan
@@ -52,9 +52,9 @@ def _place_tasks(rows: Rows) -> tuple[pa.Table, pa.Table, list[Finding]]:
 
     def arrange(operations: Operations, ties: np.ndarray = NO_TIES) -> Order:
         joined = logged.joined | recognise_patterns(rows, operations, logged)
-        return order_calls(rows, operations, Seams(joined, logged.open), ties)
+        return order_calls(rows, operations, logged._replace(joined=joined), ties)
 
-    operations, order = relocate_gaps(rows, operations, arrange(operations), arrange)
+    operations, order = relocate_gaps(rows, losses, operations, arrange(operations), arrange)
     if operations.gapped:
         operations = check_alibis(Evidence(rows, operations, order), losses, alignment.muddled)
     evidence = Evidence(rows, operations, order)

@@ -139,10 +139,17 @@ def _patterns(
     whole = (self_sends == self_receipts) & (selves <= 2)
     whole &= others + 1 >= np.where(selves > 0, 2, FEWEST_WITHOUT_SELF)
     pattern, root = np.full((2, calls.size), -1)
+    part = runs(marked(calls.part_starts, len(func)))
+    at_once = ~marked(calls.of_task[changes(calls.column("group")) & ~changes(part)], calls.size)
 
     exchanges = calls.count_parts(whole & (sends == others) & (receipts == others)) == calls.parts
     exchanges &= calls.count_parts(selves > 0) % calls.parts == 0
     pattern[exchanges] = np.where(even, Func.AllToAll, Func.AllToAllv)[exchanges]
+    # Some libraries leave out an all-to-all-v's empty transfers. A ring or a chain has fewer peers than this.
+    transfers = np.bincount(calls.of_part, sends, calls.size)
+    dense = (2 * transfers >= nranks * (nranks - 1)) & (calls.count_parts(whole) == nranks)
+    dense &= (transfers > 2 * nranks) | (calls.count_parts(selves > 0) > 0)
+    pattern[dense & ~exchanges & ~even & at_once] = Func.AllToAllv
     for rooted, outward, inward in (Func.Scatter, sends, receipts), (Func.Gather, receipts, sends):
         hubs = whole & (outward == others) & (inward == 0)
         spokes = (outward == 0) & (inward == 1) & (selves == 0)
@@ -151,7 +158,6 @@ def _patterns(
         pattern[found], root[calls.of_part[hubs]] = rooted, seat[calls.part_starts[hubs]]
 
     # The counts above could also be met by two messages to one peer and none to another.
-    part = runs(marked(calls.part_starts, len(func)))
     held = np.flatnonzero(pattern[calls.of_task] >= 0)
     lanes = pair(part[held], 2 * peer[held] + receives[held])
     order = sort_order(lanes)

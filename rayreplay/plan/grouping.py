@@ -1,7 +1,7 @@
 """Each rank's groups, as far as its log shows them."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -18,27 +18,24 @@ _LONGEST_LAST_GROUP = 8
 """A longer run of collectives that ends a rank's log at one `opCount` is a counter that stopped."""
 
 
-@dataclass(frozen=True)
-class Seams:
+class Seams(NamedTuple):
     """By row: how a task relates to the one before it on its rank."""
 
     joined: np.ndarray
     """They are in one group."""
     open: np.ndarray
-    """They may be: the log does not say."""
+    """They may be, and are Sends or Recvs, which jobs often group."""
+    unknown: np.ndarray
+    """They may be, whatever they are."""
 
 
 def logged_groups(rows: Rows) -> Seams:
-    """Groups from the best evidence that each task has: `group`, then RCCL's `task`, then `opCount`.
-
-    Only Send and Recv are ever open. Collectives that are replayed apart run just as well, and no
-    grouping would excuse their being out of order.
-    """
+    """Groups from the best evidence that each task has: `group`, then RCCL's `task`, then `opCount`."""
     group = array(rows.job.tasks, "group")
     stated = group >= 0
     joined = stated & ~changes(group)
     if stated.all():
-        return Seams(joined & ~rows.opens_rank, np.zeros(rows.size, bool))
+        return Seams(joined & ~rows.opens_rank, *np.zeros((2, rows.size), bool))
 
     queued = np.full(rows.size, -1) if rows.job.queued is None else np.asarray(rows.job.queued.fill_null(-1))
     counted = ~stated & (queued >= 0)
@@ -53,7 +50,8 @@ def logged_groups(rows: Rows) -> Seams:
         known |= apart & follows
         open |= unsure & follows
     inner = ~rows.opens_rank
-    return Seams(joined & inner, open & inner & ~(joined | known | stated | np.roll(stated, 1)))
+    unknown = inner & ~(joined | known | stated | np.roll(stated, 1))
+    return Seams(joined & inner, open & unknown, unknown)
 
 
 def _queued_together(rows: Rows, queued: np.ndarray, counted: np.ndarray) -> np.ndarray:

@@ -53,9 +53,7 @@ class Losses:
         """The losses that could belong among these rows."""
         if not self.size:
             return Holes(lane[:0], lane[:0], *np.zeros((2, 0), bool))
-        if rank not in self._by_rank:
-            self._by_rank[rank] = self._placed(rank)
-        losses, before = self._by_rank[rank]
+        losses, before = self._placed(rank)
         fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
         losses = losses[fits]
         # Losses with none of the lane's calls between them are one hole.
@@ -82,11 +80,16 @@ class Losses:
 
     def ends_log(self, rank: int) -> bool:
         """Whether a rank's log lost a record after its last call."""
+        end = int(np.searchsorted(self._rows.rank, np.int32(rank), "right"))
+        return self.within(rank, end, end) > 0
+
+    def within(self, rank: int, first: int, last: int) -> int:
+        """How many records a rank is known to have lost just before these rows or among them."""
         if rank not in self.rank:
-            return False
+            return 0
         losses, before = self._placed(rank)
-        return bool(
-            (before[self.rank[losses] == rank] == np.searchsorted(self._rows.rank, rank, "right")).any()
+        return int(
+            self._records[losses[(self.rank[losses] == rank) & (first <= before) & (before <= last)]].sum()
         )
 
     def after_last(self, rank: int) -> int | None:
@@ -121,6 +124,8 @@ class Losses:
 
     def _placed(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The losses that could be a rank's, and the row that follows each, in order."""
+        if rank in self._by_rank:
+            return self._by_rank[rank]
         start, end = np.searchsorted(self._rows.rank, np.array([rank, rank + 1], self._rows.rank.dtype))
         file, line = self._row_file[start:end], self._row_line[start:end]
         shared = (self.rank < 0) & (np.isin(self._file, file) | (self._file < 0) | (start == end))
@@ -128,4 +133,4 @@ class Losses:
         places = pair(np.append(file, self._file[losses]) + 1, np.append(line, self._line[losses]))
         before = start + np.searchsorted(np.maximum.accumulate(places[: end - start]), places[end - start :])
         order = np.argsort(before, kind="stable")
-        return losses[order], before[order]
+        return self._by_rank.setdefault(rank, (losses[order], before[order]))

@@ -71,8 +71,10 @@ class Operations:
             return []
         if rows.p2p[row]:
             return [int(rows.peer[row])]
+        accounted = [-1, *self.excused(operation), *rows.rank[self.rows(operation)]]
+        return np.setdiff1d(rows.members(rows.comm[row]), accounted).tolist()
+
+    def excused(self, operation: int) -> list[int]:
+        """The ranks that are taken to have lost its record."""
         starts, ends, ranks = self._lost_gaps
-        excused = [-1, *ranks[(starts <= operation) & (operation < ends)]]
-        return np.setdiff1d(
-            rows.members(rows.comm[row]), np.append(rows.rank[self.rows(operation)], excused)
-        ).tolist()
+        return ranks[(starts <= operation) & (operation < ends)].tolist()

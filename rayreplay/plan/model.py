@@ -79,3 +79,5 @@ class Plan:
     group_calls: pa.Table
     findings: tuple[Finding, ...] = ()
     """Root causes first."""
+    left_out: int = 0
+    """Group calls that cannot be replayed and have no row here, because the plan was resized."""

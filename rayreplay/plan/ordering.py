@@ -18,6 +18,8 @@ from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
 
 NO_TIES = np.zeros((2, 0), np.int64)
+_DEEPEST_QUEUE = 2048
+"""We take it that a rank does not enqueue more calls than this behind one that hangs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class Order:
     """By call."""
     sequence: np.ndarray
     """All rows, each rank's in the order in which a replay issues them."""
+    groups_known: np.ndarray
+    """The log shows whether it is in one group with the task before it."""
     cycle: np.ndarray
     """A number for the deadlock that the task's operation is part of, or -1."""
     overtaken: np.ndarray
@@ -48,13 +52,27 @@ def order_calls(rows: Rows, operations: Operations, seams: Seams, ties: np.ndarr
         cycle = _deadlocks(rows, operations, joined, call, sequence)
 
     overtaken = _overtaken(rows, operations, joined, cycle)
+    if (
+        grouped := _grouped_after_all(rows, seams.unknown | joined, np.where(overtaken < 0, cycle, -1))
+    ).any():
+        joined = joined | grouped
+        cycle = _deadlocks(rows, operations, joined, call, sequence)
+        overtaken = np.where(cycle < 0, -1, overtaken)
     if (overtaken >= 0).any():
         units = _units(operations, joined, ties)
         sequence = _untangled(rows, units, call, overtaken >= 0, cycle >= 0)
         call, step = _calls(rows, units, sequence)
         cycle = _deadlocks(rows, operations, joined, call, sequence)
         overtaken = np.where(cycle < 0, overtaken, -1)
-    return Order(joined=joined, call=call, step=step, sequence=sequence, cycle=cycle, overtaken=overtaken)
+    return Order(
+        joined=joined,
+        call=call,
+        step=step,
+        sequence=sequence,
+        groups_known=~seams.unknown,
+        cycle=cycle,
+        overtaken=overtaken,
+    )
 
 
 def _units(operations: Operations, joined: np.ndarray, ties: np.ndarray) -> np.ndarray:
@@ -125,6 +143,26 @@ def _within_cycles(rows: Rows, cycle: np.ndarray) -> np.ndarray:
     held = np.flatnonzero(cycle >= 0)
     earlier = previous_rows(pair(rows.rank[held], cycle[held]))
     return coverage(held[earlier[earlier >= 0]] + 1, held[earlier >= 0] + 1, rows.size) > 0
+
+
+def _grouped_after_all(rows: Rows, joinable: np.ndarray, cycle: np.ndarray) -> np.ndarray:
+    """The seams in cycles with collectives that an unlogged group explains better than a deadlock does.
+
+    Those that mix a collective with messages on one communicator, as a coalesced group may in any order,
+    and those whose communicators the job was seen to go on using for longer than a queue could hide.
+    """
+    held = np.flatnonzero(cycle >= 0)
+    if not len(held):
+        return cycle >= 0
+    number, comm, size = cycle[held], rows.comm[held], int(cycle.max()) + 1
+    spanning = marked(number[comm != comm[first_rows(number, size)[number]]], size)
+    mixed = marked(number[rows.p2p[held]], size) & marked(number[~rows.p2p[held]], size) & ~spanning
+    late = np.searchsorted(rows.rank, rows.rank[held], side="right") - held <= _DEEPEST_QUEUE
+    proven = marked(comm[~marked(number[late], size)[number]], len(rows.comm_sizes))
+    excused = mixed | ~marked(number[~proven[comm]], size)
+    seams = _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
+    excused[cycle[seams & ~joinable & (cycle >= 0)]] = False
+    return joinable & _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
 
 
 def _serialised(rows: Rows, held: np.ndarray, scope: np.ndarray) -> list[np.ndarray]:

@@ -84,6 +84,15 @@ class _Reading:
         if losses.size:
             self._jumps[1:] = (np.diff(self._op_count) > 1) & (rows.previous_on_comm[held[1:]] == held[:-1])
         self._after_hole |= self._jumps
+        # Ranks whose logs end in the same call elsewhere were not cut at different places in this channel.
+        last = (
+            np.searchsorted(rows.rank, np.array([lane.rank for lane in lanes], rows.rank.dtype), side="right")
+            - 1
+        )
+        self._endings = [
+            None if row in lane.rows[-1:] else (rows.comm[row], rows.signature[row])
+            for lane, row in zip(lanes, last, strict=True)
+        ]
         self._position = 0
         self._shift = np.zeros(len(lanes), np.int64)
         self._resumes = np.zeros(len(lanes), np.int64)
@@ -197,6 +206,8 @@ class _Reading:
         # A shift is scored by the agreement after it, then by whether losses or the lanes' lengths back it.
         # Up to three calls in a row may differ, or have changed places, without either lane shifting.
         best, choice = max((self._agreement(lane, skip, guide, skip), 1, 0) for skip in (1, 2, 3)), 0
+        if self._differs_once(lane, guide):
+            return 0
         for sign, short, long in (1, lane, guide), (-1, guide, lane):
             own, theirs = self._ahead(self._signature, short), self._ahead(self._signature, long)
             surplus, holes = len(theirs) - len(own), self._holes[short]
@@ -210,6 +221,15 @@ class _Reading:
                 if agreement >= (1 if backing else 2) and (score := (agreement, backing, -length)) > best:
                     best, choice = score, sign * length
         return choice
+
+    def _differs_once(self, lane: int, other: int) -> bool:
+        """Whether they agree after one call for as far as both go, and their lengths prove nothing."""
+        own, theirs = (self._ahead(self._signature, which)[1:] for which in (lane, other))
+        overlap = min(len(own), len(theirs))
+        if not overlap or not np.array_equal(own[:overlap], theirs[:overlap]):
+            return False
+        lossy = any(self._holes[which].records.any() for which in (lane, other))
+        return not lossy and (self._endings[lane] is None or self._endings[lane] != self._endings[other])
 
     def _agreement(self, lane: int, skip: int, other: int, other_skip: int) -> int:
         """For how many calls two lanes agree, after skipping some.

@@ -4,12 +4,14 @@ With the gap too late, the lane's calls are matched with earlier ones of the oth
 to deadlock from the true place on. So the gap is moved to the first cycle, and stays if cycles vanish.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 
-from rayreplay.plan.arrays import by_key
+from rayreplay.plan.arrays import distinct
 from rayreplay.plan.gaps import Gap, Gapped
+from rayreplay.plan.losses import Losses
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.ordering import Order
 from rayreplay.plan.rows import Rows
@@ -19,7 +21,7 @@ _ROWS_TO_REORDER = 3_000_000
 
 
 def relocate_gaps(
-    rows: Rows, operations: Operations, order: Order, arrange: Callable[[Operations], Order]
+    rows: Rows, losses: Losses, operations: Operations, order: Order, arrange: Callable[[Operations], Order]
 ) -> tuple[Operations, Order]:
     """The matching with the fewest tasks in cycles that moving gaps earlier can reach, and its order."""
     attempts = min(max(_ROWS_TO_REORDER // rows.size, 3), 60)
@@ -29,6 +31,7 @@ def relocate_gaps(
         trials += [
             move for move in single[:attempts] if not any(_same(move, other) for other in whole[:attempts])
         ]
+        trials = [*islice(_insertions(losses, operations, cyclic), attempts // 4), *trials]
         for moved in filter(None, trials[:attempts]):
             attempts -= 1
             lanes = {_name(lane): lane for lane in (*operations.gapped, *moved)}
@@ -54,13 +57,28 @@ def _same(move: list[Gapped], other: list[Gapped]) -> bool:
     return [(_name(lane), lane.gaps) for lane in move] == [(_name(lane), lane.gaps) for lane in other]
 
 
+def _insertions(losses: Losses, operations: Operations, cyclic: np.ndarray) -> Iterator[list[Gapped]]:
+    """Lanes with a new gap for a lost record. Matching misses one if the other lanes end as early."""
+    if not losses.size:
+        return
+    channels, known = operations.channels, {_name(lane): lane.gaps for lane in operations.gapped}
+    for channel in distinct(channels.of_row[cyclic]).tolist():
+        for lane in channels.lanes(channel):
+            if lane.rank in losses.rank and cyclic[lane.rows].any():
+                gaps = known.get((channel, lane.rank, lane.receives), ())
+                holes = losses.holes(lane.rank, channels.comm[channel], lane.rows)
+                places = holes.at[holes.owned & holes.likely & (holes.at <= cyclic[lane.rows].argmax())]
+                for at in places[::-1].tolist():
+                    if all(gap.at != at for gap in gaps):
+                        yield [Gapped(channel, lane, sorted([*gaps, Gap(at, 1, lost=True)]))]
+
+
 def _moves(rows: Rows, operations: Operations, cyclic: np.ndarray, most: int) -> list[list[Gapped]]:
     """For each channel in a cycle: its lanes with up to `most` calls of a gap moved to that cycle."""
     channels, known = operations.channels, {_name(lane): lane.gaps for lane in operations.gapped}
     short = operations.channel[operations.tasks < channels.logged[operations.channel]]
-    held = np.flatnonzero(cyclic & np.isin(channels.of_row, short))
     moves = []
-    for channel, _ in by_key(channels.of_row[held], held):
+    for channel in np.intersect1d(channels.of_row[cyclic], short).tolist():
         lanes = channels.lanes(channel)
         end = max(
             operations.position[operations.of_row[lane.rows[-1]]] + 1 for lane in lanes if len(lane.rows)

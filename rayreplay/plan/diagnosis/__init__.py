@@ -6,8 +6,9 @@ import numpy as np
 
 from rayreplay.findings import Finding, Kind, name_ranks
 from rayreplay.plan.arrays import by_key, changes, marked, pair, sort_order
-from rayreplay.plan.diagnosis import divergence, hangs, notes
+from rayreplay.plan.diagnosis import divergence, doubts, hangs, notes
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault
+from rayreplay.plan.diagnosis.habits import Habits
 from rayreplay.plan.diagnosis.waits import Waits, downstream
 from rayreplay.plan.losses import Losses
 from rayreplay.plan.realign import Alignment
@@ -16,6 +17,8 @@ from rayreplay.units import plural
 _MOST_EXAMINED = 200
 """Faulty calls of one sort that are looked into, besides the first on each communicator."""
 _MOST_FINDINGS = 32
+_RAGGED = 4
+"""From this many places at which logs end early, the logs are a likelier cause than the job."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,14 @@ def diagnose(evidence: Evidence, alignment: Alignment, losses: Losses) -> Diagno
 
     faults, unexamined = _divergences(evidence, diverging, disputes)
     faults += _logged_deadlocks(evidence, cyclic)
-    ties = _follow_hang(evidence, losses, faults, diverging, cyclic)
-    if rows.job.guessed:
-        _doubt_guess(evidence, faults)
+    habits = Habits(evidence, losses)
+    roots, ties = _follow_hang(evidence, losses, habits, faults, diverging, cyclic)
+    for fault in (*faults, *roots):
+        habits.review(fault)
+    doubts.consequences(evidence, roots, diverging)
+    faults += roots
+    doubts.unplaced_losses(evidence, faults, losses)
+    doubts.guessed_ranks(evidence, faults)
     findings = [evidence.finding(fault) for fault in _root_causes(evidence, faults, unexamined)]
 
     damaged = operations.damaged | unproven
@@ -107,10 +115,16 @@ def _logged_deadlocks(evidence: Evidence, cyclic: np.ndarray) -> list[Fault]:
 
 
 def _follow_hang(
-    evidence: Evidence, losses: Losses, faults: list[Fault], diverging: np.ndarray, cyclic: np.ndarray
-) -> np.ndarray:
-    """Add the roots of what blocks at the end of the log, and who waits for each fault. Returns the ties."""
+    evidence: Evidence,
+    losses: Losses,
+    habits: Habits,
+    faults: list[Fault],
+    diverging: np.ndarray,
+    cyclic: np.ndarray,
+) -> tuple[list[Fault], np.ndarray]:
+    """The roots of what blocks at the end of the log, and the ties. Also notes who waits for each fault."""
     operations, order = evidence.operations, evidence.order
+    roots: list[Fault] = []
     ties: list[tuple[int, int]] = []
     if (blocking := operations.stalled | cyclic).any():
         blocked = downstream(evidence, blocking)[operations.of_row]
@@ -119,34 +133,12 @@ def _follow_hang(
         for standoff in waits.standoffs():
             pending = sorted(node - waits.ranks for node in standoff if node >= waits.ranks)
             if not cyclic[pending].any():
-                roots.append(hangs.judge_standoff(evidence, waits, standoff))
+                roots.append(hangs.judge_standoff(evidence, waits, standoff, habits))
                 if roots[-1].kind == "deadlock":
                     ties += [(pending[0], operation) for operation in pending[1:]]
         for fault in faults:
             fault.waiting |= waits.behind([waits.ranks + int(operations.of_row[fault.row])])
-        _doubt_consequences(evidence, roots, diverging)
-        faults += roots
-    return np.array(ties, np.int64).reshape(-1, 2).T
-
-
-def _doubt_consequences(evidence: Evidence, roots: list[Fault], diverging: np.ndarray) -> None:
-    """Ranks go on enqueuing for a while after a call that hangs, and then stop wherever they happen to be."""
-    if not roots or not diverging.any():
-        return
-    after = downstream(evidence, diverging)[evidence.operations.of_row]
-    for fault in roots:
-        ends = [evidence.last_row(rank) for rank in fault.culprits]
-        if ends and all(end is not None and after[end] for end in ends):
-            fault.severity = "warning"
-            fault.message += " This follows an earlier fault, and may only be its consequence."
-
-
-def _doubt_guess(evidence: Evidence, faults: list[Fault]) -> None:
-    """Collectives match whoever sits where. Messages and the order across communicators do not."""
-    for fault in faults:
-        if fault.kind == "deadlock" or evidence.rows.p2p[fault.row]:
-            fault.severity = "warning"
-            fault.message += " Who is who was guessed here, and the guess may be the cause."
+    return roots, np.array(ties, np.int64).reshape(-1, 2).T
 
 
 def _root_causes(evidence: Evidence, faults: list[Fault], unexamined: int) -> list[Fault]:
@@ -181,12 +173,30 @@ def _root_causes(evidence: Evidence, faults: list[Fault], unexamined: int) -> li
         kept[0].details.append(
             f"The log has {plural(unexamined, 'more faulty group call')}, not looked into."
         )
+    kept = _fold_ragged_ends(kept)
     if len(kept) > _MOST_FINDINGS:
         kept[_MOST_FINDINGS - 1 :] = _summarised(kept[_MOST_FINDINGS - 1 :])
     certain = {rank for fault in kept if fault.severity == "error" for rank in fault.culprits}
     for fault in kept:
         fault.waiting -= certain
     return kept
+
+
+def _fold_ragged_ends(faults: list[Fault]) -> list[Fault]:
+    """Many ranks that stop, each in another place, are one event and not as many faults."""
+    stops = [fault for fault in faults if fault.cut_short and fault.severity == "error"]
+    if len(stops) < _RAGGED:
+        return faults
+    first, *later = stops
+    others = name_ranks(rank for fault in later for rank in fault.culprits)
+    first.message += (
+        f" The logs of {others} stop short too, in {len(later):,} other places: "
+        "the job may have been killed, or its logs copied, while it was still running."
+    )
+    first.details += [fault.message for fault in later[:MOST_LINES]]
+    return [
+        fault for fault in faults if fault is first or not (fault.cut_short and fault.severity == "error")
+    ]
 
 
 def _summarised(faults: list[Fault]) -> list[Fault]:

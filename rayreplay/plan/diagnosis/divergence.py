@@ -57,6 +57,7 @@ def collective_mismatch(evidence: Evidence, operation: int) -> Fault:
         message=message,
         row=usual,
         tie=tie,
+        disputed=[operation] * tie,
         culprits=culprits,
         waiting=set(evidence.ranks_of(held)),
         shown=[*(int(side[0]) for side in sides[1:MOST_LINES]), usual],
@@ -134,6 +135,7 @@ def _pairwise(
         row=int(held[0]),
         culprits=culprits,
         tie=len(culprits) > 1,
+        disputed=[int(evidence.operations.of_row[held[0]])] * (len(culprits) > 1),
         waiting=set(evidence.ranks_of(held)),
         shown=[*held[blamed][: MOST_LINES // 2].tolist(), *held[~blamed][:MOST_LINES].tolist()],
         details=details,
@@ -160,6 +162,7 @@ def skipped_call(evidence: Evidence, operation: int) -> Fault:
         message=f"{message} The calls after it were enqueued, and match if this one is left out.",
         row=row,
         culprits=culprits,
+        disputed=[operation],
         waiting=set(waiting),
         shown=shown,
     )

@@ -17,6 +17,7 @@ from rayreplay.units import plural
 
 MOST_LINES = 8
 """Of one sort in a finding: locations, steps of a cycle, warnings, stack frames."""
+SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
 
 
 @dataclass(kw_only=True)
@@ -31,6 +32,10 @@ class Fault:
     culprits: Collection[int]
     tie: bool = False
     """Only some of the culprits are at fault, and the log does not show which."""
+    disputed: list[int] = field(default_factory=list)
+    """The operations at issue, where the blame could lie with another of their ranks."""
+    cut_short: bool = False
+    """The culprits' logs simply end."""
     waiting: set[int] = field(default_factory=set)
     shown: list[int]
     """The rows to point at, the most telling first."""
@@ -42,9 +47,6 @@ class Evidence:
         self.rows, self.operations, self.order = rows, operations, order
         self.rank_ends = np.cumsum(np.bincount(rows.rank, minlength=len(rows.job.ranks)))
         self.rank_starts = np.append(0, self.rank_ends[:-1])
-
-    def cell(self, name: str, row: int) -> object:
-        return self.rows.job.tasks[name][int(row)].as_py()
 
     def last_row(self, rank: int) -> int | None:
         return int(self.rank_ends[rank]) - 1 if self.rank_ends[rank] > self.rank_starts[rank] else None
@@ -93,10 +95,13 @@ class Evidence:
             found["root"] = str(rows.root[row])
         return found
 
+    def operation(self, row: int) -> str:
+        """`AllReduce of 4,096 float32`."""
+        return "{function} of {count} {type}".format_map(self.arguments(row))
+
     def call(self, row: int) -> str:
-        """`AllReduce of 4,096 float32` or `Send of 8 int8 to rank 3`."""
-        rows = self.rows
-        text = "{function} of {count} {type}".format_map(self.arguments(row))
+        """The same with its peer: `Send of 8 int8 to rank 3`."""
+        rows, text = self.rows, self.operation(row)
         if not rows.p2p[row]:
             return text
         peer = f"rank {rows.peer[row]}" if rows.peer[row] >= 0 else f"member {rows.root[row]}"
@@ -144,8 +149,8 @@ class Evidence:
 
     def _stack(self, shown: list[int]) -> list[str]:
         for row in shown:
-            if stack := self.cell("stack", row):
-                frames = [f"  {frame}" for frame in str(stack).splitlines()[:MOST_LINES]]
+            if stack := self.rows.job.tasks["stack"][int(row)].as_py():
+                frames = [f"  {frame}" for frame in stack.splitlines()[:MOST_LINES]]
                 return [f"rank {self.rows.rank[row]} called {self.call(row)} from:", *frames]
         return []
 

@@ -7,7 +7,8 @@ import numpy as np
 from rayreplay.findings import name_ranks
 from rayreplay.plan.arrays import marked
 from rayreplay.plan.diagnosis.divergence import absent_call
-from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault, verb
+from rayreplay.plan.diagnosis.evidence import MOST_LINES, SHOWS_GROUPS, Evidence, Fault, verb
+from rayreplay.plan.diagnosis.habits import Habits
 from rayreplay.plan.diagnosis.waits import Waits
 from rayreplay.plan.losses import Losses
 from rayreplay.trace.columns import array
@@ -33,7 +34,7 @@ def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray, losses: 
 
     by_call: dict[int, dict[int, int]] = defaultdict(dict)
     unseen: dict[int, int] = {}
-    open_ended = _may_wait_for_absent(evidence)
+    open_ended = _may_wait_unseen(evidence)
     for rank, debts in owed.items():
         owed_calls, row = call[operations.first_row[debts]], evidence.last_row(rank)
         last = None if row is None or call[row] in owed_calls else call[row]
@@ -49,12 +50,18 @@ def stopped_ranks(evidence: Evidence, waits: Waits, faulty: np.ndarray, losses: 
     return [*faults, _held_out_of_sight(evidence, waits, unseen)] if unseen else faults
 
 
-def _may_wait_for_absent(evidence: Evidence) -> np.ndarray:
-    """By call: it has an operation that needs a rank with no log, and that no rank is seen to get past."""
-    operations, group = evidence.operations, evidence.group
+def _may_wait_unseen(evidence: Evidence) -> np.ndarray:
+    """By call: no rank is seen to get past an operation of it that lacks a log or a record."""
+    operations, group, order = evidence.operations, evidence.group, evidence.order
     carries_on = group < group[evidence.rank_ends[evidence.rows.rank] - 1]
-    unproven = operations.partial & ~marked(operations.of_row[carries_on], operations.size)
-    return marked(evidence.order.call[operations.first_row[unproven]], len(evidence.order.step))
+    unproven = (operations.partial | operations.damaged) & ~marked(
+        operations.of_row[carries_on], operations.size
+    )
+    for operation in np.flatnonzero(unproven & operations.damaged).tolist():
+        ends = [end for end in map(evidence.last_row, operations.excused(operation)) if end is not None]
+        step = order.step[order.call[operations.first_row[operation]]]
+        unproven[operation] = not (order.step[order.call[ends]] > step).any()
+    return marked(order.call[operations.first_row[unproven]], len(order.step))
 
 
 def _held_out_of_sight(evidence: Evidence, waits: Waits, debts: dict[int, int]) -> Fault:
@@ -67,12 +74,14 @@ def _held_out_of_sight(evidence: Evidence, waits: Waits, debts: dict[int, int]) 
         members = rows.job.communicators["ranks"][int(rows.comm[last])].as_py()
         needed = [members[rows.root[last]]] if rows.p2p[last] else members
         suspects.update(rank for rank in needed if rank is not None and not logged[rank])
+        suspects.update(evidence.operations.excused(evidence.operations.of_row[last]))
     fault.message = (
         f"{evidence.who(ranks)} {verb(ranks, 'stop')} before calls that other ranks enqueued, but may be "
         "waiting for a rank that has no log, or in a call whose record was lost."
     )
     if suspects:
         fault.message += f" If the job hung, look at the logs of {name_ranks(suspects)}."
+    fault.disputed, fault.cut_short = [], False
     fault.severity, fault.culprits, fault.waiting = "warning", (), waits.behind(ranks).union(ranks)
     return fault
 
@@ -96,8 +105,13 @@ def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: lis
         f"{evidence.call(place)}, {evidence.place(place)}"
         for place in shown
     ]
-    if not any(rank in waits.pending for rank in culprits):
+    if cut_short := not any(rank in waits.pending for rank in culprits):
         message += " A log that was cut short would look the same."
+        if len(named) > len(held) and not evidence.rows.p2p[row]:
+            makers = name_ranks(evidence.ranks_of(held))
+            message += f" So would a call too many on {makers}, as when ranks get unequal amounts of data."
+        if operations.partial[operations.of_row[shown]].any():
+            message += " With logs absent, a wait for one of those ranks cannot be ruled out."
     if silent := [rank for rank in culprits if evidence.last_row(rank) is None]:
         details.append(f"no calls at all from {name_ranks(silent)}")
     shown += held[:MOST_LINES].tolist()
@@ -106,13 +120,15 @@ def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: lis
         message=message,
         row=row,
         culprits=culprits,
+        disputed=[operation],
+        cut_short=cut_short,
         waiting=waits.behind(culprits),
         shown=shown,
         details=details,
     )
 
 
-def judge_standoff(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
+def judge_standoff(evidence: Evidence, waits: Waits, standoff: set[int], habits: Habits) -> Fault:
     """A deadlock, unless the log shows that a rank went past a call without making it."""
     operations, call = evidence.operations, evidence.order.call
     debts = {
@@ -122,11 +138,14 @@ def judge_standoff(evidence: Evidence, waits: Waits, standoff: set[int]) -> Faul
     }
     # With one debtor, the others have done all that it waits for. A rank that is not pending is only in
     # the standoff because it shares a group call with a debtor.
-    plain = len({tuple(owing) for owing in debts.values()}) == 1
-    plain |= any(node < waits.ranks and node not in waits.pending for node in standoff)
+    all_pending = all(node >= waits.ranks or node in waits.pending for node in standoff)
+    plain = not all_pending or len({tuple(owing) for owing in debts.values()}) == 1
     for operation in sorted(debts, key=lambda operation: call[operations.first_row[operation]])[:MOST_LINES]:
         if plain or _went_past(evidence, waits, operation, debts[operation][0]):
-            return missing_call(evidence, waits, operation, debts[operation])
+            stray = habits.stray(deadlock(evidence, waits, standoff)) if all_pending else None
+            if stray is None or debts[operation] == [stray.rank]:
+                return missing_call(evidence, waits, operation, debts[operation])
+            break
     return deadlock(evidence, waits, standoff)
 
 
@@ -152,6 +171,14 @@ def _went_past(evidence: Evidence, waits: Waits, operation: int, rank: int) -> b
     follows = alike(pending + back, skipped + back) & ~alike(pending + back, peers[:, None] + back)
     follows |= skipped[:, 0] - starts[rows.rank[peers]] == pending - starts[rank]
     return 2 * int((follows & alike(row + group, skipped + group)).sum()) > len(peers)
+
+
+def _could_be_one_group(evidence: Evidence, standoff: set[int], waits: Waits) -> bool:
+    """Whether every rank enqueued all the calls at issue, and the log does not show a group end."""
+    after = [waits.pending[rank] + 1 for rank in standoff if rank in waits.pending]
+    if any(node - waits.ranks in waits.lacking for node in standoff):
+        return False
+    return not evidence.order.groups_known.take(after, mode="clip").any()
 
 
 def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
@@ -196,6 +223,8 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
         shown.append(row)
     if len(loop) > MOST_LINES:
         details.append(f"and so on, back to rank {culprits[0]}")
+    if _could_be_one_group(evidence, standoff, waits):
+        details.append(f"If each rank made these calls in one group, they do not deadlock. {SHOWS_GROUPS}")
     if (carried_on := min(evidence.rank_ends[rows.rank[row]] - row for row in shown) - 1) > MOST_LINES:
         details.append(
             f"Each of them logged at least {plural(carried_on, 'later call')}, "
@@ -207,6 +236,7 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
         row=shown[0],
         tie=tie,
         culprits=culprits,
+        disputed=sorted(node - waits.ranks for node in standoff if node >= waits.ranks),
         waiting=waits.behind(standoff),
         shown=shown,
         details=details,

@@ -4,11 +4,9 @@ import numpy as np
 
 from rayreplay.findings import Finding, Kind, Severity, name_ranks
 from rayreplay.plan.arrays import changes, distinct
-from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault
+from rayreplay.plan.diagnosis.evidence import MOST_LINES, SHOWS_GROUPS, Evidence, Fault
 from rayreplay.plan.grouping import Seams
 from rayreplay.units import plural
-
-_SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
 
 
 def _note(evidence: Evidence, kind: Kind, severity: Severity, message: str, mask: np.ndarray) -> Finding:
@@ -29,16 +27,16 @@ def assumed_groups(evidence: Evidence, logged: Seams) -> list[Finding]:
     rows = evidence.rows
     if (inferred := evidence.order.joined & ~logged.joined).any():
         message = (
-            "The log does not show how Send and Recv calls were grouped. Groups were assumed for "
+            "The log does not show how calls were grouped. Groups were assumed for "
             f"{_calls(evidence, inferred)}: all-to-all, gather and scatter by their shape, and elsewhere the "
             "smallest that cannot deadlock. If the job made these calls one at a time, that hides a "
-            f"deadlock. {_SHOWS_GROUPS}"
+            f"deadlock. {SHOWS_GROUPS}"
         )
         return [_note(evidence, "assumed", "warning", message, inferred)]
     if (unknown := logged.open & ~changes(rows.comm, rows.op_count)).any():
         message = (
             "The log does not show how Send and Recv calls were grouped. They can all run one at a time, "
-            f"and were assumed to. {_SHOWS_GROUPS}"
+            f"and were assumed to. {SHOWS_GROUPS}"
         )
         return [_note(evidence, "assumed", "note", message, unknown)]
     return []

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, P2P, Func, in_place_shift
-from rayreplay.plan.arrays import sort_order
+from rayreplay.plan.arrays import scramble, sort_order
 from rayreplay.plan.identity.model import Handle
 from rayreplay.trace.columns import array
 
@@ -25,14 +25,6 @@ class Channel:
     """The signature of its first message."""
     row: int
     """Where its first message is."""
-
-
-def scramble(values: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each value."""
-    mixed = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(29)
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    return mixed ^ (mixed >> np.uint64(32))
 
 
 def digest_runs(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -48,8 +48,8 @@ def resize(plan: Plan, ranks: int) -> Plan:
         raise InputError("--ranks has nothing to work from: no group call of the trace can be replayed")
     resizer = _Resizer(sound, ranks)
     resized = build_plan(resizer.job())
-    resized = dataclasses.replace(resized, findings=(*plan.findings, *resized.findings))
     skipped = len(plan.group_calls) - len(sound.group_calls)
+    resized = dataclasses.replace(resized, findings=(*plan.findings, *resized.findings), left_out=skipped)
     left_out = f" Left out: {plural(skipped, 'group call')} that cannot be replayed." if skipped else ""
     return editing.noted(
         resized,

@@ -1,0 +1,127 @@
+"""Decides between ranks that contradict each other, by what the job does in other rounds and on other ranks.
+
+One rank's extra call is its partner's missing one, and the rank that skips a call can end up in the majority
+while its victims are few. But jobs repeat themselves, and the rank at fault is the one that does not.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from rayreplay.findings import name_ranks
+from rayreplay.plan.arrays import changes, pair, runs, scramble
+from rayreplay.plan.diagnosis.evidence import Evidence, Fault, verb
+from rayreplay.plan.losses import Losses
+
+_CONTEXTS = (1, 2, 4, 8, 16, 32, 64)
+"""How many calls before a call are compared. Each is twice the last."""
+_FORM_BITS = 24
+_STEPS_BEFORE, _STEPS_AFTER = 256, 16
+"""How far from a fault its cause is looked for. Among identical calls it shows only where they end."""
+
+
+class Stray(NamedTuple):
+    """A call that breaks the pattern."""
+
+    rank: int
+    row: int
+    usual: int
+    """A row of what otherwise follows the same calls."""
+
+
+class Habits:
+    def __init__(self, evidence: Evidence, losses: Losses) -> None:
+        self._evidence, self._losses = evidence, losses
+
+    @cached_property
+    def _breaks(self) -> np.ndarray:
+        """Columns of two rows: a call that is the only exception after the calls before it, and a rule."""
+        rows = self._evidence.rows
+        distance = np.where(rows.p2p, (rows.root - rows.comm_rank) % rows.nranks, 0)
+        form = scramble(rows.signature + scramble(pair(pair(rows.nranks, distance), rows.receives)))
+        made = np.arange(rows.size) - self._evidence.rank_starts[rows.rank]
+        found, recent = [], form
+        for length in _CONTEXTS:
+            context = np.where(made > 0, np.roll(recent, 1), 0)
+            found.append(_exceptions(context << _FORM_BITS | form >> (64 - _FORM_BITS)))
+            recent = scramble(recent) + np.where(made >= length, np.roll(recent, length), 0)
+        breaks = np.concatenate(found[::-1], axis=1)
+        return breaks[:, breaks[0].argsort(kind="stable")]
+
+    def stray(self, fault: Fault) -> Stray | None:
+        """The break that bears on the fault, if only one of its ranks has any."""
+        if not fault.disputed:
+            return None
+        evidence = self._evidence
+        rows, order = evidence.rows, evidence.order
+        held = np.concatenate([evidence.operations.rows(operation) for operation in fault.disputed])
+        odd, usual = self._breaks
+        lag = order.step[order.call[fault.row]] - order.step[order.call[odd]]
+        bears = (lag <= _STEPS_BEFORE) & (lag >= -_STEPS_AFTER)
+        bears &= np.isin(rows.rank[odd], [*fault.culprits, *evidence.ranks_of(held)])
+        bears &= np.isin(rows.comm[odd], rows.comm[held]) | np.isin(
+            rows.signature[usual], rows.signature[held]
+        )
+        strays: dict[int, Stray] = {}
+        for row, rule in self._breaks[:, bears].T.tolist():
+            rank = int(rows.rank[row])
+            # A lost record breaks the pattern too.
+            if rank not in strays and not self._losses.within(rank, row - _CONTEXTS[-1], row):
+                strays[rank] = Stray(rank, row, rule)
+            if len(strays) > 1:
+                return None
+        return next(iter(strays.values()), None)
+
+    def review(self, fault: Fault) -> None:
+        """Move the blame to the one rank that breaks the job's pattern, if it is not there already."""
+        evidence, stray = self._evidence, self.stray(fault)
+        if stray is None or list(fault.culprits) == [stray.rank]:
+            return
+        instead = (
+            f"it enters {evidence.call(stray.row)} on {evidence.communicator(stray.row)}, where the same "
+            f"calls are otherwise followed by {evidence.operation(stray.usual)}"
+        )
+        if fault.kind == "mismatch":  # both sides made the call, so it stays a tie
+            fault.details.append(f"the likelier culprit is rank {stray.rank}: {instead}")
+            return
+        if fault.kind == "deadlock":
+            fault.message = (
+                f"{evidence.who([stray.rank])} departs from the job's pattern: {instead}. "
+                "That leaves ranks waiting for each other in a cycle."
+            )
+        elif self._is_extra(fault, stray):
+            fault.message = (
+                f"{evidence.who([stray.rank])} makes a call that {name_ranks(fault.culprits)} "
+                f"{verb(fault.culprits, 'leave')} out: {evidence.call(fault.row)}, "
+                f"{evidence.place(fault.row)}."
+            )
+            fault.details = [f"rank {stray.rank} departs from the job's pattern: {instead}"]
+        else:
+            return
+        fault.waiting.update(fault.culprits)
+        fault.culprits, fault.shown = [stray.rank], [stray.row, *fault.shown]
+        fault.tie = fault.cut_short = False
+
+    def _is_extra(self, fault: Fault, stray: Stray) -> bool:
+        """Whether a call that others lack is one too many. A rare call is not, if their logs end first."""
+        evidence = self._evidence
+        rows, operations, order = evidence.rows, evidence.operations, evidence.order
+        makers = evidence.ranks_of(operations.rows(operations.of_row[fault.row]))
+        if makers != [stray.rank] or rows.comm[stray.row] != rows.comm[fault.row]:
+            return False
+        ends = [end for end in map(evidence.last_row, fault.culprits) if end is not None]
+        return bool((order.step[order.call[ends]] >= order.step[order.call[stray.row]]).any())
+
+
+def _exceptions(keys: np.ndarray) -> np.ndarray:
+    """Where all keys of a context repeat but one: columns of that one's row, and a row of each other."""
+    ordered = np.sort(keys)
+    starts = np.flatnonzero(changes(ordered))
+    once = np.diff(starts, append=len(keys)) == 1
+    context = runs(changes(ordered[starts] >> _FORM_BITS))
+    rules = np.flatnonzero(~once & (np.bincount(context, once)[context] == 1))
+    if not len(rules):
+        return np.zeros((2, 0), np.int64)
+    exceptions = np.flatnonzero(once)[np.searchsorted(context[once], context[rules])]
+    return np.argsort(keys)[starts[np.stack([exceptions, rules])]]
