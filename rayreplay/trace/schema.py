@@ -103,7 +103,6 @@ WARNINGS = pa.schema(
 class Recording:
     """An input as it was read, before processes are matched to ranks and communicators."""
 
-    format: str
     calls: pa.Table
     processes: pa.Table
     handles: pa.Table

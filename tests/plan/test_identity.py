@@ -32,7 +32,6 @@ def recording(handles, calls=(), *, pids=None, **more):
     columns = {name: [made.get(name) for made in calls] for name in ("handle", "stream", "group", "in_place")}
     fixed = {"func": Func.AllReduce, "datatype": DataType.float32, "count": 8}
     return Recording(
-        format="test",
         calls=make_table(CALLS, columns | {name: np.full(len(calls), v) for name, v in fixed.items()}),
         processes=make_table(PROCESSES, {"host": ["n"] * len(pids), "pid": list(pids)}),
         handles=make_table(HANDLES, {name: [h.get(name) for h in handles] for name in HANDLES.names}),

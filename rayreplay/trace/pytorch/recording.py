@@ -57,7 +57,6 @@ def build_recording(format: str, ranks: Sequence[Rank], tally: Tally) -> Recordi
     calls = [call for rank in ranks for call in rank.calls]
     func = np.array([call.func for call in calls])
     return Recording(
-        format=format,
         calls=make_table(
             CALLS,
             {

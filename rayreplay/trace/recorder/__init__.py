@@ -54,7 +54,6 @@ def read(sources: Sequence[Source]) -> Recording:
         raise InputError(f"{files[0].file}: this RCCL recording holds no call to replay.")
     origins = [_origin(records) for records in files]
     return Recording(
-        format=NAME,
         calls=pa.concat_tables(tables).unify_dictionaries().combine_chunks(),
         processes=make_table(
             PROCESSES,

@@ -49,7 +49,6 @@ def read(sources: Sequence[Source]) -> Recording:
     with decoding(source.name):
         return dataclasses.replace(
             recording,
-            format=NAME,
             losses=pa.concat_tables([recording.losses, pa.Table.from_pylist(losses, LOSSES)]),
             warnings=pa.concat_tables([recording.warnings, pa.Table.from_pylist(warnings, WARNINGS)]),
             findings=(*findings, *recording.findings),

@@ -57,7 +57,7 @@ def read(sources: Sequence[Source]) -> Recording:
     with decoding(source.name):
         notes = json.loads(stored)
         check_version(notes["format_version"], source.name)
-        recording = to_recording(checked_tasks(table, source.name), NAME)
+        recording = to_recording(checked_tasks(table, source.name))
         if "task" in table.column_names:
             queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
             recording = dataclasses.replace(recording, calls=replace(recording.calls, task=queued))
@@ -131,7 +131,6 @@ def _with_notes(recording: Recording, notes: dict[str, Any]) -> Recording:
     ]
     warnings = [row | {"process": process_of.get(row["rank"])} for row in notes["warnings"]]
     return Recording(
-        format=NAME,
         calls=replace(recording.calls, handle=np.array(renumbered)[array(recording.calls, "handle")]),
         processes=make_table(PROCESSES, {name: logged[name] for name in ("host", "pid", "library")}),
         handles=pa.Table.from_pylist(rows, HANDLES),

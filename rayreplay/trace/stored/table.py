@@ -10,13 +10,11 @@ from rayreplay.trace.schema import CALLS, HANDLES, PROCESSES, TASKS, Recording
 from rayreplay.trace.stored.cells import Cells
 from rayreplay.units import format_size
 
-NAME = "table of tasks"
 
-
-def from_table(table: pa.Table, origin: str = f"the {NAME}") -> Recording:
+def from_table(table: pa.Table, origin: str = "the table of tasks") -> Recording:
     """Check a user's tasks and fill in what they leave out. `operation` and `call` are not read."""
     tasks = checked_tasks(table, origin)
-    return to_recording(replace(tasks, group=_brackets(tasks)), NAME)
+    return to_recording(replace(tasks, group=_brackets(tasks)))
 
 
 def checked_tasks(table: pa.Table, origin: str) -> pa.Table:
@@ -29,7 +27,7 @@ def checked_tasks(table: pa.Table, origin: str) -> pa.Table:
     return make_table(TASKS, columns).take(np.argsort(identity["rank"], kind="stable"))
 
 
-def to_recording(tasks: pa.Table, format: str) -> Recording:
+def to_recording(tasks: pa.Table) -> Recording:
     """Checked tasks as one process for each rank, whose handles state their ranks."""
     rank, comm = array(tasks, "rank").astype(np.int64), array(tasks, "comm")
     ranks, first, counts = np.unique(rank, return_index=True, return_counts=True)
@@ -41,7 +39,6 @@ def to_recording(tasks: pa.Table, format: str) -> Recording:
     handles |= {"process": np.searchsorted(ranks, rank[held]), "identity": holders["comm"]}
     calls = {name: tasks[name] for name in CALLS.names if name in TASKS.names}
     return Recording(
-        format=format,
         calls=make_table(CALLS, calls | {"handle": handle}),
         processes=make_table(PROCESSES, processes),
         handles=make_table(HANDLES, handles),

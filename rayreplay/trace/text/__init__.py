@@ -104,7 +104,6 @@ def read(sources: Sequence[Source]) -> Recording:
     process_rows, process_row = process_table(processes, handles["process"], calls, notes)
     handle_rows, handle_row = handle_table(handles, holds, process_row, lines)
     return Recording(
-        format=NAME,
         processes=process_rows,
         handles=handle_rows,
         losses=damage.table(calls, handles, process_row, handle_row),
