@@ -8,11 +8,9 @@ import numpy as np
 from rayreplay.errors import InputError
 from rayreplay.trace import limits
 from rayreplay.trace.columns import array
+from rayreplay.trace.limits import MAX_SEATS
 from rayreplay.trace.schema import Recording
 from rayreplay.units import printable
-
-MAX_SEATS = 1 << 24
-"""All communicators' sizes together. A short input can claim many huge ones, and each gets a list."""
 
 
 @dataclass(eq=False, slots=True)

@@ -10,10 +10,9 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Severity
 from rayreplay.plan.model import Plan
 from rayreplay.trace.columns import array
+from rayreplay.trace.limits import MAX_TASKS
 from rayreplay.units import plural
 
-MAX_TASKS = 30_000_000
-"""Tasks in a plan that was filled in or resized."""
 WAYS = ("send", "recv")
 """The prefixes of an AllToAllv's `_counts` and `_displs` columns."""
 
