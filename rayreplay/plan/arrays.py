@@ -1,45 +1,27 @@
-"""Sorting and segment arithmetic, so that planning needs no Python object per task."""
+"""Segment arithmetic, so that planning needs no Python object per task."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-
-def sort_order(keys: np.ndarray) -> np.ndarray:
-    """The stable order of integer keys that are not negative."""
-    largest = int(keys.max(initial=0))
-    if largest < 2**16:  # NumPy sorts these in linear time
-        return np.argsort(keys.astype(np.uint16), kind="stable")
-    bits = len(keys).bit_length()
-    # Sorting values is several times faster than sorting indices.
-    if largest.bit_length() + bits < 64 and not _few_runs(keys):
-        return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (2**bits - 1)
-    return np.argsort(keys, kind="stable")
-
-
-def _few_runs(keys: np.ndarray) -> bool:
-    """NumPy's stable sort merges ascending runs. With one for each of a few ranks, it is linear."""
-    return int(np.count_nonzero(keys[1:] < keys[:-1])) < 16
-
-
-def changes(*columns: np.ndarray) -> np.ndarray:
-    """True on the first row, and wherever a column differs from the row before."""
-    changed = np.zeros(len(columns[0]), bool)
-    changed[:1] = True
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    return changed
+from rayreplay.trace.ordering import changes, few_runs, sort_order
 
 
 def distinct(values: np.ndarray) -> np.ndarray:
     """The values, sorted and once each. `np.unique` hashes, which is slower for integers."""
-    ordered = np.sort(values, stable=_few_runs(values))
+    ordered = np.sort(values, stable=few_runs(values))
     return ordered[changes(ordered)]
 
 
 def runs(starts: np.ndarray) -> np.ndarray:
     """Each row's run, numbered from 0, given which rows start one."""
     return np.cumsum(starts) - 1
+
+
+def runs_within(starts: np.ndarray, restarts: np.ndarray) -> np.ndarray:
+    """The same, but numbered from 0 again at each of `restarts`."""
+    run = runs(starts)
+    return run - run[restarts][runs(restarts)]
 
 
 def spread(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.findings import Finding, Kind, Severity
-from rayreplay.plan.arrays import runs
+from rayreplay.plan.arrays import runs_within
 from rayreplay.plan.channels import Channels
 from rayreplay.plan.describe import describe
 from rayreplay.plan.diagnosis import diagnose
@@ -63,8 +63,7 @@ def _place_tasks(rows: Rows) -> tuple[pa.Table, pa.Table, list[Finding]]:
     if diagnosis.ties.size:
         order = arrange(operations, diagnosis.ties)
 
-    group = runs(~order.joined)
-    group -= group[rows.opens_rank][runs(rows.opens_rank)]
+    group = runs_within(~order.joined, rows.opens_rank)
     tasks = replace(rows.job.tasks, group=group, operation=operations.of_row, call=order.call)
     skipped = _reasons(diagnosis.unfit, order.call[operations.first_row], len(order.step))
     return (

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.plan.arrays import changes, runs, sort_order
+from rayreplay.plan.arrays import runs
 from rayreplay.plan.rows import Rows
+from rayreplay.trace.ordering import changes, sort_order
 
 
 class Lane(NamedTuple):

@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import ITEM_BYTES, P2P, Func, bus_factor, size_bytes
-from rayreplay.plan.arrays import changes, marked, pair, runs, sort_order
+from rayreplay.plan.arrays import marked, pair, runs
 from rayreplay.plan.model import GROUP_CALLS
 from rayreplay.plan.patterns import FEWEST_WITHOUT_SELF
 from rayreplay.trace.columns import array, make_table
+from rayreplay.trace.ordering import changes, sort_order
 
 _NAMES = [*(func.name for func in Func), "Send/Recv", "Group"]
 _MESSAGES, _MIXTURE = len(Func), len(Func) + 1

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from rayreplay.plan.arrays import changes, coverage, marked, pair, runs, sort_order
+from rayreplay.plan.arrays import coverage, marked, pair, runs
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
+from rayreplay.trace.ordering import changes, sort_order
 
 _COUNTS_LAUNCHES = range(12, 31)
 """The versions 2.x whose `opCount`, if it moves at all, moves once per launch."""

@@ -1,5 +1,6 @@
 """Where, among one rank's calls, the log may have lost records."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ import numpy as np
 
 from rayreplay.plan.arrays import marked, pair
 from rayreplay.plan.channels import Lane
+from rayreplay.plan.gaps import Gapped
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
 
@@ -37,6 +39,8 @@ class Losses:
         self._records = array(table, "records", _ANY_NUMBER)
         self._line = array(table, "line", 0)
         self._by_rank: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._takers: dict[int, set[int]] = defaultdict(set)
+        """By loss that is settled: the first row of each lane that it may belong to."""
         self.unreliable = np.zeros(len(rows.job.ranks), bool)
         """By rank: its file lost many records that nobody can place, so nothing amiss in it is proof."""
         if self.size:
@@ -55,6 +59,9 @@ class Losses:
             return Holes(lane[:0], lane[:0], *np.zeros((2, 0), bool))
         losses, before = self._placed(rank)
         fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
+        if self._takers:
+            name = lane[0] if len(lane) else -1
+            fits &= np.array([name in self._takers.get(loss, [name]) for loss in losses.tolist()], bool)
         losses = losses[fits]
         # Losses with none of the lane's calls between them are one hole.
         places, hole = np.unique(
@@ -64,9 +71,26 @@ class Losses:
         np.add.at(records, hole, self._records[losses])
         likely = np.zeros(len(places), bool)
         if len(places):
-            usual = self._surroundings(lane - 1, lane + 1)
-            likely[hole[np.isin(self._surroundings(before[fits] - 1, before[fits]), usual)]] = True
+            likely[hole[self._like_calls_of(lane, before[fits])]] = True
         return Holes(places // 2, records, places % 2 > 0, likely)
+
+    def settle(self, gapped: Gapped) -> bool:
+        """Keep from other lanes the torn records that sit in this one's gaps, where its calls usually do."""
+        _, lane, gaps = gapped
+        if lane.rank not in self.rank:
+            return False
+        losses, before = self._placed(lane.rank)
+        fits = (
+            (self.rank[losses] >= 0) & (self._records[losses] == 1) & self._like_calls_of(lane.rows, before)
+        )
+        losses, at = losses[fits], np.searchsorted(lane.rows, before[fits])
+        room = np.zeros(len(lane.rows) + 1, np.int64)
+        for gap in gaps:
+            room[gap.at] += gap.length * gap.lost
+        settled = losses[np.bincount(at)[at] <= room[at]].tolist()
+        for loss in settled:
+            self._takers[loss].add(int(lane.rows[0]))
+        return bool(settled)
 
     @cached_property
     def _form(self) -> np.ndarray:
@@ -75,8 +99,10 @@ class Losses:
         lane = pair(pair(rows.comm, rows.root + 1), rows.receives)
         return np.append(rows.signature + (lane.astype(np.uint64) << np.uint64(8)), np.uint64(0))
 
-    def _surroundings(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-        return 3 * self._form[earlier] + self._form[later]
+    def _like_calls_of(self, lane: np.ndarray, before: np.ndarray) -> np.ndarray:
+        """Whether a loss before each of these rows has the same neighbours as a call of the lane."""
+        form = self._form
+        return np.isin(3 * form[before - 1] + form[before], 3 * form[lane - 1] + form[lane + 1])
 
     def ends_log(self, rank: int) -> bool:
         """Whether a rank's log lost a record after its last call."""

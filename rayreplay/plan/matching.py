@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from rayreplay.plan.arrays import coverage, first_rows, marked, sort_order, spread
+from rayreplay.plan.arrays import coverage, first_rows, marked, spread
 from rayreplay.plan.channels import Channels
 from rayreplay.plan.gaps import Gapped, positions
 from rayreplay.plan.rows import Rows
+from rayreplay.trace.ordering import sort_order
 
 
 class Operations:

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayreplay.plan.arrays import changes, coverage, first_rows, marked, pair, previous_rows, runs, sort_order
+from rayreplay.plan.arrays import coverage, first_rows, marked, pair, previous_rows, runs
 from rayreplay.plan.graph import components, condense, cycles
 from rayreplay.plan.grouping import Seams
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.rows import Rows
 from rayreplay.trace.columns import array
+from rayreplay.trace.ordering import changes, sort_order
 
 NO_TIES = np.zeros((2, 0), np.int64)
 _DEEPEST_QUEUE = 2048
@@ -28,13 +29,13 @@ class Order:
 
     joined: np.ndarray
     """The task is in one group with the one before it."""
+    joinable: np.ndarray
+    """The log does not rule that out."""
     call: np.ndarray
     step: np.ndarray
     """By call."""
     sequence: np.ndarray
     """All rows, each rank's in the order in which a replay issues them."""
-    groups_known: np.ndarray
-    """The log shows whether it is in one group with the task before it."""
     cycle: np.ndarray
     """A number for the deadlock that the task's operation is part of, or -1."""
     overtaken: np.ndarray
@@ -46,15 +47,13 @@ def order_calls(rows: Rows, operations: Operations, seams: Seams, ties: np.ndarr
     sequence = np.arange(rows.size)
     call, step = _calls(rows, _units(operations, seams.joined, ties), sequence)
     cycle = _deadlocks(rows, operations, seams.joined, call, sequence)
-    joined = seams.joined
+    joined, joinable = seams.joined, seams.joined | seams.unknown
     if (cycle >= 0).any() and seams.open.any():
         joined = joined | (seams.open & _within_cycles(rows, cycle))
         cycle = _deadlocks(rows, operations, joined, call, sequence)
 
     overtaken = _overtaken(rows, operations, joined, cycle)
-    if (
-        grouped := _grouped_after_all(rows, seams.unknown | joined, np.where(overtaken < 0, cycle, -1))
-    ).any():
+    if (grouped := _grouped_after_all(rows, joinable, np.where(overtaken < 0, cycle, -1))).any():
         joined = joined | grouped
         cycle = _deadlocks(rows, operations, joined, call, sequence)
         overtaken = np.where(cycle < 0, -1, overtaken)
@@ -69,7 +68,7 @@ def order_calls(rows: Rows, operations: Operations, seams: Seams, ties: np.ndarr
         call=call,
         step=step,
         sequence=sequence,
-        groups_known=~seams.unknown,
+        joinable=joinable,
         cycle=cycle,
         overtaken=overtaken,
     )

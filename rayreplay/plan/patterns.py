@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.plan.arrays import changes, distinct, marked, pair, previous_rows, spread
+from rayreplay.plan.arrays import distinct, marked, pair, previous_rows, spread
 from rayreplay.plan.graph import components
 from rayreplay.plan.grouping import Seams
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.rows import Rows
+from rayreplay.trace.ordering import changes
 
 FEWEST_WITHOUT_SELF = 3
 """Between two ranks, messages form a pattern only if they include the transfer to self."""

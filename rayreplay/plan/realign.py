@@ -34,6 +34,13 @@ class Alignment(NamedTuple):
 
 def realign(rows: Rows, losses: Losses, by_order: Operations) -> Alignment:
     """The gaps in every channel that matching by order alone leaves in doubt."""
+    found = _read_channels(rows, losses, by_order)
+    # Each lane has helped itself to the same losses, but one record excuses only one call.
+    settled = [losses.settle(gapped) for gapped in found.gapped if not found.muddled[gapped.channel]]
+    return _read_channels(rows, losses, by_order) if any(settled) else found
+
+
+def _read_channels(rows: Rows, losses: Losses, by_order: Operations) -> Alignment:
     channels = by_order.channels
     suspect = marked(by_order.channel[by_order.differs], len(channels))
     if losses.size:
@@ -105,7 +112,8 @@ class _Reading:
             left = self._lengths - (self._position - self._shift)
             active = np.flatnonzero((left > 0) & (self._resumes <= self._position))
             if not (self._follow_op_count(active, left) or self._follow_calls(active, left)):
-                if len({self._ahead(self._signature, lane)[0] for lane in active.tolist()}) > 1:
+                heads = self._heads(active)
+                if np.ptp(self._signature[heads]) and not self._same_launch(active, heads):
                     self._note_trouble(active)
                 self._position += 1
         self._close_tails()
@@ -148,6 +156,15 @@ class _Reading:
     def _cursor(self, lane: int) -> int:
         return int(self._position - self._shift[lane])
 
+    def _heads(self, lanes: np.ndarray) -> np.ndarray:
+        return self._starts[lanes] + self._position - self._shift[lanes]
+
+    def _same_launch(self, lanes: np.ndarray, heads: np.ndarray) -> bool:
+        """Whether `opCount` shows the lanes to be at one call, whatever they lost before."""
+        if self._after_hole[heads].any() or (heads == self._starts[lanes]).any():
+            return False
+        return not np.ptp(self._op_count[heads]) and (self._op_count[heads - 1] < self._op_count[heads]).all()
+
     def _ahead(self, values: np.ndarray, lane: int) -> np.ndarray:
         return values[self._starts[lane] :][self._cursor(lane) : self._lengths[lane]]
 
@@ -162,7 +179,7 @@ class _Reading:
 
     def _follow_op_count(self, active: np.ndarray, left: np.ndarray) -> bool:
         """Open a gap in each lane whose `opCount` jumps at a loss."""
-        heads = self._starts[active] + self._position - self._shift[active]
+        heads = self._heads(active)
         guide = int(active[np.lexsort((-left[active], self._op_count[heads]))[0]])
         op_counts, signatures = self._ahead(self._op_count, guide), self._ahead(self._signature, guide)
         opened = False
@@ -185,7 +202,7 @@ class _Reading:
 
     def _follow_calls(self, active: np.ndarray, left: np.ndarray) -> bool:
         """Open gaps where the calls that follow show that a lane is ahead of the majority, or behind."""
-        heads = self._signature[self._starts[active] + self._position - self._shift[active]]
+        heads = self._signature[self._heads(active)]
         _, kind, votes = np.unique(heads, return_inverse=True, return_counts=True)
         best = np.lexsort((left[active], votes[kind]))[-1]
         guide, majority = int(active[best]), active[kind == kind[best]]

@@ -3,11 +3,13 @@
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from rayreplay.collectives import P2P, Func
-from rayreplay.plan.arrays import changes, pair, previous_rows
+from rayreplay.plan.arrays import pair, previous_rows
 from rayreplay.plan.model import Job
 from rayreplay.trace.columns import array
+from rayreplay.trace.ordering import changes
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -56,14 +58,20 @@ class Rows:
 
     @cached_property
     def signature(self) -> np.ndarray:
-        """A hash of the arguments on which the tasks of one operation have to agree."""
-        mixed = np.where(self.func == Func.AllToAllv, 0, self.count).astype(np.uint64)
-        for column in (
-            np.where(self.p2p, Func.Send, self.func),
-            array(self.job.tasks, "datatype"),
-            array(self.job.tasks, "op"),
-            np.where(self.p2p, -1, self.root),
-        ):
-            mixed *= _ODD
-            mixed += column.astype(np.uint64)
-        return mixed
+        return signatures(self.job.tasks)
+
+
+def signatures(calls: pa.Table) -> np.ndarray:
+    """For each call, a hash of the arguments on which its partners have to agree. A Send's is its Recv's."""
+    func = array(calls, "func")
+    p2p = P2P[func]
+    mixed = np.where(func == Func.AllToAllv, 0, array(calls, "count")).astype(np.uint64)
+    for column in (
+        np.where(p2p, Func.Send, func),
+        array(calls, "datatype"),
+        array(calls, "op"),
+        np.where(p2p, -1, array(calls, "root")),
+    ):
+        mixed *= _ODD
+        mixed += column.astype(np.uint64)
+    return mixed

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rayreplay.plan.arrays import sort_order
 from rayreplay.plan.graph import components, condense, cycles, reachable
+from rayreplay.trace.ordering import sort_order
 
 
 def random_graph(seed):

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayreplay.findings import Finding, Kind, name_ranks
-from rayreplay.plan.arrays import by_key, changes, marked, pair, sort_order
+from rayreplay.plan.arrays import by_key, marked, pair
 from rayreplay.plan.diagnosis import divergence, doubts, hangs, notes
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault
 from rayreplay.plan.diagnosis.habits import Habits
 from rayreplay.plan.diagnosis.waits import Waits, downstream
 from rayreplay.plan.losses import Losses
 from rayreplay.plan.realign import Alignment
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.units import plural
 
 _MOST_EXAMINED = 200

@@ -7,10 +7,11 @@ import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
 from rayreplay.findings import name_ranks
-from rayreplay.plan.arrays import by_key, changes, pair, sort_order, spread
+from rayreplay.plan.arrays import by_key, pair, spread
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, Evidence, Fault, side_by_side, verb
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.rows import Rows
+from rayreplay.trace.ordering import changes, sort_order
 
 _TIE = "There is no majority, so the log does not show which is right."
 

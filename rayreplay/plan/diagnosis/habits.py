@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.findings import name_ranks
-from rayreplay.plan.arrays import changes, pair, runs, scramble
+from rayreplay.plan.arrays import pair, runs, scramble
 from rayreplay.plan.diagnosis.evidence import Evidence, Fault, verb
 from rayreplay.plan.losses import Losses
+from rayreplay.trace.ordering import changes
 
 _CONTEXTS = (1, 2, 4, 8, 16, 32, 64)
 """How many calls before a call are compared. Each is twice the last."""
@@ -78,9 +79,13 @@ class Habits:
         evidence, stray = self._evidence, self.stray(fault)
         if stray is None or list(fault.culprits) == [stray.rank]:
             return
+        same_comm = evidence.rows.comm[stray.row] == evidence.rows.comm[stray.usual]
+        usual = evidence.operation(stray.usual)
+        if usual == evidence.operation(stray.row):
+            usual = "the same with another peer" if same_comm else "the same on another communicator"
         instead = (
             f"it enters {evidence.call(stray.row)} on {evidence.communicator(stray.row)}, where the same "
-            f"calls are otherwise followed by {evidence.operation(stray.usual)}"
+            f"calls are otherwise followed by {usual}"
         )
         if fault.kind == "mismatch":  # both sides made the call, so it stays a tie
             fault.details.append(f"the likelier culprit is rank {stray.rank}: {instead}")

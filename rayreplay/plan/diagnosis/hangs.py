@@ -178,7 +178,7 @@ def _could_be_one_group(evidence: Evidence, standoff: set[int], waits: Waits) ->
     after = [waits.pending[rank] + 1 for rank in standoff if rank in waits.pending]
     if any(node - waits.ranks in waits.lacking for node in standoff):
         return False
-    return not evidence.order.groups_known.take(after, mode="clip").any()
+    return bool(evidence.order.joinable.take(after, mode="clip").all())
 
 
 def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from rayreplay.findings import Finding, Kind, Severity, name_ranks
-from rayreplay.plan.arrays import changes, distinct
+from rayreplay.plan.arrays import distinct
 from rayreplay.plan.diagnosis.evidence import MOST_LINES, SHOWS_GROUPS, Evidence, Fault
 from rayreplay.plan.grouping import Seams
+from rayreplay.trace.ordering import changes
 from rayreplay.units import plural
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rayreplay.plan.arrays import by_key, changes, marked, runs
+from rayreplay.plan.arrays import by_key, marked, runs
 from rayreplay.plan.diagnosis.evidence import Evidence
 from rayreplay.plan.graph import cycles, reachable
 from rayreplay.plan.ordering import previous_groups, wait_edges
+from rayreplay.trace.ordering import changes
 
 
 def downstream(evidence: Evidence, blocking: np.ndarray) -> np.ndarray:

@@ -255,7 +255,7 @@ def _explain(loose: list[Handle], layout: _Layout, evidence: Evidence) -> Iterat
     if not called:
         return
     if all(handle.bus_id is not None for handle in called):
-        lack, cure = "The Init lines carry no commId", "NCCL 2.16 or ROCm 6.0 and later print one"
+        lack, cure = "The Init lines do not tell the communicators apart", "NCCL 2.23 and later do"
     else:
         whose = plural(len({handle.worker for handle in called}), "rank")
         lack = f"Init lines are missing for {whose}"

@@ -6,8 +6,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import count, pairwise
 
+import numpy as np
+
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, name_ranks
+from rayreplay.plan.graph import components
 from rayreplay.plan.identity.model import Communicator, Worker
 from rayreplay.trace import limits
 from rayreplay.units import plural
@@ -55,6 +58,8 @@ def number_ranks(workers: list[Worker], communicators: list[Communicator]) -> Nu
         free = (rank for rank in count() if rank not in taken)
         rank_of |= zip(_in_seat_order(rest, communicators), free, strict=False)
         findings.append(_assumed([rank_of[worker] for worker in rest], everyone=not taken))
+        if not taken and (sets := _separate_sets(rank_of, communicators)) > 1:
+            findings.append(_maybe_runs(sets))
     if absent := set(range(size)).difference(rank_of.values()):
         findings.append(_partial(absent, size, exact=bool(world) or not rest))
     return Numbering(size, rank_of, world, tuple(findings))
@@ -109,6 +114,24 @@ def _assumed(ranks: list[int], *, everyone: bool) -> Finding:
         severity="note",
         message=f"{cause}, so numbers follow the order within communicators, then host, device and pid. "
         "They may differ from the job's own: go by host and pid.",
+    )
+
+
+def _separate_sets(rank_of: dict[Worker, int], communicators: list[Communicator]) -> int:
+    """How many sets of ranks share no communicator with the others, if none has a member without a log."""
+    if any(communicator.vacancies for communicator in communicators):
+        return 1
+    seated = [[rank_of[worker] for worker in found.workers.values()] for found in communicators]
+    links = np.array([link for ranks in seated for link in pairwise(ranks)], np.int64).reshape(-1, 2)
+    return int(components(len(rank_of), links[:, 0], links[:, 1]).max()) + 1
+
+
+def _maybe_runs(sets: int) -> Finding:
+    return Finding(
+        kind="assumed",
+        severity="warning",
+        message=f"The ranks form {sets:,} sets that share no communicator, and were read as one job. "
+        "If they are separate runs, pass each run's files on their own.",
     )
 
 

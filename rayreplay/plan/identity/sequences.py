@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, P2P, Func, in_place_shift
-from rayreplay.plan.arrays import scramble, sort_order
+from rayreplay.plan.arrays import scramble
 from rayreplay.plan.identity.model import Handle
+from rayreplay.plan.rows import signatures
 from rayreplay.trace.columns import array
+from rayreplay.trace.ordering import sort_order
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,16 +59,7 @@ class Sequences:
 
     @cached_property
     def signature(self) -> np.ndarray:
-        """For each call, a hash of what its partners must agree on. A Send's equals its Recv's."""
-        p2p = P2P[self.func]
-        count = np.where(self.func == Func.AllToAllv, 0, array(self._calls, "count"))
-        fields = np.where(p2p, -1, self.root).astype(np.int64) + 1
-        for field in (
-            np.where(p2p, Func.Send, self.func),
-            *(array(self._calls, n) for n in ("datatype", "op")),
-        ):
-            fields = fields * 16 + field + 1
-        return scramble(scramble(count) + fields.astype(np.uint64))
+        return scramble(signatures(self._calls))
 
     @cached_property
     def _by_handle(self) -> tuple[np.ndarray, list[int]]:
@@ -89,10 +82,10 @@ class Sequences:
     def _collectives(self) -> dict[int, tuple[int, np.ndarray]]:
         order = self._by_handle[0]
         order = order[~P2P[self.func[order]]]
-        keys, signatures = self.handle[order], self.signature[order]
-        starts, lengths, digests = digest_runs(keys, signatures)
+        keys, hashes = self.handle[order], self.signature[order]
+        starts, lengths, digests = digest_runs(keys, hashes)
         runs = zip(keys[starts].tolist(), starts.tolist(), lengths.tolist(), digests.tolist(), strict=True)
-        return {row: (digest, signatures[start : start + length]) for row, start, length, digest in runs}
+        return {row: (digest, hashes[start : start + length]) for row, start, length, digest in runs}
 
     def digest(self, handle: Handle) -> int:
         """Equal for handles with the same collectives in the same order; 0 for none."""
@@ -110,10 +103,10 @@ class Sequences:
             self.func[rows] == Func.Send
         )
         order = sort_order(keys)
-        keys, signatures = keys[order], self.signature[rows[order]]
-        starts, _, digests = digest_runs(keys, signatures)
+        keys, hashes = keys[order], self.signature[rows[order]]
+        starts, _, digests = digest_runs(keys, hashes)
         channels: dict[int, dict[tuple[int, bool], Channel]] = defaultdict(dict)
-        columns = (keys[starts], digests, signatures[starts], rows[order[starts]])
+        columns = (keys[starts], digests, hashes[starts], rows[order[starts]])
         for key, digest, first, start in zip(*(column.tolist() for column in columns), strict=True):
             row, peer = divmod(key // 2, peers)
             channels[row][peer, bool(key % 2)] = Channel(digest, first, start)

@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from rayreplay.collectives import ALLOWS_IN_PLACE, in_place_shift
 from rayreplay.findings import Finding
-from rayreplay.plan.arrays import sort_order
 from rayreplay.plan.identity.model import Communicator, check_seats
 from rayreplay.plan.identity.numbering import Numbering
 from rayreplay.plan.identity.runs import Run
 from rayreplay.plan.identity.workers import group_by
 from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
 from rayreplay.trace.columns import array, make_table, take_rows
+from rayreplay.trace.ordering import sort_order
 from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS, Recording
 from rayreplay.units import plural
 

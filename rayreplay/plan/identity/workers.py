@@ -28,7 +28,7 @@ def find_workers(recording: Recording, handles: list[Handle], sequences: Sequenc
     hosts, pids = (recording.processes[name].to_pylist() for name in ("host", "pid"))
     by_process = group_by(handles, lambda handle: handle.process)
     gpus = [gpu for held in by_process.values() for gpu in _by_gpu(held, sequences)]
-    crowded = _crowded_size(gpus, sequences)
+    crowded = _crowded_size(gpus, sequences, unnamed=all(pid is None for pid in pids))
     workers = []
     for gpu in gpus:
         for held in _lanes(gpu, sequences, crowded):
@@ -88,8 +88,11 @@ def _twins_on_several_devices(held: list[Handle], sequences: Sequences) -> bool:
     return devices == {device for spread in spreads if len(spread) > 1 for device in spread}
 
 
-def _crowded_size(gpus: list[list[Handle]], sequences: Sequences) -> int | None:
-    """The size of the largest communicator, if it is full only with several members under one `[dev]`."""
+def _crowded_size(gpus: list[list[Handle]], sequences: Sequences, *, unnamed: bool) -> int | None:
+    """The size of the largest communicator, if it is full only with several members under one `[dev]`.
+
+    Where lines name no process, several seats of it are several ranks even if some are absent.
+    """
     largest = max((handle.nranks for held in gpus for handle in held), default=0)
     if len(gpus) >= largest:
         return None
@@ -99,7 +102,7 @@ def _crowded_size(gpus: list[list[Handle]], sequences: Sequences) -> int | None:
             sequences.in_place_seat(handle) if handle.comm_rank is None else handle.comm_rank
             for handle in twins
         )
-        if len(seats.keys() - {None}) == largest:
+        if len(seats.keys() - {None}) >= (2 if unnamed else largest):
             return largest
         if len(twins) == seats[None] == largest:
             # One rank's successive communicators look the same, but their calls do not alternate.

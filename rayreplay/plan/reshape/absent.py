@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 
 from rayreplay.collectives import P2P, Func
 from rayreplay.findings import Finding, name_ranks, rank_ranges
-from rayreplay.plan.arrays import changes, distinct, first_rows, marked, pair, runs, sort_order, spread
+from rayreplay.plan.arrays import distinct, first_rows, marked, pair, runs, runs_within, spread
 from rayreplay.plan.describe import describe
 from rayreplay.plan.identity.tables import number_on_rank
 from rayreplay.plan.model import Plan
 from rayreplay.plan.reshape import editing
 from rayreplay.trace.columns import array, replace
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.units import plural
 
 
@@ -156,8 +157,7 @@ def _stand_ins(plan: Plan, rows: np.ndarray, call: np.ndarray, logged: np.ndarra
 def _numbered(added: pa.Table, tasks: pa.Table, *, exchange_calls: np.ndarray) -> pa.Table:
     """Give new tasks a group per call, and their own streams, and pair an all-to-all's messages up."""
     rank, call = array(added, "rank"), array(added, "call")
-    group = runs(changes(rank, call))
-    group -= group[changes(rank)][runs(changes(rank))]
+    group = runs_within(changes(rank, call), changes(rank))
     both = pa.concat_tables(
         t.select(["call", "comm_rank", "func", "root", "operation"]) for t in (tasks, added)
     )

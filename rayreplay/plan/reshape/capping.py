@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from rayreplay.collectives import ITEM_BYTES, P2P, Func, size_bytes
 from rayreplay.errors import InputError
-from rayreplay.plan.arrays import changes, distinct, marked, runs
+from rayreplay.plan.arrays import distinct, marked, runs_within
 from rayreplay.plan.describe import describe
 from rayreplay.plan.model import Plan
 from rayreplay.plan.reshape import editing
 from rayreplay.trace.columns import array, replace
+from rayreplay.trace.ordering import changes
 from rayreplay.units import format_size, plural
 
 
@@ -78,9 +79,7 @@ def _keep_apart(count: np.ndarray, target: np.ndarray, operation: np.ndarray) ->
     differs = marked(operation[count != _largest(count, operation)], operation.max() + 1)
     rows = np.flatnonzero(differs[operation])
     rows = rows[np.lexsort((count[rows], operation[rows]))]
-    opens = changes(operation[rows])
-    level = runs(changes(operation[rows], count[rows]))
-    level -= level[opens][runs(opens)]
+    level = runs_within(changes(operation[rows], count[rows]), changes(operation[rows]))
     lowest = np.maximum(target[rows] - _largest(level, operation[rows]), 1)
     capped = target.copy()
     capped[rows] = np.minimum(count[rows], lowest + level)

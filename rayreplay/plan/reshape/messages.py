@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.collectives import Func
-from rayreplay.plan.arrays import by_key, changes, distinct, pair, sort_order
+from rayreplay.plan.arrays import by_key, distinct, pair
 from rayreplay.plan.model import Plan
 from rayreplay.plan.reshape import editing
 from rayreplay.trace.columns import array
+from rayreplay.trace.ordering import changes, sort_order
 
 
 class Form(IntEnum):

@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.plan.arrays import changes, distinct, pair, runs, sort_order
+from rayreplay.plan.arrays import distinct, pair, runs
 from rayreplay.plan.describe import describe
 from rayreplay.plan.model import Plan
 from rayreplay.plan.reshape import editing
 from rayreplay.trace.columns import array, replace
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.units import plural
 
 _PATTERNS = (Func.Gather, Func.Scatter, Func.AllToAll, Func.AllToAllv)

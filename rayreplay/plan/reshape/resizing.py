@@ -15,7 +15,7 @@ import pyarrow as pa
 from rayreplay.collectives import P2P, Func
 from rayreplay.errors import InputError
 from rayreplay.findings import name_ranks
-from rayreplay.plan.arrays import by_key, changes, marked, pair, runs, spread
+from rayreplay.plan.arrays import by_key, marked, pair, runs, spread
 from rayreplay.plan.build import build_plan
 from rayreplay.plan.identity.tables import number_on_rank
 from rayreplay.plan.model import Job, Plan
@@ -24,6 +24,7 @@ from rayreplay.plan.reshape.mesh import Mapping, map_ranks
 from rayreplay.plan.reshape.messages import Form, Messages, Routes, new_root
 from rayreplay.trace import limits
 from rayreplay.trace.columns import array, make_table, replace
+from rayreplay.trace.ordering import changes
 from rayreplay.trace.schema import COMMUNICATORS, RANKS
 from rayreplay.units import plural
 
