@@ -173,3 +173,15 @@ def test_sets_of_ranks_that_share_nothing_may_be_separate_runs(tmp_path):
         [[reduce(8 + r // 2, r // 2)] for r in range(4)], MESH[1:3], who=lambda r: f"n:{r + 1}:1 [0]"
     )
     assert "2 sets that share no communicator" in said(planned(tmp_path, concatenated(logs)), "assumed")
+
+
+def test_a_pipeline_stage_is_not_blamed_for_being_unlike_the_rest_when_another_dies():
+    def step(rank):
+        forward = [recv(rank - 1)] * (rank > 0) + [send(rank + 1)] * (rank < 3)
+        backward = [recv(rank + 1, 4)] * (rank < 3) + [send(rank - 1, 4)] * (rank > 0)
+        return [reduce(), *forward * 2, *backward * 2]
+
+    for dead, made in [(rank, calls) for rank in range(4) for calls in range(1, 2 * len(step(rank)))]:
+        scripts = [step(rank) * 2 for rank in range(4)]
+        del scripts[dead][made:]
+        assert culprits(plan_of(scripts)) == [(dead,)]

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from rayreplay.collectives import DataType, Func, Op
-from rayreplay.findings import Finding, Kind, Location, Severity, name_ranks
+from rayreplay.findings import Finding, Kind, Location, Severity, name_ranks, rank_ranges
 from rayreplay.plan.arrays import runs
 from rayreplay.plan.matching import Operations
 from rayreplay.plan.ordering import Order
@@ -78,7 +78,10 @@ class Evidence:
         comm = int(self.rows.comm[row])
         listed = self.rows.job.communicators.slice(comm, 1).to_pylist()[0]
         name = f' "{listed["name"]}"' if listed["name"] else ""
-        members = plural(listed["nranks"], "rank") if None in listed["ranks"] else name_ranks(listed["ranks"])
+        ranks = listed["ranks"]
+        members = plural(len(ranks), "rank")
+        if None not in ranks:
+            members = f"rank{'s' * (len(ranks) > 1)} {rank_ranges(ranks, most=4)}"
         return f"communicator {comm}{name} ({members})"
 
     def arguments(self, row: int) -> dict[str, str]:

@@ -36,11 +36,16 @@ class Habits:
         self._evidence, self._losses = evidence, losses
 
     @cached_property
-    def _breaks(self) -> np.ndarray:
-        """Columns of two rows: a call that is the only exception after the calls before it, and a rule."""
+    def _form(self) -> np.ndarray:
+        """By row: a hash that is equal for like calls, whichever rank and communicator they are on."""
         rows = self._evidence.rows
         distance = np.where(rows.p2p, (rows.root - rows.comm_rank) % rows.nranks, 0)
-        form = scramble(rows.signature + scramble(pair(pair(rows.nranks, distance), rows.receives)))
+        return scramble(rows.signature + scramble(pair(pair(rows.nranks, distance), rows.receives)))
+
+    @cached_property
+    def _breaks(self) -> np.ndarray:
+        """Columns of two rows: a call that is the only exception after the calls before it, and a rule."""
+        rows, form = self._evidence.rows, self._form
         made = np.arange(rows.size) - self._evidence.rank_starts[rows.rank]
         found, recent = [], form
         for length in _CONTEXTS:
@@ -67,12 +72,17 @@ class Habits:
         strays: dict[int, Stray] = {}
         for row, rule in self._breaks[:, bears].T.tolist():
             rank = int(rows.rank[row])
-            # A lost record breaks the pattern too.
-            if rank not in strays and not self._losses.within(rank, row - _CONTEXTS[-1], row):
+            if rank not in strays and not self._excused(Stray(rank, row, rule)):
                 strays[rank] = Stray(rank, row, rule)
             if len(strays) > 1:
                 return None
         return next(iter(strays.values()), None)
+
+    def _excused(self, stray: Stray) -> bool:
+        """A lost record breaks the pattern too, and so does a role of its own, such as a pipeline's end."""
+        own = self._form[self._evidence.rank_starts[stray.rank] : self._evidence.rank_ends[stray.rank]]
+        routine = np.count_nonzero(own == self._form[stray.row]) > 1 and self._form[stray.usual] not in own
+        return routine or self._losses.within(stray.rank, stray.row - _CONTEXTS[-1], stray.row) > 0
 
     def review(self, fault: Fault) -> None:
         """Move the blame to the one rank that breaks the job's pattern, if it is not there already."""
@@ -115,8 +125,17 @@ class Habits:
         makers = evidence.ranks_of(operations.rows(operations.of_row[fault.row]))
         if makers != [stray.rank] or rows.comm[stray.row] != rows.comm[fault.row]:
             return False
-        ends = [end for end in map(evidence.last_row, fault.culprits) if end is not None]
-        return bool((order.step[order.call[ends]] >= order.step[order.call[stray.row]]).any())
+        ends = np.array([end for end in map(evidence.last_row, fault.culprits) if end is not None], np.int64)
+        ends = ends[order.step[order.call[ends]] >= order.step[order.call[stray.row]]]
+        if not fault.cut_short:
+            return len(ends) > 0
+        # A rank that died is likelier, unless it did its part in that group call or met others since.
+        channel = operations.channels.of_row
+        if channel[fault.row] not in channel[evidence.group == evidence.group[stray.row]]:
+            return False
+        return bool(
+            (~rows.p2p[ends] | (order.call[ends] == order.call[stray.row]) & (stray.row == fault.row)).any()
+        )
 
 
 def _exceptions(keys: np.ndarray) -> np.ndarray:

@@ -110,8 +110,8 @@ def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: lis
         if len(named) > len(held) and not evidence.rows.p2p[row]:
             makers = name_ranks(evidence.ranks_of(held))
             message += f" So would a call too many on {makers}, as when ranks get unequal amounts of data."
-        if operations.partial[operations.of_row[shown]].any():
-            message += " With logs absent, a wait for one of those ranks cannot be ruled out."
+        if operations.partial.any():
+            message += " Nor can a wait for a rank that has no log be ruled out."
     if silent := [rank for rank in culprits if evidence.last_row(rank) is None]:
         details.append(f"no calls at all from {name_ranks(silent)}")
     shown += held[:MOST_LINES].tolist()
@@ -200,6 +200,8 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
             f"first enters {evidence.call(stray)} on {evidence.communicator(stray)}. "
             "They wait for each other in a cycle."
         )
+        if 0 < len(partners := waits.lacking.get(operations.of_row[stray], ())) < len(majority):
+            message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
     elif len(caught) == 1:
         culprits = caught
         message = f"{evidence.who(caught)} waits for a call of its own that comes in a later group."
