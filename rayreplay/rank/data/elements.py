@@ -1,9 +1,9 @@
 """How each data type lays out its bits, alone and side by side in a 64-bit word."""
 
 from functools import cache
+from types import ModuleType
 from typing import Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from rayreplay.collectives import DataType
@@ -14,17 +14,30 @@ Fp8 = Literal["ocp", "fnuz"]
 WORD_BYTES = 8
 ALL_BITS = (1 << 64) - 1
 
-_FP8_TYPES = {
-    (DataType.fp8_e4m3, "ocp"): ml_dtypes.float8_e4m3fn,
-    (DataType.fp8_e5m2, "ocp"): ml_dtypes.float8_e5m2,
-    (DataType.fp8_e4m3, "fnuz"): ml_dtypes.float8_e4m3fnuz,
-    (DataType.fp8_e5m2, "fnuz"): ml_dtypes.float8_e5m2fnuz,
+_ML_TYPES = {
+    (DataType.bfloat16, "ocp"): "bfloat16",
+    (DataType.bfloat16, "fnuz"): "bfloat16",
+    (DataType.fp8_e4m3, "ocp"): "float8_e4m3fn",
+    (DataType.fp8_e5m2, "ocp"): "float8_e5m2",
+    (DataType.fp8_e4m3, "fnuz"): "float8_e4m3fnuz",
+    (DataType.fp8_e5m2, "fnuz"): "float8_e5m2fnuz",
 }
 
 
+def _ml_dtypes() -> ModuleType:
+    """It takes most of a second to load, which a rank is spared unless its trace has such a type."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
 def numpy_dtype(datatype: DataType, fp8: Fp8) -> np.dtype:
-    # Importing ml_dtypes has taught NumPy the name "bfloat16".
-    return np.dtype(_FP8_TYPES.get((datatype, fp8), DataType(datatype).name))
+    name = _ML_TYPES.get((datatype, fp8))
+    return np.dtype(getattr(_ml_dtypes(), name) if name else DataType(datatype).name)
+
+
+def float_info(dtype: np.dtype) -> np.finfo:
+    return np.finfo(dtype) if issubclass(dtype.type, np.floating) else _ml_dtypes().finfo(dtype)
 
 
 def is_float(dtype: np.dtype) -> bool:

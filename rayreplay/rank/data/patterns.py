@@ -9,7 +9,6 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from rayreplay.collectives import DataType, Op
@@ -18,6 +17,7 @@ from rayreplay.rank.data.elements import (
     WORD_BYTES,
     Fp8,
     float_bits,
+    float_info,
     is_float,
     lanes,
     numpy_dtype,
@@ -86,7 +86,7 @@ def _one_round(pattern: Pattern, dtype: np.dtype) -> int:
 
 def _exponents(dtype: np.dtype) -> tuple[int, int]:
     """The least and greatest powers of two that are normal numbers, in either fp8 encoding."""
-    half = 1 << (ml_dtypes.finfo(dtype).nexp - 1)
+    half = 1 << (float_info(dtype).nexp - 1)
     return 2 - half, half - 1
 
 
@@ -99,7 +99,7 @@ def _scales(dtype: np.dtype, low: int, high: int) -> tuple[int, int]:
     room = greatest - least - (high - low)
     doublings = min((1 << ((room + 1).bit_length() - 1)) - 1, 15)
     lane = lanes(dtype.itemsize)
-    vary = lane.signs | (doublings << ml_dtypes.finfo(dtype).nmant) * lane.ones
+    vary = lane.signs | (doublings << float_info(dtype).nmant) * lane.ones
     return least - low + (room - doublings) // 2, vary
 
 
@@ -110,7 +110,7 @@ def _float_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     contributions share a sign, so every partial sum is smaller and fits too. Neither a contribution
     nor the total can stray over a power of two, so their bits are linear in g.
     """
-    precision = ml_dtypes.finfo(dtype).nmant + 1
+    precision = float_info(dtype).nmant + 1
     active = min(nranks, ((1 << precision) - 1) // 3)
     noise_bits = ((1 << precision) // (3 * active + 1)).bit_length() - 1
     middle = 3 << noise_bits
