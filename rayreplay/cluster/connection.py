@@ -26,6 +26,12 @@ from rayreplay.errors import InputError, ReplayError
 
 _KNOCK_S = 10.0
 _LONGEST_TEMP_DIR = 20  # Ray puts sockets some 70 characters below it, and their paths end at 107
+# It lets the processes that name the folder end first: a worker that is still starting would make it again.
+_JANITOR = """
+read -r _
+for _ in $(seq 30); do sleep 3; grep -qsF -- "$SCRATCH" /proc/[0-9]*/cmdline || break; done
+rm -rf -- "$SCRATCH"
+"""
 
 
 def quiet_environment(scratch: Path) -> dict[str, str]:
@@ -177,8 +183,10 @@ def _knock(address: str) -> None:
 def _scratch() -> Iterator[Path]:
     """A folder that is removed even if this process is killed: a shell waits for its pipe to close."""
     scratch = make_scratch()
-    command = ["/bin/sh", "-c", 'read -r _; sleep 3; rm -rf -- "$0"', str(scratch)]
-    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as janitor:
+    env = {**os.environ, "SCRATCH": str(scratch)}  # as an argument, the shell would find itself using it
+    with Popen(
+        _JANITOR, shell=True, env=env, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    ) as janitor:
         try:
             yield scratch
         finally:

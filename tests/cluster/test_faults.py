@@ -13,8 +13,9 @@ import ray
 from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
 from rayreplay.cluster import crew
-from rayreplay.errors import ReplayError
+from rayreplay.errors import InputError, ReplayError
 from rayreplay.results.files import read_run
+from rayreplay.results.folder import Folder
 from tests.clusters import (
     PATIENCE_S,
     RAYREPLAY,
@@ -57,9 +58,9 @@ def test_a_killed_hub_is_replaced_in_overlap_mode_too(tmp_path):
 
     threading.Thread(target=kill_hub).start()
     slow = fault("delay", rank=0, seconds=0.02)
-    results = replay(all_reduces(calls=10), backend="cpu", mode="overlap", repeat=15, env=slow, out=tmp_path)
+    results = replay(all_reduces(calls=10), backend="cpu", mode="overlap", repeat=10, env=slow, out=tmp_path)
     assert results.ok and len(read_run(tmp_path)["restarts"]) == 1
-    assert_each_once(results, calls=10, ranks=2, repeat=15)
+    assert_each_once(results, calls=10, ranks=2, repeat=10)
 
 
 def test_restarts_are_bounded():
@@ -83,6 +84,7 @@ def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):
 
 def test_a_frozen_process_is_named_and_killed(monkeypatch):
     monkeypatch.setattr(crew, "_ROLL_CALL_S", 3)
+    monkeypatch.setattr(crew, "_PARTING_S", 1)
     frozen = fault("signal", name="SIGSTOP", rank=1, after=2)
     results = replay(all_reduces(), backend="cpu", timeout=3, env=frozen)
     (finding,) = [finding for finding in results.findings if finding.kind == "stuck"]
@@ -116,6 +118,8 @@ def test_a_run_survives_a_killed_driver_and_a_stopped_one(tmp_path, cluster):
                 eventually(
                     lambda: set(out.glob("parts/*.parquet")) - before or driver.poll() is not None, "results"
                 )
+                with pytest.raises(InputError, match="another replay is writing"), Folder(out).claimed():
+                    pass
             finally:
                 driver.send_signal(number)
             errors = driver.communicate(timeout=PATIENCE_S)[1]

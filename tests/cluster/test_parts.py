@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 import types
@@ -84,6 +86,14 @@ def test_any_repacking_fits_and_holds_each_rank_once():
 )
 def test_device_is_its_place_in_the_mask(assigned, variables, ordinal):
     assert environment.device_ordinal(assigned, variables) == ordinal
+
+
+def test_a_rank_starts_without_the_slow_imports():
+    script = "import sys, rayreplay.cluster.worker, rayreplay.rank.cpu; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    ).stdout.split()
+    assert "rayreplay.rank.data" in loaded and not {"ml_dtypes", "pandas"} & set(loaded)
 
 
 def test_only_harmless_library_settings_are_forwarded_unasked(monkeypatch):

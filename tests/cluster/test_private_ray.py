@@ -1,7 +1,9 @@
 """The Ray that rayreplay starts for itself, seen from a caller who has set nothing up."""
 
+import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +16,14 @@ from tests.clusters import PATIENCE_S, eventually, living
 
 pytestmark = pytest.mark.ray
 
+_HELPER = re.compile(r"Agent|(_worker|agent|agent/main)\.py")
+
 CALLER = """
 import json, os, pathlib
 import psutil
 import ray
 from rayreplay.api.session import Session, replay
+from rayreplay.cluster.connection import Connection
 from rayreplay.errors import InputError
 from tests.clusters import all_reduces, eventually, living
 
@@ -36,6 +41,7 @@ with Session(all_reduces()) as session:
         replay(all_reduces(), backend="gpu")
     except InputError as error:
         seen["refusal"] = str(error)
+    seen["alone"] = Connection().alone  # as for a Ray from the caller's own `ray.init()`
     seen["ok"] = results.ok and session.replay().ok
     seen["backend"] = results._record.run["backend"]
     seen["same_environment"] = dict(os.environ) == before
@@ -70,6 +76,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
         "bootstrap": True,
         "cache": str(home / ".cupy" / "kernel_cache"),
         "debug_file": None,
+        "alone": True,
         "ok": True,
         "backend": "cpu",
         "same_environment": True,
@@ -93,11 +100,14 @@ def test_nothing_outlives_a_killed_driver():
         try:
             scratch = Path(driver.stdout.readline()).parents[1]
             family = psutil.Process(driver.pid).children(recursive=True)
-            agents = [process for process in living(family) if process.cmdline()[0].strip().endswith("Agent")]
+            helpers = [one for one in living(family) if _HELPER.search(" ".join(one.cmdline()[:3]))]
             assert scratch.name.startswith("rr-") and scratch.exists()
         finally:
             driver.kill()
-    for agent in agents:  # Ray's own, which hold no GPU and take a minute to notice
-        agent.kill()
+    for helper in helpers:  # Ray's agents and spare workers, which hold no GPU and take a minute to notice
+        with contextlib.suppress(psutil.NoSuchProcess):
+            helper.kill()
+    # As a worker does that was still starting.
+    subprocess.run(["sh", "-c", 'sleep 4; mkdir -p "$0/ray"', scratch], check=True, timeout=PATIENCE_S)
     eventually(lambda: not living(family), "Ray's processes to end")
     assert not scratch.exists()

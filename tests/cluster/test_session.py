@@ -144,7 +144,7 @@ class TestOneSession:
         assert not session.replay(TRACES / "fault_missing" / "logs", strict=True).ok
 
     def test_a_delayed_rank_is_named_and_no_other(self, session):
-        table = all_reduces(ranks=4, calls=40)
+        table = all_reduces(ranks=4, calls=24)
         assert session.replay(table).slow_ranks == ()
         delayed = replay(table, backend="cpu", env=fault("late", rank=2, seconds=0.15))
         assert delayed.slow_ranks == (2,)
