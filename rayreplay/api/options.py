@@ -83,6 +83,11 @@ class Options:
 SESSION_OPTIONS = frozenset(vars(Request()))
 
 _DEFAULTS = {**vars(Request()), **vars(Options())}
+_ELSEWHERE = {
+    "run": "pass it to rayreplay.load()",
+    "dry_run": "use `rayreplay run --dry-run`",
+    "resume": "use `rayreplay run --resume`",
+}
 
 
 class _Unusable(Exception):
@@ -90,6 +95,8 @@ class _Unusable(Exception):
 
 
 def _check(name: str, value: Any) -> Any:
+    if name in _ELSEWHERE:
+        raise InputError(f"there is no option {name!r}: {_ELSEWHERE[name]}")
     if name not in _CHECKS:
         near = difflib.get_close_matches(name, _CHECKS, 1)
         raise InputError(f"there is no option {name!r}" + (f": did you mean {near[0]!r}?" if near else ""))

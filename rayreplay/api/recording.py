@@ -44,59 +44,51 @@ def record_replay(
     """
     if out is not None and earlier is None:
         check_unused(out)
-    # Claimed before any node is paid for.
-    with contextlib.nullcontext() if out is None else Folder(out).claimed():
-        return _record(engine, plan, options, source, out, earlier)
+    with contextlib.ExitStack() as stack:
+        if out is not None:
+            stack.enter_context(Folder(out).claimed())  # before any node is paid for
+        schedule = Schedule(plan, include_faulty=options.include_faulty)
+        resumed = None if earlier is None or out is None else Recorder.resume(plan, out)
+        replay = Replay(
+            plan=plan,
+            schedule=schedule,
+            settings=options.settings,
+            timeout_s=options.timeout,
+            append=lambda rows: recorder.append(rows),
+            restarted=lambda: recorder.note(**history()),
+            restarts=list(earlier.get("restarts", ())) if earlier else [],
+            setup_s=earlier.get("setup_s", 0.0) if earlier else 0.0,
+            execution_s=earlier.get("execution_s", 0.0) if earlier else 0.0,
+        )
+        if resumed:
+            replay.tally.mark(resumed.finished())
+            replay.note_restart("resumed")
 
+        def history() -> dict[str, Any]:
+            times = {"setup_s": replay.setup_s, "execution_s": replay.execution_s}
+            return {**engine.describe(), "restarts": replay.restarts, **times}
 
-def _record(
-    engine: Engine,
-    plan: Plan,
-    options: Options,
-    source: Mapping[str, Any],
-    out: str | os.PathLike[str] | None,
-    earlier: Mapping[str, Any] | None,
-) -> Outcome:
-    schedule = Schedule(plan, include_faulty=options.include_faulty)
-    resumed = None if earlier is None or out is None else Recorder.resume(plan, out)
-    replay = Replay(
-        plan=plan,
-        schedule=schedule,
-        settings=options.settings,
-        timeout_s=options.timeout,
-        append=lambda rows: recorder.append(rows),
-        restarted=lambda: recorder.note(**history()),
-        restarts=list(earlier.get("restarts", ())) if earlier else [],
-        setup_s=earlier.get("setup_s", 0.0) if earlier else 0.0,
-        execution_s=earlier.get("execution_s", 0.0) if earlier else 0.0,
-    )
-    if resumed:
-        replay.tally.mark(resumed.finished())
-        replay.note_restart("resumed")
+        engine.prepare(replay)
+        # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
+        stored = options.to_json()
+        stored["env"] |= library_settings(engine.variables)
+        if resumed:
+            recorder = resumed
+            recorder.note(options=stored, **history())
+        else:
+            recorder = Recorder(
+                plan, {"mode": options.mode, **source, "options": stored, **history()}, out=out
+            )
 
-    def history() -> dict[str, Any]:
-        times = {"setup_s": replay.setup_s, "execution_s": replay.execution_s}
-        return {**engine.describe(), "restarts": replay.restarts, **times}
-
-    engine.prepare(replay)
-    # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
-    stored = options.to_json()
-    stored["env"] |= library_settings(engine.variables)
-    if resumed:
-        recorder = resumed
-        recorder.note(options=stored, **history())
-    else:
-        recorder = Recorder(plan, {"mode": options.mode, **source, "options": stored, **history()}, out=out)
-
-    findings: list[Finding] = []
-    failure: BaseException | None = None
-    try:
-        findings = engine.run(replay)
-    except (RayReplayError, KeyboardInterrupt) as error:
-        failure = error
-    with deferred():
-        recorder.note(**history(), error=None if failure is None else str(failure) or INTERRUPTED)
-        return Outcome(recorder.finish(findings, complete=failure is None and not findings), failure)
+        findings: list[Finding] = []
+        failure: BaseException | None = None
+        try:
+            findings = engine.run(replay)
+        except (RayReplayError, KeyboardInterrupt) as error:
+            failure = error
+        with deferred():
+            recorder.note(**history(), error=None if failure is None else str(failure) or INTERRUPTED)
+            return Outcome(recorder.finish(findings, complete=failure is None and not findings), failure)
 
 
 def describe_source(trace: Trace, run: int | None = None) -> dict[str, Any]:

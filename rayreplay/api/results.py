@@ -2,11 +2,11 @@
 
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from rayreplay.errors import InputError
+from rayreplay.api.findings import Findings
 from rayreplay.findings import Finding
 from rayreplay.report import comparison, overview
 from rayreplay.report.notebook import cells_html, findings_html, paragraph_html
@@ -54,7 +54,7 @@ class Results:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The trace's findings and the replay's own, errors first."""
-        return self._record.findings
+        return Findings(self._record.findings)
 
     @property
     def slow_ranks(self) -> tuple[int, ...]:
@@ -190,9 +190,5 @@ def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = No
     return Comparison(contrast(_record(a), _record(b), drift))
 
 
-def _record(source: Any) -> Record:
-    if isinstance(source, Results):
-        return source._record
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"expected results or the name of their folder, not {type(source).__name__}")
-    return files.load(source)
+def _record(source: Results | Path) -> Record:
+    return source._record if isinstance(source, Results) else files.load(source)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
+from rayreplay.api.findings import Findings
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.plan.build import build_plan
@@ -45,7 +46,7 @@ class Trace:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """What is wrong or was assumed, root causes first."""
-        return self._plan.findings
+        return Findings(self._plan.findings)
 
     def __repr__(self) -> str:
         return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"

@@ -145,7 +145,7 @@ def _replay(
 
     progress = Progress()
     progress.say(f"Replaying {diagnosis.headline(plan)}")
-    source, out = describe_source(trace, run), out or default_folder()
+    source, out = describe_source(trace, run), default_folder() if out is None else out
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and "://" not in out and not os.path.isabs(out):
         progress.say(
             f"This is a Ray job: {os.path.abspath(out)} stays on the cluster, and may be deleted with the "

@@ -21,5 +21,6 @@ def check_buffers_fit(needed_bytes: np.ndarray, free_bytes: Sequence[int], sites
             place = ("" if device is None else f"GPU {device} of ") + sites[ranks[0]].host
             raise InputError(
                 f"the buffers of {name_ranks(ranks)} take {format_size(needed)}, and {place} has "
-                f"{format_size(free)} free. Cap the messages with --max-bytes, or pick some with --calls"
+                f"{format_size(free)} free. Cap the messages with --max-bytes (in a sweep, -e), "
+                "or pick some with --calls"
             )

@@ -12,6 +12,7 @@ from rayreplay.units import printable
 
 Row = Mapping[str, Any]
 _MOST_DECIMALS = 6
+_GAP = "  "
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Cells:
     rows: list[list[str]]
     more: str = ""
     """What was left out to keep it short."""
+    spare: Sequence[str] = ()
+    """The heads of the columns that a narrow terminal can do without, the least missed first."""
 
 
-def tabulate(rows: Iterable[Row], columns: Sequence[Column], more: str = "") -> Cells:
+def tabulate(
+    rows: Iterable[Row], columns: Sequence[Column], more: str = "", spare: Sequence[str] = ()
+) -> Cells:
     """The rows as text, without the columns that would be empty."""
     text = [[one_line(column.cell(row)) for column in columns] for row in rows]
     used = [number for number in range(len(columns)) if any(row[number] for row in text)]
@@ -39,6 +44,7 @@ def tabulate(rows: Iterable[Row], columns: Sequence[Column], more: str = "") -> 
         [columns[number].left for number in used],
         [[row[number] for number in used] for row in text],
         more,
+        spare,
     )
 
 
@@ -51,9 +57,9 @@ def left_out(shown: int, total: int, what: str) -> str:
     return f"The {shown:,} {what}, of {total:,}." if shown < total else ""
 
 
-def print_line(console: Console, line: str, style: str = "") -> None:
-    """Unwrapped, so that scripts can match it."""
-    console.print(Text(one_line(line), style), soft_wrap=True)
+def print_line(console: Console, line: str, style: str = "", *, whole: bool = False) -> None:
+    """A terminal gets it wrapped between words, unless it must stay `whole`. Scripts get it unwrapped."""
+    console.print(Text(one_line(line), style), soft_wrap=whole or not console.is_terminal)
 
 
 def print_cells(console: Console, cells: Cells) -> None:
@@ -62,14 +68,22 @@ def print_cells(console: Console, cells: Cells) -> None:
         return
     # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
     rows = [cells.heads, *cells.rows]
-    widths = [max(map(len, values)) for values in zip(*rows, strict=True)]
+    widths = {at: max(len(row[at]) for row in rows) for at in range(len(cells.heads))}
+    dropped = []
+    for head in cells.spare if console.is_terminal else ():
+        if head in cells.heads and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
+            del widths[cells.heads.index(head)]
+            dropped.append(head)
     for row in rows:
-        line = "  ".join(
-            cell.ljust(width) if left else cell.rjust(width)
-            for cell, width, left in zip(row, widths, cells.left, strict=True)
+        line = _GAP.join(
+            row[at].ljust(width) if cells.left[at] else row[at].rjust(width) for at, width in widths.items()
         )
-        print_line(console, line.rstrip(), "bold" if row is cells.heads else "")
-    console.print(Text(f"{cells.more}\n" if cells.more else "", "dim"))
+        print_line(console, line.rstrip(), "bold" if row is cells.heads else "", whole=True)
+    if cells.more:
+        print_line(console, cells.more, "dim")
+    if dropped:
+        print_line(console, f"A wider terminal would show {', '.join(dropped)}.", "dim")
+    console.print()
 
 
 def one_line(text: str) -> str:

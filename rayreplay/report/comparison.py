@@ -94,7 +94,7 @@ def _row_cells(contrast: Contrast) -> Cells:
         Column("change", lambda row: _SHORT.get(row["verdict"], f"B {row['verdict']}"), left=True),
     ]
     more = left_out(len(shown), len(rows), "kinds of call that changed or weigh most")
-    return tabulate(rows.take(shown).to_pylist(), columns, more)
+    return tabulate(rows.take(shown).to_pylist(), columns, more, spare=("type", "ranks", "calls", "A", "B"))
 
 
 def _why_it_passes(contrast: Contrast, fail_over_pct: float) -> str | None:
@@ -112,7 +112,7 @@ def _why_it_passes(contrast: Contrast, fail_over_pct: float) -> str | None:
 def print_comparison(console: Console, contrast: Contrast, fail_over_pct: float) -> None:
     say = partial(print_line, console)
     for line in _sides(contrast):
-        say(line, "bold")
+        say(line, "bold", whole=True)
     console.print()
     print_cells(console, _difference_cells(contrast))
     print_cells(console, _row_cells(contrast))

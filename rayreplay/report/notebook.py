@@ -62,10 +62,10 @@ def _value(value: Any) -> str:
     return format_number(value) if isinstance(value, float) else str(value)
 
 
-def findings_html(findings: Sequence[Finding], most: int = _MOST_FINDINGS) -> str:
+def findings_html(findings: Sequence[Finding]) -> str:
     """Each finding's message over its evidence, which is folded away unless it is an error."""
     parts = []
-    for finding in findings[:most]:
+    for finding in findings[:_MOST_FINDINGS]:
         colour = _COLOURS[finding.severity]
         head = f'<b style="color:{colour}">{text_html(f"{finding.severity} [{finding.kind}]")}</b> '
         head += text_html(finding.message)
@@ -74,6 +74,6 @@ def findings_html(findings: Sequence[Finding], most: int = _MOST_FINDINGS) -> st
             head = f"<details{state}><summary>{head}</summary><pre>{lines}</pre></details>"
         style = f"border-left:3px solid {colour};padding:2px 10px;margin:8px 0"
         parts.append(f'<div {_NO_MATH} style="{style}">{head}</div>')
-    if len(findings) > most:
-        parts.append(paragraph_html(f"And {plural(len(findings) - most, 'more finding')}."))
+    if len(findings) > _MOST_FINDINGS:
+        parts.append(paragraph_html(f"And {plural(len(findings) - _MOST_FINDINGS, 'more finding')}."))
     return "".join(parts)

@@ -46,7 +46,9 @@ class Verdict(NamedTuple):
 def verdict(record: Record) -> Verdict:
     """The outcome, claiming no more than was checked."""
     ran = f"{record.executed:,} of {plural(len(record.group_calls), 'group call')} ran"
-    if record.repetitions > 1:
+    if isinstance(asked := record.options.get("repeat"), int) and asked > record.repetitions > 0:
+        ran += f", in {record.repetitions:,} of {asked:,} repetitions"
+    elif record.repetitions > 1:
         ran += f", {'' if record.complete else 'up to '}{record.repetitions:,} times each"
     if record.skipped:
         ran += f"; {record.skipped:,} cannot be replayed"
@@ -108,7 +110,8 @@ def size_cells(record: Record, most: int) -> Cells:
         _share(record),
     ]
     rows = shown.take(by_name_and_size(shown)).to_pylist()
-    return tabulate(rows, columns, left_out(len(shown), len(table), "sizes that took the most time"))
+    more = left_out(len(shown), len(table), "sizes that took the most time")
+    return tabulate(rows, columns, more, spare=("algbw", "p99", "spread", "p95", "calls"))
 
 
 def call_cells(record: Record, most: int) -> Cells:
@@ -195,6 +198,7 @@ def layout_cells(record: Record, most: int) -> Cells:
         ({"places": places} for places in record.nodes[:most]),
         [*columns, distinct("gpu"), distinct("library")],
         left_out(most, len(record.nodes), "first nodes"),
+        spare=("devices", "library"),
     )
 
 
@@ -229,6 +233,6 @@ def event_lines(record: Record) -> list[str]:
     ]
     if len(restarts) > _MOST_LISTED:
         lines.append(f"run.json lists {plural(len(restarts) - _MOST_LISTED, 'more restart')}.")
-    if record.run.get("error") and not record.stuck:
+    if record.run.get("error"):
         lines.append(f"The replay ended early: {record.run['error']}")
     return lines

@@ -15,7 +15,7 @@ from rayreplay.report.cells import format_time, left_out, one_line
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
 from rayreplay.results.differences import settings
-from rayreplay.results.folder import Folder
+from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.groups import Groups, label_rows
 from rayreplay.results.record import Record
 from rayreplay.results.stragglers import find_stragglers
@@ -27,7 +27,7 @@ _LONGEST_TEXT = 2000
 
 def write_page(record: Record, file: str | os.PathLike[str]) -> None:
     """Write the page to a file or URI."""
-    parent, name = posixpath.split(os.fspath(file))
+    parent, name = posixpath.split(path_text(file))
     Folder(parent or ".").write_in_place(name, render_page(record).encode())
 
 

@@ -64,7 +64,7 @@ def print_summary(console: Console, record: Record, *, verbose: bool = False) ->
     say(f"{verdict.title}: {verdict.sentence}", overview.STYLES[verdict.level])
     if record.folder:
         hint = "" if record.complete or record.stuck else " (--resume completes them)"
-        say(f"Results are in {record.folder}{hint}")
+        say(f"Results are in {record.folder}{hint}", whole=True)
     console.print()
     # Scripts written for rccl_replayer read these four lines.
     say(f"Executed group calls: {record.executed}")

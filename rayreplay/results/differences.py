@@ -25,6 +25,9 @@ def settings(record: Record) -> dict[str, str]:
     """What could bear on a run's timings, by name."""
     run, places = record.run, record.run.get("placement", [])
     options = {key: value for key, value in record.options.items() if key not in _BOOKKEEPING}
+    if isinstance(calls := options.get("calls"), dict):  # a slice
+        ends = ("" if calls.get(key) is None else str(calls[key]) for key in ("start", "stop", "step"))
+        options["calls"] = ":".join(ends).removesuffix(":")
     found = {
         **{key: run.get(key) for key in ("backend", "mode", "shared_gpu")},
         **{key: _listed(place.get(key) for place in places) for key in ("library", "gpu")},

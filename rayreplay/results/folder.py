@@ -19,11 +19,19 @@ _METADATA = b"rayreplay.results"
 _PROBE = "rayreplay.tmp"
 
 
+def path_text(location: object) -> str:
+    """A user's path or URI. An empty one, as an unset variable gives, must not mean the current folder."""
+    text = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(text, str) or not text:
+        raise InputError(f"expected a path or a URI, not {repr(text) if text == '' else type(text).__name__}")
+    return text
+
+
 class Folder:
     """Every failure is an `InputError` that names the file."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.location = os.fspath(location)
+        self.location = path_text(location)
         with self._trying("open"):
             if "://" in self.location:
                 self._files, self._root = pyarrow.fs.FileSystem.from_uri(self.location)

@@ -77,7 +77,7 @@ def test_skipped_calls_fail_only_a_strict_run_and_a_hang_exits_with_3(cluster, m
     )
     report = json.loads(hung.stdout)
     (stuck,) = [finding for finding in report["findings"] if finding["kind"] == "stuck"]
-    assert (hung.exit_code, stuck["culprits"], report["executed"]) == (3, [1], 2)
+    assert (hung.exit_code, stuck["culprits"], report["executed"], report["skipped"]) == (3, [1], 2, 0)
     assert pq.read_table("hung/calls.parquet").num_rows == 2
     cluster.assert_clean()
 
@@ -119,6 +119,7 @@ def test_only_faulty_calls_need_no_ranks(missing_call):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["executed"], report["skipped"]) == (0, 0, 1)
     assert (report["tasks"], report["group_calls"], report["selected"]) == (5, 3, 1)
+    assert json.loads(CliRunner().invoke(main, ["report", report["out"], "--json"]).stdout) == report
 
 
 def test_a_dry_run_gives_the_needs_without_ray(tmp_path):
@@ -150,6 +151,9 @@ def test_a_dry_run_gives_the_needs_without_ray(tmp_path):
         ([DDP, "--backend", "cpu", "--memory", "fine"], "no fine memory"),
         ([DDP, "--address", "http://127.0.0.1:8265"], "ray job submit"),
         ([DDP, "--address", "head"], "not a Ray address"),
+        ([DDP, "--out", ""], "expected a path"),
+        ([DDP, "--out", "/dev/null/out", "--address", "never:used"], "cannot create /dev/null/out"),
+        ([DDP, "--bogus"], "No such option"),
         (["--resume", "."], "holds no results"),
         (["--resume", "a", "--out", "b"], "leave out --out"),
     ],
@@ -158,6 +162,7 @@ def test_bad_usage_exits_with_2_and_writes_nothing(arguments, message, tmp_path)
     done = invoke(*arguments)
     assert (done.exit_code, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert message in done.stderr
+    assert message in json.loads(invoke(*arguments, "--json").stdout)["error"]
 
 
 def test_an_existing_result_is_refused_before_any_node_is_asked_for(tmp_path):
@@ -187,6 +192,7 @@ def test_a_cluster_that_does_not_answer_is_reported_at_once():
     ("given", "message"),
     [
         ({"repeats": 2}, "did you mean 'repeat'"),
+        ({"run": 2}, "pass it to rayreplay.load"),
         ({"repeat": 2.5}, "whole number"),
         ({"mode": "fast"}, "one of lockstep, overlap"),
         ({"validate": "no"}, "True or False"),

@@ -1,6 +1,7 @@
 """The summary, the HTML page, the plots and the notebook faces of results."""
 
 import base64
+import io
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
+from rich.console import Console
 
 from rayreplay.api.results import Results, compare
 from rayreplay.cli import main
@@ -19,6 +21,7 @@ from rayreplay.report.cells import format_number
 from rayreplay.report.notebook import table_html
 from rayreplay.report.overview import verdict
 from rayreplay.report.page import render_page
+from rayreplay.report.summary import print_summary
 from tests.replays import Call, make_plan, make_record, make_rows
 
 HOSTILE = '<script>alert(1)</script>[bold]$\\frac{$\x1b[2J"><img src=x>{{7*7}}\nFailed group calls: 99'
@@ -78,6 +81,20 @@ def test_the_summary_ends_with_the_old_tools_lines(tmp_path):
 )
 def test_numbers_keep_their_significant_digits(value, text):
     assert format_number(value) == text
+
+
+def test_a_narrow_terminal_loses_columns_and_breaks_no_number():
+    plan = make_plan([Call(Func.ReduceScatter, 1 << 18)])
+    record = make_record(plan, make_rows(plan, 20), backend="cpu", options={"repeat": 50}, complete=False)
+
+    def shown(width):
+        terminal = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=width, height=24)
+        print_summary(terminal, record)
+        return terminal.file.getvalue()
+
+    assert max(map(len, shown(72).splitlines())) <= 72
+    assert "would show algbw, p99" in shown(72) and "busbw" in shown(72)
+    assert "would show" not in shown(120) and "in 20 of 50 repetitions" in shown(120)
 
 
 def test_the_verdict_claims_only_what_was_checked():
@@ -158,7 +175,7 @@ def test_names_stay_text_in_the_terminal_and_in_notebooks(hostile):
     for output in (report(hostile.folder).stdout, compared):
         assert "\x1b" not in output and "\nFailed group calls: 99" not in output
     assert SHOWN in report(hostile.folder).stdout
-    faces = [Results(hostile), compare(Results(plain), Results(hostile))]
+    faces = [Results(hostile), Results(hostile).findings, compare(Results(plain), Results(hostile))]
     for html in [*(face._repr_html_() for face in faces), table_html(pa.table({HOSTILE: [HOSTILE]}))]:
         page = Page(html)
         assert not {"script", "img"} & page.tags and SHOWN in page.text

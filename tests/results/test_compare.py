@@ -128,11 +128,12 @@ def test_drift_can_be_set_and_is_wider_for_a_rehearsal():
 
 
 def test_what_differed_is_shown():
-    a = steady(options={"memory": "coarse"})
+    a = steady(options={"memory": "coarse", "calls": {"start": 5, "stop": None, "step": None}})
     b = steady(library="RCCL 2.27", host="new", environment={"NCCL_ALGO": "Tree"}, options={"memory": "host"})
     assert compare(a, b).differences == {
         "library": ("NCCL 2.28.9", "RCCL 2.27"),
         "option memory": ("coarse", "host"),
+        "option calls": ("5:", None),
         "NCCL_ALGO": (None, "Tree"),
         "other hosts": ("node0", "new0"),
     }

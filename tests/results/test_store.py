@@ -227,6 +227,7 @@ def test_a_lost_part_or_a_wrong_location_gets_a_clear_error(tmp_path):
         (tmp_path / "run.json", "it is a file"),
         ("nonsense://out", "cannot open nonsense://out"),
         (3, "not int"),
+        ("", "not ''"),
     ]:
         with pytest.raises(InputError, match=words):
             load_results(location)
