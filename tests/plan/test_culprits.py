@@ -185,3 +185,10 @@ def test_a_pipeline_stage_is_not_blamed_for_being_unlike_the_rest_when_another_d
         scripts = [step(rank) * 2 for rank in range(4)]
         del scripts[dead][made:]
         assert culprits(plan_of(scripts)) == [(dead,)]
+
+
+@pytest.mark.parametrize(("groups", "severity"), [("never", "warning"), ("stated", "error")])
+def test_a_message_and_a_collective_in_different_orders_may_be_a_group_across_communicators(groups, severity):
+    scripts = [[reduce(), send(1, comm=1), reduce()], [recv(0, comm=1), reduce(), reduce()]]
+    plan = plan_of(scripts, [[0, 1]] * 2, groups=groups)
+    assert [(found.kind, found.severity) for found in plan.findings] == [("deadlock", severity)]

@@ -285,9 +285,10 @@ def scrambled_job(rng):
     return scripts, comms
 
 
-def test_whatever_is_not_skipped_replays_and_every_skip_has_an_error():
+def test_whatever_is_not_skipped_replays_and_every_skip_has_a_finding():
     for seed in range(200):
         rng = random.Random(seed)
         plan = plan_of(*scrambled_job(rng), groups=rng.choice(EVIDENCE))
         assert_replayable(plan)
-        assert bool(verdicts(plan)) == bool(skipped(plan)), seed
+        doubted = [ranks for kind, ranks in verdicts(plan, "warning") if kind == "deadlock" and ranks]
+        assert bool(verdicts(plan) or doubted) == bool(skipped(plan)), seed

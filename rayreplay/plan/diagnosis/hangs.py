@@ -225,7 +225,7 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
         shown.append(row)
     if len(loop) > MOST_LINES:
         details.append(f"and so on, back to rank {culprits[0]}")
-    if _could_be_one_group(evidence, standoff, waits):
+    if joinable := _could_be_one_group(evidence, standoff, waits):
         details.append(f"If each rank made these calls in one group, they do not deadlock. {SHOWS_GROUPS}")
     if (carried_on := min(evidence.rank_ends[rows.rank[row]] - row for row in shown) - 1) > MOST_LINES:
         details.append(
@@ -234,6 +234,8 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
         )
     return Fault(
         kind="deadlock",
+        # Messages are grouped with other calls far more often than collectives are with each other.
+        severity="warning" if joinable and rows.p2p[shown].any() else "error",
         message=message,
         row=shown[0],
         tie=tie,

@@ -36,5 +36,6 @@ def identify(recording: Recording, *, run: int | None = None) -> Job:
 
 def _faults(job: Job) -> int:
     """How much has to be wrong with the job if it is paired this way."""
-    errors = [finding for finding in build_plan(job).findings if finding.severity == "error"]
-    return sum(1 + len(finding.culprits) for finding in errors)
+    findings = build_plan(job).findings
+    faults = [f for f in findings if f.severity == "error" or (f.kind == "deadlock" and f.culprits)]
+    return sum(1 + len(fault.culprits) for fault in faults)
