@@ -103,4 +103,15 @@ def _stand_in_for_gpus(fault):
     module.GpuBackend = GpuBackend
 
 
+def _announce_agent_port():
+    """A node dies unless Ray's agent names this port within a fixed 15 s. On a busy machine its imports
+    take longer, so name it before them. The other ports are in `tests.clusters._agent_ports`."""
+    if any(argument.endswith("dashboard/agent.py") for argument in sys.orig_argv[:3]):
+        flags = dict(argument.split("=", 1) for argument in sys.orig_argv if "=" in argument)
+        file = Path(flags["--session-dir"], f"dashboard_agent_listen_port_{flags['--node-id']}")
+        file.with_suffix(".new").write_text(flags["--listen-port"])
+        file.with_suffix(".new").replace(file)
+
+
+_announce_agent_port()
 sys.meta_path.insert(0, _AfterWorkerImport())
