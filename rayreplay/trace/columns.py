@@ -1,5 +1,6 @@
 """Between Arrow columns and the NumPy arrays that the rest of the code computes with."""
 
+import mmap
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
@@ -14,12 +15,15 @@ CODE = pa.dictionary(pa.int8(), pa.string())
 TEXT = pa.dictionary(pa.int32(), pa.string())
 """Text that repeats from row to row."""
 
+_MANY_ROWS = 1 << 16
+
 ENUMS: dict[str, type[IntEnum]] = {"func": Func, "datatype": DataType, "op": Op}
 
 
 def array(table: pa.Table, name: str, null: Any = -1) -> np.ndarray:
     """A column as a read-only NumPy array, with `null` for nulls and codes for names."""
-    column = table[name].combine_chunks()
+    chunks = table[name]
+    column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()  # which always copies
     if pa.types.is_dictionary(column.type):
         column = column.indices
     if column.null_count:
@@ -72,7 +76,18 @@ def _column(field: pa.Field, values: Any, rows: int) -> pa.Array | pa.ChunkedArr
     if field.type == CODE:
         return names(np.full(rows, -1) if values is None else np.asarray(values), ENUMS[field.name])
     if values is None:
-        return pa.nulls(rows, field.type)
+        return _nulls(rows, field.type) if rows > _MANY_ROWS else pa.nulls(rows, field.type)
     if isinstance(values, np.ndarray) and values.dtype.kind == "i" and field.nullable:
         return pa.array(values, mask=values < 0).cast(field.type)
     return pa.array(values, field.type)
+
+
+def _nulls(rows: int, kind: pa.DataType) -> pa.Array:
+    """Like `pa.nulls`, but on pages that nothing writes to, so that they take no memory."""
+    zeros = pa.py_buffer(mmap.mmap(-1, 8 * (rows + 1), mmap.MAP_PRIVATE))
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(
+            _nulls(rows, kind.index_type), pa.array([], kind.value_type), safe=False
+        )
+    children = [pa.array([], kind.value_type)] if pa.types.is_list(kind) else None
+    return pa.Array.from_buffers(kind, rows, [zeros] * kind.num_buffers, rows, children=children)
