@@ -16,7 +16,7 @@ class Uneven(NamedTuple):
 
 class Task(NamedTuple):
     func: Func
-    count: int
+    count: int  # type: ignore[assignment]  # the library's word, though tuples have a method of that name
     datatype: DataType
     op: Op
     """`Op.sum` where the function does not reduce."""

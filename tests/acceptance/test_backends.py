@@ -62,7 +62,8 @@ class TestBothBackends:
 @needs_gpu
 class TestFourRanksOnAGpu:
     @pytest.fixture(scope="class")
-    def session(self):
+    @classmethod
+    def session(cls):
         with rayreplay.Session(first_call(4), **GPU) as session:
             yield session
 
@@ -78,8 +79,9 @@ class TestFourRanksOnAGpu:
         trace = rayreplay.load(TRACES / "pipe_moe" / format)
         assert_clean(session.replay(trace), len(trace.group_calls))
 
-    def test_a_hang_is_reproduced_and_the_next_replay_is_clean(self, session):
-        results = session.replay(TRACES / "fault_missing" / "logs", include_faulty=True, timeout=4)
+    @pytest.mark.parametrize("options", [{}, {"mode": "overlap", "graph": True}], ids=["lockstep", "graph"])
+    def test_a_hang_is_reproduced_and_the_next_replay_is_clean(self, session, options):
+        results = session.replay(TRACES / "fault_missing" / "logs", include_faulty=True, timeout=4, **options)
         (stuck,) = [finding for finding in results.findings if finding.kind == "stuck"]
         assert (stuck.culprits, stuck.waiting) == ((2,), (0, 1, 3))
         assert_clean(session.replay(TRACES / "ddp" / "logs"), 15)
@@ -88,7 +90,8 @@ class TestFourRanksOnAGpu:
 @needs_gpu
 class TestOneRankOnAGpu:
     @pytest.fixture(scope="class")
-    def session(self):
+    @classmethod
+    def session(cls):
         with rayreplay.Session(first_call(1), backend="gpu", progress=False) as session:
             yield session
 
