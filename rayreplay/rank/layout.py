@@ -6,12 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay import collectives
-from rayreplay.collectives import FACTS, ITEM_BYTES, Func
+from rayreplay.collectives import ITEM_BYTES, Func
 from rayreplay.trace.columns import array, replace
 
 ALIGNMENT = 512
-
-_ROOT_SENDS = np.array([FACTS[func].root_sends for func in Func])
 
 
 def place(tasks: pa.Table, starts: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -26,7 +24,7 @@ def place(tasks: pa.Table, starts: np.ndarray) -> tuple[dict[str, np.ndarray], n
     in_place &= ~(off_root & ((func == Func.Gather) | (func == Func.Scatter)))
 
     # A Reduce keeps its receive buffer off the root, to show that nothing is written there.
-    sends = (func != Func.Recv) & ~(off_root & _ROOT_SENDS[func] & ~in_place)
+    sends = (func != Func.Recv) & ~(off_root & collectives.ROOT_SENDS[func] & ~in_place)
     receives = (func != Func.Send) & ~(off_root & (func == Func.Gather))
     send_count = count * np.where(collectives.WIDE_SEND[func], nranks, 1)
     recv_count = count * np.where(collectives.WIDE_RECV[func], nranks, 1)

@@ -12,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
+from rayreplay.plan.arrays import runs, runs_within, scramble
 from rayreplay.plan.model import Plan
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
 from rayreplay.rank.task import Uneven
 from rayreplay.results.schema import FAULTY
 from rayreplay.trace.columns import array, take_rows
+from rayreplay.trace.ordering import changes
 
 WINDOW_BYTES = 1 << 30
 """The pool grows past this only for a single group call that needs more."""
@@ -60,8 +62,8 @@ class Schedule:
         logged = logged[np.lexsort((array(plan.tasks, "call")[logged], array(plan.tasks, "rank")[logged]))]
         tasks = part_blocks(take_rows(plan.tasks, logged))
         rank, call = array(tasks, "rank"), np.searchsorted(self._numbers, array(tasks, "call"))
-        opens_part = _changes(rank) | _changes(call)
-        starts, part = np.flatnonzero(opens_part), np.cumsum(opens_part) - 1
+        opens_part = changes(rank, call)
+        starts, part = np.flatnonzero(opens_part), runs(opens_part)
         self._rank, self._call, self._logged = rank[starts], call[starts], logged[starts]
         self._operations = pa.LargeListArray.from_arrays(
             np.append(starts, len(tasks)), pa.array(array(tasks, "operation"))
@@ -71,8 +73,8 @@ class Schedule:
             np.isin(array(plan.communicators, "comm"), array(tasks, "comm"))
         )
 
-        group = np.cumsum(_changes(array(tasks, "group")))
-        derived = {"group": group - group[starts][part], "tag": _tags(call, array(tasks, "operation"))}
+        group = runs_within(changes(array(tasks, "group")), opens_part)
+        derived = {"group": group, "tag": _tags(call, array(tasks, "operation"))}
         place_in_part = np.arange(len(tasks)) - starts[part]
         digests = _digests(tasks, [*derived.values(), place_in_part, self._faulty[call]])
         self._shape, first = _classes(digests, call, len(self.calls))
@@ -86,7 +88,7 @@ class Schedule:
 
         self._steps = self._describe_steps(part_bytes)
         window = array(self._steps, "window")[self._step[self._call]]
-        windows = np.flatnonzero(_changes(self._rank) | _changes(window))
+        windows = np.flatnonzero(changes(self._rank, window))
         self._call_bytes = _largest(part_bytes, self._rank, len(plan.ranks))
         self._window_bytes = _largest(
             np.add.reduceat(part_bytes, windows), self._rank[windows], len(plan.ranks)
@@ -119,7 +121,7 @@ class Schedule:
         return _pool_bytes(self._call_bytes, self._window_bytes, settings)
 
     def _describe_steps(self, part_bytes: np.ndarray) -> pa.Table:
-        starts = np.flatnonzero(_changes(self._step))
+        starts = np.flatnonzero(changes(self._step))
         step_bytes = _largest(part_bytes, self._step[self._call], len(starts))
         window = _windows(step_bytes, np.logical_or.reduceat(self._faulty, starts))
         call_window = window[self._step]
@@ -156,11 +158,6 @@ def _windows(step_bytes: np.ndarray, faulty: np.ndarray) -> np.ndarray:
     return np.array(windows, np.int64)
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
-    """True at the first value and wherever one differs from the one before."""
-    return np.diff(values, prepend=values[:1] - 1) != 0
-
-
 def _largest(values: np.ndarray, owner: np.ndarray, owners: int) -> np.ndarray:
     largest = np.zeros(owners, np.int64)
     np.maximum.at(largest, owner, values)
@@ -170,9 +167,8 @@ def _largest(values: np.ndarray, owner: np.ndarray, owners: int) -> np.ndarray:
 def _tags(call: np.ndarray, operation: np.ndarray) -> np.ndarray:
     """Each task's operation, numbered from 0 within its call."""
     order = np.lexsort((operation, call))
-    number = np.cumsum(_changes(operation[order]))
-    tags = np.empty_like(number)
-    tags[order] = number - np.maximum.accumulate(number * _changes(call[order]))
+    tags = np.empty_like(order)
+    tags[order] = runs_within(changes(operation[order]), changes(call[order]))
     return tags
 
 
@@ -188,10 +184,7 @@ def _mix(columns: list[np.ndarray]) -> np.ndarray:
     """A 64-bit hash of each row."""
     digest = np.ones(len(columns[0]), np.uint64)
     for column in columns:
-        digest += column.astype(np.uint64)
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            digest *= np.uint64(factor)
-            digest ^= digest >> np.uint64(29)
+        digest = scramble(digest + column.astype(np.uint64))
     return digest
 
 
