@@ -99,7 +99,9 @@ def _draw_spans(
         np.add.at(changes, (kind, rank // block, pixel + 1), sign * (edge - pixel))
     cover = changes.cumsum(axis=2)[:, :, :_COLUMNS] / block
     palette = np.array([to_rgb(colour(name)) for name in names])
-    busy = np.clip(cover.sum(axis=0), 0, 1).round(1)[..., None]
+    busy = np.clip(cover.sum(axis=0), 0, 1)
+    # Against the busiest pixel, or a trace whose ranks mostly wait their turn would be blank.
+    busy = (busy / (busy.max() or 1)).round(1)[..., None]
     image = busy * palette[cover.argmax(axis=0)] + (1 - busy) * 0.965
     bottom = height * block - 0.5
     axes.imshow(image, aspect="auto", interpolation="none", extent=(0, total_us, bottom, -0.5))

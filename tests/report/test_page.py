@@ -195,6 +195,16 @@ def test_a_large_replay_stays_small(tmp_path):
     assert len(Results(record)._repr_html_()) < 40_000
 
 
+def test_a_timeline_of_mostly_idle_ranks_is_not_blank():
+    plan = make_plan(
+        [Call(Func.AllReduce, 8, n % 32) for n in range(32_000)], [(rank,) for rank in range(32)]
+    )
+    pixels = (
+        Results(make_record(plan, make_rows(plan, 1, 10.0))).plot_timeline().axes[0].images[0].get_array()
+    )
+    assert pixels.min() < 0.5
+
+
 @pytest.mark.parametrize(
     ("call", "ranks", "time_us"),
     [(Call(skipped="missing"), 2, 1.0), (Call(count=0), 2, 0.0), (Call(), 1, 3.0)],
