@@ -49,6 +49,13 @@ def first_rows(keys: np.ndarray, size: int) -> np.ndarray:
     return first
 
 
+def largest(values: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
+    """The largest value under each key below `size`, and at least 0."""
+    found = np.zeros(size, np.int64)
+    np.maximum.at(found, keys, values)
+    return found
+
+
 def previous_rows(keys: np.ndarray) -> np.ndarray:
     """For each row, the last earlier row with the same key, or -1."""
     order = sort_order(keys)

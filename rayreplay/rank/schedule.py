@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.plan.arrays import runs, runs_within, scramble
+from rayreplay.plan.arrays import largest, runs, runs_within, scramble
 from rayreplay.plan.model import Plan
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
@@ -89,8 +89,8 @@ class Schedule:
         self._steps = self._describe_steps(part_bytes)
         window = array(self._steps, "window")[self._step[self._call]]
         windows = np.flatnonzero(changes(self._rank, window))
-        self._call_bytes = _largest(part_bytes, self._rank, len(plan.ranks))
-        self._window_bytes = _largest(
+        self._call_bytes = largest(part_bytes, self._rank, len(plan.ranks))
+        self._window_bytes = largest(
             np.add.reduceat(part_bytes, windows), self._rank[windows], len(plan.ranks)
         )
 
@@ -122,7 +122,7 @@ class Schedule:
 
     def _describe_steps(self, part_bytes: np.ndarray) -> pa.Table:
         starts = np.flatnonzero(changes(self._step))
-        step_bytes = _largest(part_bytes, self._step[self._call], len(starts))
+        step_bytes = largest(part_bytes, self._step[self._call], len(starts))
         window = _windows(step_bytes, np.logical_or.reduceat(self._faulty, starts))
         call_window = window[self._step]
         place_in_window = np.arange(len(self.calls)) - np.searchsorted(call_window, call_window)
@@ -156,12 +156,6 @@ def _windows(step_bytes: np.ndarray, faulty: np.ndarray) -> np.ndarray:
         used, steps = used + size, steps + 1
         windows.append(window)
     return np.array(windows, np.int64)
-
-
-def _largest(values: np.ndarray, owner: np.ndarray, owners: int) -> np.ndarray:
-    largest = np.zeros(owners, np.int64)
-    np.maximum.at(largest, owner, values)
-    return largest
 
 
 def _tags(call: np.ndarray, operation: np.ndarray) -> np.ndarray:

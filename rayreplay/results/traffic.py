@@ -4,14 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreplay.collectives import FACTS, ITEM_BYTES, Func
+from rayreplay.collectives import FACTS, ITEM_BYTES, ROOT_SENDS, Func
 from rayreplay.plan.model import Plan
 from rayreplay.results.groups import label_rows
 from rayreplay.results.schema import TRAFFIC
 from rayreplay.results.tables import positions
 from rayreplay.trace.columns import array, make_table
 
-_FROM_ROOT = [func for func in Func if FACTS[func].root_sends]
 _TO_ONE = [func for func in Func if FACTS[func].root_receives] + [Func.Send]
 _EVERYONE = -1
 
@@ -22,7 +21,7 @@ def traffic(plan: Plan) -> pa.Table:
     func, root, comm, rank = (array(tasks, name) for name in ("func", "root", "comm", "rank"))
     item = ITEM_BYTES[array(tasks, "datatype")].astype(float)
     runs = array(plan.group_calls, "skipped")[positions(plan.group_calls, array(tasks, "call"))] < 0
-    silent = (func == Func.Recv) | (np.isin(func, _FROM_ROOT) & (array(tasks, "comm_rank") != root))
+    silent = (func == Func.Recv) | (ROOT_SENDS[func] & (array(tasks, "comm_rank") != root))
     even = np.flatnonzero(runs & ~silent & (func != Func.AllToAllv))
     # An AllReduce is a ReduceScatter and an AllGather of one share of the buffer.
     share = np.where(func == Func.AllReduce, 2 / array(tasks, "nranks"), 1)

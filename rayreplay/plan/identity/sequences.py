@@ -15,7 +15,7 @@ from rayreplay.plan.arrays import scramble
 from rayreplay.plan.identity.model import Handle
 from rayreplay.plan.rows import signatures
 from rayreplay.trace.columns import array
-from rayreplay.trace.ordering import sort_order
+from rayreplay.trace.ordering import changes, sort_order
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Channel:
 
 def digest_runs(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Start, length and a hash of the values, in order, for each run of equal sorted keys."""
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    starts = np.flatnonzero(changes(keys))
     lengths = np.diff(starts, append=len(keys))
     positions = np.arange(len(keys)) - np.repeat(starts, lengths)
     weighted = scramble(values + positions.astype(np.uint64))

@@ -14,7 +14,7 @@ from rayreplay.plan.identity.runs import Run
 from rayreplay.plan.identity.workers import group_by
 from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
 from rayreplay.trace.columns import array, make_table, take_rows
-from rayreplay.trace.ordering import sort_order
+from rayreplay.trace.ordering import changes, sort_order
 from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS, Recording
 from rayreplay.units import plural
 
@@ -92,7 +92,7 @@ def number_on_rank(column: pa.ChunkedArray, rank: np.ndarray) -> np.ndarray:
         codes = column.drop_null().combine_chunks().dictionary_encode().indices.to_numpy()
         owner = rank[valid].astype(np.int64)
         overall = pa.array(owner * len(codes) + codes).dictionary_encode().indices.to_numpy()
-        starts = np.flatnonzero(np.diff(owner, prepend=-1))
+        starts = np.flatnonzero(changes(owner))
         numbers[valid] = overall - np.repeat(overall[starts], np.diff(starts, append=len(owner)))
     return numbers
 

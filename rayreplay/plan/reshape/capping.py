@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rayreplay.collectives import ITEM_BYTES, P2P, Func, size_bytes
 from rayreplay.errors import InputError
-from rayreplay.plan.arrays import distinct, marked, runs_within
+from rayreplay.plan.arrays import distinct, largest, marked, runs_within
 from rayreplay.plan.describe import describe
 from rayreplay.plan.model import Plan
 from rayreplay.plan.reshape import editing
@@ -56,9 +56,7 @@ def cap_sizes(plan: Plan, max_bytes: int) -> Plan:
 
 def _largest(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """For each row, the largest value under its key."""
-    largest = np.zeros(keys.max(initial=0) + 1, np.int64)
-    np.maximum.at(largest, keys, values)
-    return largest[keys]
+    return largest(values, keys, keys.max(initial=0) + 1)[keys]
 
 
 def _shrink(counts: np.ndarray, scale: np.ndarray) -> np.ndarray:
