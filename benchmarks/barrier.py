@@ -20,11 +20,11 @@ from rayreplay.api.trace import load
 from rayreplay.cluster.barrier import ClusterBarrier, Seat
 from rayreplay.cluster.connection import Connection
 from rayreplay.cluster.engine import Engine
-from rayreplay.cluster.hub import Hub, HubTransport
 from rayreplay.cluster.progress import Progress
+from rayreplay.cluster.rendezvous import RayTransport, Rendezvous
 from rayreplay.cluster.request import Request
+from rayreplay.columns.tables import array
 from rayreplay.rank.contract import Settings
-from rayreplay.trace.columns import array
 from tests.clusters import ManyNodes, all_reduces
 
 BATCHES = 7
@@ -33,7 +33,7 @@ BATCHES = 7
 def time_barrier(seat: Seat, hub: object, rounds: int) -> float:
     """Microseconds for one barrier: the median over batches of back-to-back rounds."""
     stop = threading.Event()
-    barrier = ClusterBarrier(seat, HubTransport(hub, stop), stop, spin=True)
+    barrier = ClusterBarrier(seat, RayTransport(hub, stop), stop, spin=True)
     batches = []
     for _ in range(1 + BATCHES):
         began = time.perf_counter()
@@ -52,7 +52,7 @@ class Timer:
 def barrier_us(*, ranks: int, nodes: int, through_ray: bool = False) -> float:
     layout = [range(ranks)[node * ranks // nodes : (node + 1) * ranks // nodes] for node in range(nodes)]
     seats = Seat.deal(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
-    hub = ray.remote(Hub).options(num_cpus=0, enable_task_events=False).remote()
+    hub = ray.remote(Rendezvous).options(num_cpus=0, enable_task_events=False).remote()
     ids = [node["NodeID"] for node in ray.nodes()]
     timers = [
         Timer.options(scheduling_strategy=NodeAffinitySchedulingStrategy(ids[node], soft=False)).remote()

@@ -1,13 +1,17 @@
 """Something wrong or assumed, as typed data."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
-Kind = Literal[
+from typing_extensions import Self
+
+FindingKind = Literal[
     "missing", "mismatch", "deadlock", "damaged", "partial", "assumed", "unsupported", "stuck", "wrong_data"
 ]
 Severity = Literal["error", "warning", "note"]
+UNKNOWN_RULE = "unknown"
+"""The rule of a finding that was stored without one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +29,9 @@ class Location:
 class Finding:
     """One fault, doubt or assumption. Ranks are global."""
 
-    kind: Kind
+    rule: str = field(default=UNKNOWN_RULE, compare=False)
+    """The stable id of what produced it, such as `skipped-call`. Sentences may be reworded; ids stay."""
+    kind: FindingKind
     severity: Severity
     message: str
     culprits: tuple[int, ...] = ()
@@ -45,6 +51,7 @@ class Finding:
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`."""
         return cls(
+            rule=data.get("rule", UNKNOWN_RULE),
             kind=data["kind"],
             severity=data["severity"],
             message=data["message"],

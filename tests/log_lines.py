@@ -1,6 +1,6 @@
 """Single lines of a debug log, for tests of reading."""
 
-from rayreplay.trace.read import read
+from rayreplay.readers.read import read
 
 
 def call(name="AllReduce", who="n1:41:41 [0]", *, tail="", **fields):

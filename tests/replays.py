@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, DataType, Func, Op
-from rayreplay.plan.describe import describe
-from rayreplay.plan.model import Plan
+from rayreplay.columns.tables import TEXT, array, make_table
+from rayreplay.match.describe import describe
+from rayreplay.model.job import COMMUNICATORS, RANKS, TASKS
+from rayreplay.model.plan import Plan
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.results.store import Recorder
-from rayreplay.trace.columns import TEXT, array, make_table
-from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS
+from rayreplay.results.writer import ResultWriter
 
 EPOCH_US = 1.79e15
 
@@ -143,6 +143,6 @@ def make_run(plan, *, per_node=8, host="node", library="NCCL 2.28.9", **keys):
 
 
 def make_record(plan, rows=None, *, out=None, findings=(), complete=True, **run_keys):
-    recorder = Recorder(plan, make_run(plan, **run_keys), out=out)
+    recorder = ResultWriter(plan, make_run(plan, **run_keys), out=out)
     recorder.append(make_rows(plan) if rows is None else rows)
     return recorder.finish(findings, complete=complete)

@@ -3,8 +3,8 @@
 import random
 
 from rayreplay.collectives import Func, in_place_shift
-from rayreplay.plan.build import build_plan
-from rayreplay.plan.identity import identify
+from rayreplay.diagnose.plan import build_plan
+from rayreplay.identify import identify
 from tests import log_lines
 from tests.scripts import call, recv, reduce, send
 

@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, DataType, Func, Op
-from rayreplay.plan.build import build_plan
-from rayreplay.plan.model import RANK_LOSSES, RANK_WARNINGS, Job
-from rayreplay.trace.columns import make_table
-from rayreplay.trace.schema import COMMUNICATORS, RANKS, TASKS
+from rayreplay.columns.tables import make_table
+from rayreplay.diagnose.plan import build_plan
+from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANK_WARNINGS, RANKS, TASKS, Job
 
 
 def call(func, count=8, comm=0, **columns):

@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import click
@@ -11,26 +13,78 @@ import rayreplay
 from rayreplay.cli import main
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["trace", "plan", "results", "rank", "cluster", "report", "api", "cli"]
+PACKAGE = ROOT / "rayreplay"
+LAYERS = [
+    *("columns", "model", "readers", "match", "identify", "diagnose", "transform"),
+    *("results", "rank", "cluster", "experiments", "report", "api", "cli"),
+]
+MODULES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            yield from ((*node.module.split("."), alias.name) for alias in node.names)
+
+
+def own_imports(tree):
+    """The modules of rayreplay that a module imports from, as keys of `MODULES`."""
+    for first, *name in imports(tree):
+        if first == "rayreplay":
+            places = [(*name, "__init__"), tuple(name), (*name[:-1], "__init__"), tuple(name[:-1])]
+            yield next(place for place in places if place in MODULES)
+
+
+def test_every_package_has_a_layer():
+    assert {module[0] for module in MODULES if len(module) > 1} == set(LAYERS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     below = LAYERS[LAYERS.index(layer) + 1 :]
-    found = [(path, name) for path in (ROOT / "rayreplay" / layer).rglob("*.py") for name in imports(path)]
-    assert found
-    for path, name in found:
-        assert name[0] != "rayreplay" or name[1] not in below, path
-        assert name[0] != "ray" or layer == "cluster", path
-        assert name[0] != "cupy" or path.name == "device.py", path
+    for module, tree in MODULES.items():
+        if module[0] == layer:
+            assert [name for name in own_imports(tree) if name[0] in below] == [], module
+            libraries = {name[0] for name in imports(tree)}
+            assert "ray" not in libraries or layer == "cluster", module
+            assert "cupy" not in libraries or module[-1] == "device", module
+
+
+@pytest.mark.parametrize("package", sorted({module[:-1] for module in MODULES}), ids="/".join)
+def test_the_modules_and_subpackages_of_a_package_form_no_cycle(package):
+    depth, graph = len(package), TopologicalSorter()
+    for module, tree in MODULES.items():
+        for imported in own_imports(tree):
+            if module[:depth] == imported[:depth] == package and module[depth] != imported[depth]:
+                graph.add(module[depth], imported[depth])
+    graph.prepare()  # raises CycleError, which names the cycle
+
+
+def test_no_type_name_is_defined_twice():
+    places = defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append("/".join(module))
+    assert {name: modules for name, modules in places.items() if len(modules) > 1} == {}
+
+
+def test_every_finding_is_given_a_rule():
+    calls = [
+        (module, node)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Finding"
+    ]
+    assert calls
+    assert [
+        (module, node.lineno) for module, node in calls if "rule" not in {k.arg for k in node.keywords}
+    ] == []
 
 
 def test_only_the_contracts_names_are_public():

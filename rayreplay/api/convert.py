@@ -10,16 +10,17 @@ import numpy as np
 
 from rayreplay.api.trace import load, read_job
 from rayreplay.collectives import Func
+from rayreplay.columns.tables import array, replace
+from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.plan.build import build_plan
-from rayreplay.plan.model import Job, Plan
-from rayreplay.trace.columns import array, replace
-from rayreplay.trace.read import read
-from rayreplay.trace.sources import expand
-from rayreplay.trace.stored import log_writer, parquet
-from rayreplay.trace.stored.anonymize import anonymize as anonymized
-from rayreplay.trace.stored.snapshot import Snapshot
+from rayreplay.model.job import Job
+from rayreplay.model.plan import Plan
+from rayreplay.readers.read import read
+from rayreplay.readers.sources import expand
+from rayreplay.readers.stored import log_writer, parquet
+from rayreplay.readers.stored.snapshot import Snapshot
+from rayreplay.transform.anonymize import anonymize as anonymized
 from rayreplay.units import plural
 
 _WRITERS = {".parquet": parquet.write, ".log": log_writer.write}

@@ -13,10 +13,10 @@ from rayreplay.report.notebook import cells_html, findings_html, paragraph_html
 from rayreplay.results import files
 from rayreplay.results.comparison import Contrast, contrast
 from rayreplay.results.folder import Folder
-from rayreplay.results.record import Record
-from rayreplay.results.store import default_folder
+from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import Stragglers, find_stragglers
 from rayreplay.results.tables import per_call
+from rayreplay.results.writer import default_folder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ _MOST_ROWS = 10
 class Results:
     """What a replay measured and found. `replay`, `Session.replay` and `load_results` make one."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunResult) -> None:
         self._record = record
 
     @property
@@ -190,5 +190,5 @@ def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = No
     return Comparison(contrast(_record(a), _record(b), drift))
 
 
-def _record(source: Results | Path) -> Record:
+def _record(source: Results | Path) -> RunResult:
     return source._record if isinstance(source, Results) else files.load(source)

@@ -3,16 +3,18 @@
 import os
 import threading
 import weakref
-from typing import Any, Self
+from typing import Any
 
-from rayreplay.api.options import SESSION_OPTIONS, Options
-from rayreplay.api.recording import describe_source, record_replay
+from typing_extensions import Self
+
 from rayreplay.api.results import Results
-from rayreplay.api.selection import reshaped
 from rayreplay.api.trace import Trace, load
 from rayreplay.cluster.engine import Engine, Replay
 from rayreplay.cluster.progress import Progress
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.experiments.options import SESSION_OPTIONS, Options
+from rayreplay.experiments.run import describe_source, record_replay
+from rayreplay.experiments.selection import reshaped
 from rayreplay.rank.schedule import Schedule
 from rayreplay.units import plural
 

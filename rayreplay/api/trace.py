@@ -7,15 +7,16 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from rayreplay.api.findings import Findings
+from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.plan.build import build_plan
-from rayreplay.plan.identity import identify
-from rayreplay.plan.model import Job, Plan
+from rayreplay.identify import identify
+from rayreplay.model.job import Job
+from rayreplay.model.logs import ParsedLogs
+from rayreplay.model.plan import Plan
+from rayreplay.readers.read import read
+from rayreplay.readers.stored.table import from_table
 from rayreplay.report.diagnosis import headline
-from rayreplay.trace.read import read
-from rayreplay.trace.schema import Recording
-from rayreplay.trace.stored.table import from_table
 from rayreplay.units import plural
 
 Path = str | os.PathLike[str]
@@ -83,7 +84,7 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     return Trace(build_plan(read_job(read(paths), run)), tuple(os.fspath(path) for path in paths))
 
 
-def read_job(recording: Recording, run: int | None) -> Job:
+def read_job(recording: ParsedLogs, run: int | None) -> Job:
     """Identify the ranks. A converted file carries findings that this makes again: each is kept once."""
     job = identify(recording, run=run)
     return dataclasses.replace(
@@ -91,7 +92,7 @@ def read_job(recording: Recording, run: int | None) -> Job:
     )
 
 
-def _read_table(source: object) -> Recording:
+def _read_table(source: object) -> ParsedLogs:
     try:
         table = pa.table(source)
     except (pa.ArrowException, ValueError, OverflowError) as error:

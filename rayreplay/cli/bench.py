@@ -8,17 +8,17 @@ from typing import Any, TextIO
 
 import click
 
-from rayreplay.api.options import Options
 from rayreplay.cli.common import SIZE
 from rayreplay.cli.ranks import rank_options
 from rayreplay.cluster.interrupts import terminate_as_interrupt
 from rayreplay.cluster.progress import Progress
 from rayreplay.collectives import FACTS, DataType, Func, Op
 from rayreplay.errors import InputError
-from rayreplay.plan.sweep import Method, Point
-from rayreplay.report.sweep import OP_NAMES, TYPE_NAMES, SweepTable
-from rayreplay.results.record import caveat
-from rayreplay.trace.limits import MAX_RANKS
+from rayreplay.experiments.bench.points import Method, Point
+from rayreplay.experiments.bench.table import OP_NAMES, TYPE_NAMES, SweepTable
+from rayreplay.experiments.options import Options
+from rayreplay.limits import MAX_RANKS
+from rayreplay.results.result import caveat
 
 _COLLECTIVES = {func.name.lower(): func for func in Func if not FACTS[func].p2p} | {"sendrecv": Func.Send}
 _MOST_PER_GROUP = 65536
@@ -128,7 +128,7 @@ def _points(
 def _sweep(points: Iterator[Point], method: Method, options: Options, notes: list[str], out: TextIO) -> int:
     # Imported here so that --help and a bad flag do not wait for Ray.
     from rayreplay.cluster.engine import Engine
-    from rayreplay.cluster.sweep import measure
+    from rayreplay.experiments.bench.measure import measure
 
     table, progress = SweepTable(), Progress()
     with Engine(options.request, progress) as engine:

@@ -4,10 +4,10 @@ import click
 
 from rayreplay.cli.allocator import reuse_freed_memory
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
+from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.report.console import console
 from rayreplay.report.diagnosis import print_overview, print_tasks, print_verdict, summary_json
 from rayreplay.report.findings import print_findings
-from rayreplay.trace.no_pandas import leave_pandas_unloaded
 
 
 @click.command("check")

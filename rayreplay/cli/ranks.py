@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from rayreplay.api.options import Options
+from rayreplay.experiments.options import Options
 from rayreplay.rank.contract import Memory
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -9,24 +9,24 @@ from typing import Any, get_args
 
 import click
 
-from rayreplay.api.needs import needs
-from rayreplay.api.options import Options
-from rayreplay.api.selection import reshaped
 from rayreplay.api.trace import Trace, load
 from rayreplay.cli.common import SIZE, calls_option, json_option, print_json, run_option
 from rayreplay.cli.ranks import rank_options
 from rayreplay.cluster.interrupts import terminate_as_interrupt
 from rayreplay.cluster.progress import Progress
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.experiments.needs import needs
+from rayreplay.experiments.options import Options
+from rayreplay.experiments.selection import reshaped
 from rayreplay.findings import name_ranks
-from rayreplay.plan.model import Plan
+from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import Mode
 from rayreplay.report import diagnosis, summary
 from rayreplay.report.console import console
 from rayreplay.report.findings import print_findings
 from rayreplay.results.files import read_run
-from rayreplay.results.record import Record
-from rayreplay.results.store import default_folder
+from rayreplay.results.result import RunResult
+from rayreplay.results.writer import default_folder
 from rayreplay.units import format_size, plural
 
 _FREE_ON_RESUME = ("address", "timeout", "node_timeout", "setup_timeout", "max_restarts", "strict")
@@ -138,10 +138,10 @@ def _replay(
     run: int | None,
     out: str | None,
     earlier: Mapping[str, Any] | None,
-) -> tuple[Record, BaseException | None]:
+) -> tuple[RunResult, BaseException | None]:
     # Imported here so that --help, a dry run and a bad input do not wait for Ray.
-    from rayreplay.api.recording import describe_source, record_replay
     from rayreplay.cluster.engine import Engine
+    from rayreplay.experiments.run import describe_source, record_replay
 
     progress = Progress()
     progress.say(f"Replaying {diagnosis.headline(plan)}")

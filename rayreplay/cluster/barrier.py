@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
+
+from typing_extensions import Self
 
 from rayreplay.rank.contract import Post, Stopped, Transport
 

@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 import rayreplay.cluster.ray_import  # noqa: F401
 
@@ -16,22 +18,24 @@ import rayreplay.cluster.ray_import  # noqa: F401
 import pyarrow as pa
 import ray
 
-from rayreplay.cluster import environment, placement, stuck
+from rayreplay.cluster import environment
+from rayreplay.cluster import reservation as placement
+from rayreplay.cluster import watchdog as stuck
+from rayreplay.cluster.actor_group import ActorGroup
 from rayreplay.cluster.connection import Connection
-from rayreplay.cluster.crew import Crew
-from rayreplay.cluster.layout import Layout, describe, wanted_layout
+from rayreplay.cluster.layout import NodeLayout, describe, wanted_layout
 from rayreplay.cluster.memory import check_buffers_fit
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.request import Request
-from rayreplay.cluster.tally import Tally
+from rayreplay.cluster.tally import FinishedCalls
 from rayreplay.cluster.worker import Lost
+from rayreplay.columns.tables import array
 from rayreplay.errors import ReplayError
 from rayreplay.findings import Finding
-from rayreplay.plan.model import Plan
+from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.schedule import Schedule
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.trace.columns import array
 from rayreplay.units import plural
 
 _MOST_PRESTARTED = 17
@@ -54,7 +58,7 @@ class Replay:
     execution_s: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tally = Tally(
+        self.tally = FinishedCalls(
             array(self.schedule.calls, "call"), self.schedule.participants, self.settings.repeat
         )
 
@@ -74,9 +78,9 @@ class Engine:
         """`auto` is settled when Ray is reached."""
         self.variables = environment.forwarded(request.env, share_gpu=request.share_gpu)
         self._connection: Connection | None = None
-        self._wanted: Layout = ()
-        self._placement: placement.Placement | None = None
-        self._crew: Crew | None = None
+        self._wanted: NodeLayout = ()
+        self._placement: placement.Reservation | None = None
+        self._crew: ActorGroup | None = None
         self._description: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -101,7 +105,7 @@ class Engine:
 
         try:
             self._persist(replay, attempt)
-        except stuck.Standstill as standstill:
+        except stuck.WatchdogTimeout as standstill:
             return stuck.findings(replay.plan, standstill)
         return []
 
@@ -145,7 +149,7 @@ class Engine:
                 self.progress.say(f"Restart {restart} of at most {most}: {lost}")
                 replay.note_restart(str(lost))
 
-    def _prepare(self, replay: Replay, *, allocating: bool) -> Crew:
+    def _prepare(self, replay: Replay, *, allocating: bool) -> ActorGroup:
         began = time.perf_counter()
         request, plan, schedule, settings = self.request, replay.plan, replay.schedule, replay.settings
         wanted = wanted_layout(plan.ranks, per_node=request.gpus_per_node, share_gpu=request.share_gpu)
@@ -158,7 +162,7 @@ class Engine:
                 wanted, request, gpu=self.backend == "gpu", alone=connection.alone, progress=self.progress
             )
         if (crew := self._crew) is None:
-            crew = self._crew = Crew(self._placement, request, self.progress)
+            crew = self._crew = ActorGroup(self._placement, request, self.progress)
             with self._guarded():
                 crew.start(self.variables)
             self._announce(crew)
@@ -170,7 +174,7 @@ class Engine:
         replay.setup_s += time.perf_counter() - began
         return crew
 
-    def _execute(self, crew: Crew, replay: Replay) -> None:
+    def _execute(self, crew: ActorGroup, replay: Replay) -> None:
         tally = replay.tally
         settings = dataclasses.replace(replay.settings, start=tally.rewind())
         with self._guarded(), self.progress.bar(tally.total) as update:
@@ -205,7 +209,7 @@ class Engine:
                 )
         return self._connection
 
-    def _announce(self, crew: Crew) -> None:
+    def _announce(self, crew: ActorGroup) -> None:
         layout = crew.placement.layout
         hosts = [crew.sites[node[0]].host for node in layout]
         ranks = plural(len(crew.sites), f"{self.backend} rank")

@@ -7,13 +7,13 @@ import pyarrow as pa
 from rayreplay.findings import name_ranks
 from rayreplay.units import plural
 
-Layout = tuple[tuple[int, ...], ...]
+NodeLayout = tuple[tuple[int, ...], ...]
 """The ranks of each node, in the order of its GPUs."""
 
 _USUAL_NODE = 8
 
 
-def wanted_layout(ranks: pa.Table, *, per_node: int | None, share_gpu: bool) -> Layout:
+def wanted_layout(ranks: pa.Table, *, per_node: int | None, share_gpu: bool) -> NodeLayout:
     """The log's own layout, unless the options ask for another."""
     everyone = range(len(ranks))
     if share_gpu:
@@ -36,13 +36,13 @@ def wanted_layout(ranks: pa.Table, *, per_node: int | None, share_gpu: bool) -> 
     return tuple(sorted([*nodes, *_cut(unknown, _USUAL_NODE)]))
 
 
-def fits(layout: Layout, room: Sequence[int]) -> bool:
+def fits(layout: NodeLayout, room: Sequence[int]) -> bool:
     """Whether nodes with room for so many ranks can each take one node of the layout."""
     sizes = sorted(map(len, layout), reverse=True)
     return len(sizes) <= len(room) and all(map(int.__le__, sizes, sorted(room, reverse=True)))
 
 
-def repack(layout: Layout, room: Sequence[int]) -> Layout | None:
+def repack(layout: NodeLayout, room: Sequence[int]) -> NodeLayout | None:
     """The nearest layout that fits, or None if the ranks are too many.
 
     Ranks that share a node in `layout` stay together if that is possible for all of them.
@@ -64,7 +64,7 @@ def repack(layout: Layout, room: Sequence[int]) -> Layout | None:
     return tuple(nodes)
 
 
-def describe(layout: Layout, hosts: Sequence[str] = (), *, most: int = 8) -> str:
+def describe(layout: NodeLayout, hosts: Sequence[str] = (), *, most: int = 8) -> str:
     """`2 nodes: ranks 0-7 on a; ranks 8-15 on b`."""
     places = [f" on {host}" for host in hosts] or [""] * len(layout)
     nodes = [name_ranks(node) + place for node, place in zip(layout[:most], places, strict=False)]
@@ -72,5 +72,5 @@ def describe(layout: Layout, hosts: Sequence[str] = (), *, most: int = 8) -> str
     return f"{plural(len(layout), 'node')}: {'; '.join(nodes)}{more}"
 
 
-def _cut(ranks: Sequence[int], size: int) -> Layout:
+def _cut(ranks: Sequence[int], size: int) -> NodeLayout:
     return tuple(tuple(ranks[first : first + size]) for first in range(0, len(ranks), size))

@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.tables import array
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.trace.columns import array
 
 
-class Tally:
+class FinishedCalls:
     """Calls are counted through all repetitions. Only those near the front are held in memory."""
 
     def __init__(self, calls: np.ndarray, participants: np.ndarray, repeat: int) -> None:

@@ -15,13 +15,13 @@ import ray
 
 from rayreplay.cluster import environment, internals
 from rayreplay.cluster.barrier import ClusterBarrier, Seat
-from rayreplay.cluster.hub import HubTransport
+from rayreplay.cluster.rendezvous import RayTransport
+from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
 from rayreplay.rank.backend import Backend
 from rayreplay.rank.contract import Membership, Position, Settings, Stopped
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
-from rayreplay.trace.no_pandas import leave_pandas_unloaded
 
 
 class Lost(Exception):
@@ -63,7 +63,7 @@ class Report(NamedTuple):
     error: Exception | None
 
 
-class Worker:
+class RankActor:
     """`open`, `unique_ids`, `connect`, `run` and `close` return at once; `poll` tells how they went."""
 
     def __init__(self) -> None:
@@ -138,7 +138,7 @@ class Worker:
             runner.close()
 
     def _open(self, role: Role) -> dict[str, Any]:
-        transport = HubTransport(role.hub, self._stop)
+        transport = RayTransport(role.hub, self._stop)
         if not self._seated:
             self._barrier = ClusterBarrier(role.seat, transport, self._stop, spin=role.gpu)
             self._seated = True
@@ -159,7 +159,7 @@ class Worker:
             self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
             os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{self._debug.fileno()}"
 
-    def _make_backend(self, role: Role, transport: HubTransport) -> Backend:
+    def _make_backend(self, role: Role, transport: RayTransport) -> Backend:
         if self._device is None:
             from rayreplay.rank.cpu import CpuBackend
 

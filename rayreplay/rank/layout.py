@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rayreplay import collectives
 from rayreplay.collectives import ITEM_BYTES, Func
-from rayreplay.trace.columns import array, replace
+from rayreplay.columns.tables import array, replace
 
 ALIGNMENT = 512
 

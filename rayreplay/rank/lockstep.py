@@ -9,17 +9,17 @@ import time
 
 import numpy as np
 
+from rayreplay.columns.tables import array
 from rayreplay.rank import data
 from rayreplay.rank.backend import MAIN
 from rayreplay.rank.contract import Position
 from rayreplay.rank.program import Program
-from rayreplay.rank.replay import GATED_LAUNCHES, Replay
-from rayreplay.trace.columns import array
+from rayreplay.rank.replay import GATED_LAUNCHES, RankReplay
 
 _START, _END = 0, 1
 
 
-def warm_up(replay: Replay) -> None:
+def warm_up(replay: RankReplay) -> None:
     """Run each shape untimed, which makes its connections and loads its kernels."""
     settings, schedule = replay.settings, replay.schedule
     steps = np.flatnonzero(array(schedule.steps, "warms"))
@@ -43,7 +43,7 @@ def warm_up(replay: Replay) -> None:
                 replay.finish()
 
 
-def run(replay: Replay) -> None:
+def run(replay: RankReplay) -> None:
     if not replay.barrier.tight:
         replay.backend.line_up()  # its first use connects, which must not happen behind a gate
         replay.finish()
@@ -56,14 +56,14 @@ def run(replay: Replay) -> None:
                 _stand_by(replay, repeat)
 
 
-def _rows(replay: Replay, steps: np.ndarray, wanted: np.ndarray) -> list[int]:
+def _rows(replay: RankReplay, steps: np.ndarray, wanted: np.ndarray) -> list[int]:
     """For each of the steps, the row of this rank's call in it, or -1."""
     rows = np.full(len(replay.schedule.steps), -1)
     rows[array(replay.schedule.calls, "step")[wanted]] = np.flatnonzero(wanted)
     return rows[steps].tolist()
 
 
-def _stand_by(replay: Replay, repeat: int) -> None:
+def _stand_by(replay: RankReplay, repeat: int) -> None:
     replay.watch.position = Position("replay", repeat)
     replay.meet()
     if replay.barrier.tight:
@@ -73,7 +73,7 @@ def _stand_by(replay: Replay, repeat: int) -> None:
         replay.finish()
 
 
-def _take_part(replay: Replay, repeat: int, row: int) -> None:
+def _take_part(replay: RankReplay, repeat: int, row: int) -> None:
     backend, settings, tight = replay.backend, replay.settings, replay.barrier.tight
     call, shape = replay.calls[row], replay.shapes[row]
     replay.watch.position = Position("replay", repeat, call)
@@ -112,7 +112,7 @@ def _take_part(replay: Replay, repeat: int, row: int) -> None:
     replay.ledger.add((call, repeat, start_us, time_us, wait_us, host_bound), ticket, checked)
 
 
-def _burst(replay: Replay, program: Program) -> None:
+def _burst(replay: RankReplay, program: Program) -> None:
     burst = replay.settings.burst
     places = replay.pool_bytes // max(program.size_bytes, 1)
     for index in range(burst):

@@ -10,17 +10,17 @@ import time
 
 import numpy as np
 
+from rayreplay.columns.tables import array
 from rayreplay.rank import data
 from rayreplay.rank.backend import MAIN
 from rayreplay.rank.contract import Position
-from rayreplay.rank.replay import GATED_LAUNCHES, Replay
-from rayreplay.trace.columns import array
+from rayreplay.rank.replay import GATED_LAUNCHES, RankReplay
 
 _ORIGIN = 1
 _PATIENCE_S = 1.0  # after this long on one call, check the finished ones: it may never end
 
 
-def run(replay: Replay) -> None:
+def run(replay: RankReplay) -> None:
     schedule = replay.schedule
     step, calls = array(schedule.calls, "step"), array(schedule.calls, "call")
     windows = array(schedule.steps, "window")[step].tolist()
@@ -43,7 +43,7 @@ def _events(index: int) -> tuple[int, int]:
 
 
 class _Window:
-    def __init__(self, replay: Replay, repeat: int, rows: list[int], wait_us: float) -> None:
+    def __init__(self, replay: RankReplay, repeat: int, rows: list[int], wait_us: float) -> None:
         self._replay = replay
         self._repeat = repeat
         self._rows = rows

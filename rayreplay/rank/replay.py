@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rayreplay.columns.tables import array
 from rayreplay.rank.backend import MAIN, Backend
 from rayreplay.rank.contract import Barrier, Position, Settings, Stopped
 from rayreplay.rank.ledger import Ledger
 from rayreplay.rank.program import programs
 from rayreplay.rank.schedule import RankSchedule
-from rayreplay.trace.columns import array
 
 GATED_LAUNCHES = 256
 """More than this could fill the driver's queue, and block the host behind its own gate."""
@@ -27,7 +27,7 @@ class Watch:
         self.stop = threading.Event()
 
 
-class Replay:
+class RankReplay:
     def __init__(
         self,
         schedule: RankSchedule,

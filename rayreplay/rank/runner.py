@@ -8,7 +8,7 @@ from rayreplay.rank import lockstep, overlap
 from rayreplay.rank.backend import Backend
 from rayreplay.rank.contract import Barrier, Membership, Position, Settings
 from rayreplay.rank.ledger import Ledger
-from rayreplay.rank.replay import Replay, Watch
+from rayreplay.rank.replay import RankReplay, Watch
 from rayreplay.rank.schedule import RankSchedule
 
 
@@ -38,7 +38,7 @@ class Runner:
         """Run the whole schedule. After any exception the runner can only be drained and closed."""
         self._watch.position = Position("prepare")
         self._backend.reserve(schedule.pool_bytes(settings), settings.memory)
-        replay = Replay(schedule, settings, self._backend, barrier, self._ledger, self._watch)
+        replay = RankReplay(schedule, settings, self._backend, barrier, self._ledger, self._watch)
         try:
             lockstep.warm_up(replay)
             (overlap if settings.mode == "overlap" else lockstep).run(replay)

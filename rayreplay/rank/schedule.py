@@ -12,14 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.plan.arrays import largest, runs, runs_within, scramble
-from rayreplay.plan.model import Plan
+from rayreplay.columns.arrays import changes, largest, runs, runs_within, scramble
+from rayreplay.columns.tables import array, take_rows
+from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
 from rayreplay.rank.task import Uneven
 from rayreplay.results.schema import FAULTY
-from rayreplay.trace.columns import array, take_rows
-from rayreplay.trace.ordering import changes
 
 WINDOW_BYTES = 1 << 30
 """The pool grows past this only for a single group call that needs more."""

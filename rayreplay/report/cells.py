@@ -23,7 +23,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Cells:
+class TextTable:
     heads: list[str]
     left: list[bool]
     rows: list[list[str]]
@@ -35,11 +35,11 @@ class Cells:
 
 def tabulate(
     rows: Iterable[Row], columns: Sequence[Column], more: str = "", spare: Sequence[str] = ()
-) -> Cells:
+) -> TextTable:
     """The rows as text, without the columns that would be empty."""
     text = [[one_line(column.cell(row)) for column in columns] for row in rows]
     used = [number for number in range(len(columns)) if any(row[number] for row in text)]
-    return Cells(
+    return TextTable(
         [columns[number].head for number in used],
         [columns[number].left for number in used],
         [[row[number] for number in used] for row in text],
@@ -62,7 +62,7 @@ def print_line(console: Console, line: str, style: str = "", *, whole: bool = Fa
     console.print(Text(one_line(line), style), soft_wrap=whole or not console.is_terminal)
 
 
-def print_cells(console: Console, cells: Cells) -> None:
+def print_cells(console: Console, cells: TextTable) -> None:
     """The table and a blank line, if it has rows."""
     if not cells.rows:
         return

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
+from rayreplay.columns.tables import array
 from rayreplay.report.cells import (
-    Cells,
     Column,
+    TextTable,
     column,
     format_time,
     left_out,
@@ -18,17 +19,16 @@ from rayreplay.report.cells import (
     tabulate,
 )
 from rayreplay.report.notebook import cells_html, paragraph_html
-from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, Verdict
+from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, RunStatus
 from rayreplay.results.comparison import TIMER_US, Contrast
-from rayreplay.results.record import Record
-from rayreplay.trace.columns import array
+from rayreplay.results.result import RunResult
 from rayreplay.units import plural
 
 _MOST_ROWS = 25
 _SHORT = {"no detectable change": "none seen", "inconclusive": "unclear"}
 
 
-def verdict(contrast: Contrast) -> Verdict:
+def verdict(contrast: Contrast) -> RunStatus:
     total = contrast.total
     figures = (
         f"B takes {total.change_pct:+.1f}% time against A (95% interval {total.low_pct:+.1f}% to "
@@ -37,23 +37,23 @@ def verdict(contrast: Contrast) -> Verdict:
     if changed := int(_changed(contrast).sum()):
         figures += f" Changed on their own: {changed:,} of {plural(len(contrast.rows), 'kind')} of call."
     if contrast.broke:
-        return Verdict("error", contrast.broke, f"Speed: {total.verdict}. {figures}")
+        return RunStatus("error", contrast.broke, f"Speed: {total.verdict}. {figures}")
     if total.verdict == "slower":
-        return Verdict("error", "B is slower than A", figures)
+        return RunStatus("error", "B is slower than A", figures)
     if total.verdict == "faster":
-        return Verdict("good", "B is faster than A", figures)
+        return RunStatus("good", "B is faster than A", figures)
     if total.verdict == "inconclusive":
         repeat = max(20, 4 * min(contrast.a.repetitions, contrast.b.repetitions))
         advice = f"The timings are too few or too noisy: run both with more repetitions (--repeat {repeat})."
-        return Verdict("warning", "Cannot tell", f"{figures} {advice}")
-    return Verdict("good", "Verdict", f"no detectable change. {figures}")
+        return RunStatus("warning", "Cannot tell", f"{figures} {advice}")
+    return RunStatus("good", "RunStatus", f"no detectable change. {figures}")
 
 
 def _changed(contrast: Contrast) -> np.ndarray:
     return np.isin(contrast.rows["verdict"].to_pylist(), ["slower", "faster"])
 
 
-def _label(record: Record) -> str:
+def _label(record: RunResult) -> str:
     started = f"started {record.run['started']}, " if "started" in record.run else ""
     return f"{record.folder or 'unsaved results'} ({started}{plural(record.repetitions, 'repetition')})"
 
@@ -69,13 +69,13 @@ def _assumption(contrast: Contrast) -> str:
     )
 
 
-def _difference_cells(contrast: Contrast) -> Cells:
+def _difference_cells(contrast: Contrast) -> TextTable:
     rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in contrast.differences]
     heads = {"what": "what differed", "a": "A", "b": "B"}
     return tabulate(rows, [column(head, key, left=True) for key, head in heads.items()])
 
 
-def _row_cells(contrast: Contrast) -> Cells:
+def _row_cells(contrast: Contrast) -> TextTable:
     """The rows that changed, then those that weigh most."""
     rows = contrast.rows
     shown = np.sort(np.lexsort((-array(rows, "share_pct"), ~_changed(contrast)))[:_MOST_ROWS])

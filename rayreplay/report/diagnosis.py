@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from rayreplay.collectives import FACTS, Func
+from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
-from rayreplay.plan.model import Plan
-from rayreplay.report.cells import Cells, column, one_line, print_cells, tabulate
+from rayreplay.model.plan import Plan
+from rayreplay.report.cells import TextTable, column, one_line, print_cells, tabulate
 from rayreplay.report.findings import file_and_line
-from rayreplay.trace.columns import array
 from rayreplay.units import format_size, plural
 
 _MOST_COMMUNICATORS = 12
@@ -121,12 +121,12 @@ def _ranks_by(plan: Plan, name: str) -> dict[str, list[int]]:
     return ranks
 
 
-def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> Cells:
+def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> TextTable:
     columns = [column(head, head, left=head in left) for head in heads]
     return tabulate((dict(zip(heads, row, strict=True)) for row in rows), columns)
 
 
-def _communicators(plan: Plan, verbose: bool) -> Cells:
+def _communicators(plan: Plan, verbose: bool) -> TextTable:
     """A row for each communicator or, where there are many, for each size."""
     comms = array(plan.communicators, "comm")
     sizes = array(plan.communicators, "nranks")
@@ -157,7 +157,7 @@ def _members(ranks: list[int | None]) -> str:
     return text if len(known) == len(ranks) else f"{text} ({len(ranks) - len(known):,} unknown)"
 
 
-def _traffic(plan: Plan) -> Cells:
+def _traffic(plan: Plan) -> TextTable:
     """A row for each kind of group call, with sizes as nccl-tests counts them."""
     names = plan.group_calls["name"].combine_chunks()
     sizes, codes = array(plan.group_calls, "size_bytes"), array(plan.group_calls, "name")

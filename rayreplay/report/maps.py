@@ -8,6 +8,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, NullLocator
 
+from rayreplay.columns.tables import array
 from rayreplay.report.style import (
     MUTED,
     Plot,
@@ -19,10 +20,9 @@ from rayreplay.report.style import (
     ticks,
     time_ticks,
 )
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.tables import positions
 from rayreplay.results.traffic import traffic_matrix
-from rayreplay.trace.columns import array
 from rayreplay.units import format_size
 
 _MOST_ROWS, _COLUMNS = 256, 1000
@@ -30,14 +30,14 @@ _CLOSE_UP_STEPS = 120
 _GAPPED_RANKS = 32
 
 
-def _block(record: Record) -> tuple[int, int]:
+def _block(record: RunResult) -> tuple[int, int]:
     """How many consecutive ranks share a row, and the number of rows."""
     world = record.run["trace"]["world"]
     block = -(-world // _MOST_ROWS)
     return block, -(-world // block)
 
 
-def timeline(record: Record) -> Plot:
+def timeline(record: RunResult) -> Plot:
     """The first repetition. In lockstep its steps are laid end to end, without the replay's own work."""
     repeat = array(record.ranks, "repeat")
     rows = record.ranks.slice(0, int((repeat == repeat.min(initial=2**31 - 1)).sum()))
@@ -80,7 +80,7 @@ def timeline(record: Record) -> Plot:
 
 def _draw_spans(
     axes: Axes,
-    record: Record,
+    record: RunResult,
     rank: np.ndarray,
     start_us: np.ndarray,
     end_us: np.ndarray,
@@ -113,7 +113,7 @@ def _draw_spans(
     axes.yaxis.set_major_locator(rank_ticks(height * block))
 
 
-def traffic(record: Record) -> Plot:
+def traffic(record: RunResult) -> Plot:
     """Bytes from each rank to each other rank in one repetition."""
     block, side = _block(record)
     matrix = traffic_matrix(record.traffic, record.communicators, record.run["trace"]["world"], block)

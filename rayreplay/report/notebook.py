@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayreplay.findings import Finding
-from rayreplay.report.cells import Cells, column, format_number, left_out, one_line, tabulate
+from rayreplay.report.cells import TextTable, column, format_number, left_out, one_line, tabulate
 from rayreplay.report.findings import finding_lines
 from rayreplay.units import plural
 
@@ -28,7 +28,7 @@ def paragraph_html(text: str, title: str = "", level: str = "note") -> str:
     return f"<p {_NO_MATH}>{lead}{text_html(text)}</p>"
 
 
-def cells_html(cells: Cells) -> str:
+def cells_html(cells: TextTable) -> str:
     if not cells.rows:
         return ""
 

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.report.cells import (
-    Cells,
     Column,
     Row,
+    TextTable,
     column,
     format_number,
     format_time,
@@ -19,10 +20,9 @@ from rayreplay.report.cells import (
     tabulate,
 )
 from rayreplay.report.findings import file_and_line
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import Stragglers
 from rayreplay.results.tables import by_name_and_size, costliest, per_call, per_size, statistics
-from rayreplay.trace.columns import array
 from rayreplay.units import format_size, plural
 
 STYLES = {"good": "bold green", "warning": "bold yellow", "error": "bold red"}
@@ -37,13 +37,13 @@ _RECORDED = column("in the job", "recorded_us", format_time)
 _WRONG = Column("wrong", lambda row: f"{row['wrong']:,}" if row["wrong"] else "")
 
 
-class Verdict(NamedTuple):
+class RunStatus(NamedTuple):
     level: Literal["good", "warning", "error"]
     title: str
     sentence: str
 
 
-def verdict(record: Record) -> Verdict:
+def verdict(record: RunResult) -> RunStatus:
     """The outcome, claiming no more than was checked."""
     ran = f"{record.executed:,} of {plural(len(record.group_calls), 'group call')} ran"
     if isinstance(asked := record.options.get("repeat"), int) and asked > record.repetitions > 0:
@@ -54,22 +54,22 @@ def verdict(record: Record) -> Verdict:
         ran += f"; {record.skipped:,} cannot be replayed"
     if record.failed:
         ending = "" if record.complete else " The replay did not finish."
-        return Verdict("error", "Wrong data", f"{ran}; {record.failed:,} gave wrong data.{ending}")
+        return RunStatus("error", "Wrong data", f"{ran}; {record.failed:,} gave wrong data.{ending}")
     if record.stuck:
-        return Verdict("error", "Stuck", f"{ran} before the replay hung.")
+        return RunStatus("error", "Stuck", f"{ran} before the replay hung.")
     if not record.complete:
         state = "was cut off or is still going" if record.run["status"] == "running" else "stopped early"
-        return Verdict("warning", "Unfinished", f"{ran}. The replay {state}.")
+        return RunStatus("warning", "Unfinished", f"{ran}. The replay {state}.")
     if not record.executed:
-        return Verdict("warning" if record.ok else "error", "Nothing replayed", f"{ran}.")
+        return RunStatus("warning" if record.ok else "error", "Nothing replayed", f"{ran}.")
     checked = bool(array(record.calls, "checked").any())
     data = "Every element checked was right" if checked else "No data was checked"
     if record.skipped:
-        return Verdict("warning" if record.ok else "error", "Calls skipped", f"{ran}. {data}.")
-    return Verdict("good", "Passed" if checked else "Finished", f"{ran}. {data}.")
+        return RunStatus("warning" if record.ok else "error", "Calls skipped", f"{ran}. {data}.")
+    return RunStatus("good", "Passed" if checked else "Finished", f"{ran}. {data}.")
 
 
-def headline(record: Record) -> str:
+def headline(record: RunResult) -> str:
     """`4 ranks on 1 node, gpu backend, lockstep mode`."""
     ranks = plural(record.run["trace"]["world"], "rank")
     parts = [f"{ranks} on {plural(len(record.nodes), 'node')}" if record.nodes else ranks]
@@ -82,7 +82,7 @@ def size_range(row: Row) -> str:
     return " to ".join(dict.fromkeys(format_size(row[key]) for key in ("smallest_bytes", "largest_bytes")))
 
 
-def _share(record: Record) -> Column:
+def _share(record: RunResult) -> Column:
     total = array(record.calls, "time_us").sum() or 1
     return column("share", "total_us", lambda time_us: f"{time_us / total:.{1 + (time_us < total / 100)}%}")
 
@@ -91,7 +91,7 @@ def _spread(key: str, head: str, format: Any = format_time) -> Column:
     return Column(head, lambda row: format(row[key]) if row["samples"] > 1 else "")
 
 
-def size_cells(record: Record, most: int) -> Cells:
+def size_cells(record: RunResult, most: int) -> TextTable:
     """Time and bandwidth by collective and size."""
     table = per_size(record.calls)
     shown = costliest(table, most)
@@ -114,7 +114,7 @@ def size_cells(record: Record, most: int) -> Cells:
     return tabulate(rows, columns, more, spare=("algbw", "p99", "spread", "p95", "calls"))
 
 
-def call_cells(record: Record, most: int) -> Cells:
+def call_cells(record: RunResult, most: int) -> TextTable:
     """The group calls that took the most time."""
     table = per_call(record.calls)
     columns = [
@@ -134,7 +134,7 @@ def call_cells(record: Record, most: int) -> Cells:
     return tabulate(costliest(table, most).to_pylist(), columns, left_out(most, len(table), "costliest"))
 
 
-def communicator_cells(record: Record, most: int) -> Cells:
+def communicator_cells(record: RunResult, most: int) -> TextTable:
     """The communicators that took the most time."""
     table = statistics(record.calls, ["comm"])
     rows = costliest(table, most).to_pylist()
@@ -158,7 +158,7 @@ def _members(ranks: list[int | None]) -> str:
     return rank_ranges((rank for rank in ranks if rank is not None), most=5)
 
 
-def tuning_cells(record: Record, most: int) -> Cells:
+def tuning_cells(record: RunResult, most: int) -> TextTable:
     """The algorithm and protocol that the job's log gave, by collective."""
     calls = record.calls.filter(array(record.calls, "algorithm") >= 0)
     table = statistics(calls, ["name", "nranks", "algorithm", "protocol"])
@@ -176,7 +176,7 @@ def tuning_cells(record: Record, most: int) -> Cells:
     return tabulate(rows, columns, left_out(most, len(table), "costliest"))
 
 
-def layout_cells(record: Record, most: int) -> Cells:
+def layout_cells(record: RunResult, most: int) -> TextTable:
     """Which ranks ran on which node."""
 
     def distinct(key: str) -> Column:
@@ -202,7 +202,7 @@ def layout_cells(record: Record, most: int) -> Cells:
     )
 
 
-def straggler_lines(record: Record, found: Stragglers) -> list[str]:
+def straggler_lines(record: RunResult, found: Stragglers) -> list[str]:
     """Who is slow, and the evidence."""
     if found.unjudged:
         return [f"Slow ranks were not looked for: {found.unjudged}."]
@@ -219,7 +219,7 @@ def straggler_lines(record: Record, found: Stragglers) -> list[str]:
     return lines or ["No rank was consistently late."]
 
 
-def event_lines(record: Record) -> list[str]:
+def event_lines(record: RunResult) -> list[str]:
     """The calls that were skipped, and where the replay had to start again."""
     lines = []
     if len(skipped := record.skipped_calls):

@@ -9,6 +9,8 @@ from functools import partial
 
 import jinja2
 
+from rayreplay.columns.grouped import GroupedValues, label_rows
+from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks
 from rayreplay.report import overview
 from rayreplay.report.cells import format_time, left_out, one_line
@@ -16,22 +18,20 @@ from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
 from rayreplay.results.differences import settings
 from rayreplay.results.folder import Folder, path_text
-from rayreplay.results.groups import Groups, label_rows
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
-from rayreplay.trace.columns import array
 
 _MOST_FINDINGS, _MOST_ROWS, _MOST_SIZES, _MOST_NODES, _MOST_INPUTS = 40, 12, 200, 512, 3
 _LONGEST_TEXT = 2000
 
 
-def write_page(record: Record, file: str | os.PathLike[str]) -> None:
+def write_page(record: RunResult, file: str | os.PathLike[str]) -> None:
     """Write the page to a file or URI."""
     parent, name = posixpath.split(path_text(file))
     Folder(parent or ".").write_in_place(name, render_page(record).encode())
 
 
-def render_page(record: Record) -> str:
+def render_page(record: RunResult) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rayreplay.report"),
         autoescape=True,
@@ -64,7 +64,7 @@ def render_page(record: Record) -> str:
     )
 
 
-def _private_folders(record: Record) -> list[str]:
+def _private_folders(record: RunResult) -> list[str]:
     """What lies above the inputs, longest first. It may name a user or a customer, or hold a URI's key."""
     folders = set()
     for name in map(str, record.run.get("inputs", [])):
@@ -85,22 +85,22 @@ def _text(text: object, folders: list[str]) -> str:
     return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
 
 
-def _plot_uri(name: str, record: Record) -> str:
+def _plot_uri(name: str, record: RunResult) -> str:
     image = io.BytesIO()
     PLOTS[name](record).savefig(image, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
-def _inputs(record: Record) -> str:
+def _inputs(record: RunResult) -> str:
     inputs = [str(name) for name in record.run.get("inputs", [])]
     more = f" and {len(inputs) - _MOST_INPUTS:,} more" if len(inputs) > _MOST_INPUTS else ""
     return ", ".join(inputs[:_MOST_INPUTS]) + more or "a table of tasks"
 
 
-def _figures(record: Record) -> list[tuple[str, str, bool]]:
+def _figures(record: RunResult) -> list[tuple[str, str, bool]]:
     """The tiles under the verdict: label, value, and whether it is bad news."""
     steps, _ = label_rows(record.calls, ["repeat", "step"])  # the calls of one step run side by side
-    in_calls_us = Groups(steps, array(record.calls, "time_us")).percentile(100).sum() / max(
+    in_calls_us = GroupedValues(steps, array(record.calls, "time_us")).percentile(100).sum() / max(
         record.repetitions, 1
     )
     return [
@@ -112,7 +112,7 @@ def _figures(record: Record) -> list[tuple[str, str, bool]]:
     ]
 
 
-def _settings(record: Record) -> list[tuple[str, str]]:
+def _settings(record: RunResult) -> list[tuple[str, str]]:
     rows = list(settings(record).items())
     rows += [
         (label, format_time(record.run[key] * 1e6))

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
+from rayreplay.columns.tables import array
 from rayreplay.report.cells import format_time
 from rayreplay.report.maps import timeline, traffic
 from rayreplay.report.overview import size_range
@@ -26,17 +27,16 @@ from rayreplay.report.style import (
     ticks,
     time_ticks,
 )
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers, typical_delays
 from rayreplay.results.tables import costliest, per_size, statistics
-from rayreplay.trace.columns import array
 from rayreplay.units import format_size, plural
 
 _MOST_BARS, _MOST_POINTS, _PANELS_ACROSS = 10, 60, 3
 _MARKERS = "osD^"
 
 
-def costs(record: Record) -> Plot:
+def costs(record: RunResult) -> Plot:
     """The share of the time that each collective and size takes."""
     sizes = array(record.calls, "size_bytes")
     # Where nearly every call has a size of its own, single sizes would each show a sliver.
@@ -67,7 +67,7 @@ def costs(record: Record) -> Plot:
     return figure
 
 
-def bandwidth(record: Record) -> Plot:
+def bandwidth(record: RunResult) -> Plot:
     """A panel for each collective, with a line for each number of ranks."""
     table = per_size(record.calls)
     table = table.filter(array(table, "algbw_gbps") > 0)
@@ -130,7 +130,7 @@ def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.array(medians)[:, 0], np.array(medians)[:, 1]
 
 
-def lateness(record: Record) -> Plot:
+def lateness(record: RunResult) -> Plot:
     """How much later than the middle rank each rank typically entered the collectives."""
     found = find_stragglers(record)
     if found.unjudged:
@@ -154,6 +154,6 @@ def lateness(record: Record) -> Plot:
     return figure
 
 
-PLOTS: dict[str, Callable[[Record], Plot]] = {
+PLOTS: dict[str, Callable[[RunResult], Plot]] = {
     plot.__name__: plot for plot in (costs, bandwidth, timeline, traffic, lateness)
 }

@@ -10,7 +10,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FixedLocator, FuncFormatter
 
 from rayreplay.report.cells import time_unit
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 
 INK, MUTED, GRID, ALARM, NEUTRAL = "#1c2330", "#5f6b7c", "#e6e9ef", "#d1393e", "#8fa3bf"
 _COLOURS = {
@@ -40,7 +40,7 @@ def colour(name: str) -> str:
     return _COLOURS.get(name, "#7d8794")
 
 
-def new_plot(record: Record, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
+def new_plot(record: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
     """An empty figure. Where its timings need a caveat it carries one, since pictures get passed on."""
     figure = Plot(
         figsize=(width, height), layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04), facecolor="white"
@@ -51,7 +51,7 @@ def new_plot(record: Record, height: float, width: float = 10.5, *, timed: bool 
     return figure
 
 
-def nothing(record: Record, reason: str) -> Plot:
+def nothing(record: RunResult, reason: str) -> Plot:
     """Stands for a plot that has no data."""
     figure = new_plot(record, 0.6, timed=False)
     figure.text(0.5, 0.5, reason, ha="center", va="center", color=MUTED)

@@ -5,13 +5,13 @@ from typing import Any
 
 from rich.console import Console
 
-from rayreplay.plan.model import Plan
+from rayreplay.columns.tables import array
+from rayreplay.model.plan import Plan
 from rayreplay.report import diagnosis, overview
 from rayreplay.report.cells import print_cells, print_line
 from rayreplay.report.findings import print_findings
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
-from rayreplay.trace.columns import array
 
 _MOST_SIZES, _MOST_NODES = 30, 8
 
@@ -22,7 +22,7 @@ def input_counts(read: Plan) -> dict[str, int]:
     return {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
 
 
-def summary_json(record: Record) -> dict[str, Any]:
+def summary_json(record: RunResult) -> dict[str, Any]:
     """The object that `run --json` prints."""
     stragglers = find_stragglers(record)
     return {
@@ -46,7 +46,7 @@ def summary_json(record: Record) -> dict[str, Any]:
     }
 
 
-def print_summary(console: Console, record: Record, *, verbose: bool = False) -> None:
+def print_summary(console: Console, record: RunResult, *, verbose: bool = False) -> None:
     """Findings, layout, timings and the verdict. Unless `verbose`, long lists are cut."""
     say = partial(print_line, console)
     print_findings(console, record.findings, verbose=verbose)
@@ -73,7 +73,7 @@ def print_summary(console: Console, record: Record, *, verbose: bool = False) ->
     say(f"Execution Time: {_execution_s(record):.6f} seconds")
 
 
-def _execution_s(record: Record) -> float:
+def _execution_s(record: RunResult) -> float:
     """A driver that was killed left no figure, so the rows have to give it."""
     ends = array(record.calls, "start_us") + array(record.calls, "time_us")
     return record.run.get("execution_s", ends.max(initial=0) / 1e6)

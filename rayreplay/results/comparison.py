@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.grouped import label_rows
+from rayreplay.columns.tables import array
 from rayreplay.errors import InputError
 from rayreplay.results.differences import Difference, differences, doubts
-from rayreplay.results.groups import label_rows
 from rayreplay.results.intervals import Typical, sampling_error, student_t, typical
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.tables import by_name_and_size
-from rayreplay.trace.columns import array
 
 Outcome = Literal["slower", "faster", "no detectable change", "inconclusive"]
 
@@ -42,8 +42,8 @@ class Change:
 class Contrast:
     """Two records, lined up."""
 
-    a: Record
-    b: Record
+    a: RunResult
+    b: RunResult
     total: Change
     rows: pa.Table
     drift_pct: float
@@ -66,7 +66,7 @@ class Contrast:
         return bool(self.broke) or (self.total.verdict == "slower" and self.total.change_pct > over_pct)
 
 
-def contrast(a: Record, b: Record, drift_pct: float | None = None) -> Contrast:
+def contrast(a: RunResult, b: RunResult, drift_pct: float | None = None) -> Contrast:
     """Compare B with the reference A, allowing for equal runs to differ by `drift_pct`."""
     if drift_pct is None:
         drift_pct = REHEARSAL_DRIFT_PCT if a.caveat or b.caveat else GPU_DRIFT_PCT

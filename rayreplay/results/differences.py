@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayreplay.results.record import Record
-from rayreplay.trace.columns import array
+from rayreplay.columns.tables import array
+from rayreplay.results.result import RunResult
 from rayreplay.units import plural
 
 _MOST_VALUES = 4
@@ -21,7 +21,7 @@ class Difference(NamedTuple):
     b: str | None
 
 
-def settings(record: Record) -> dict[str, str]:
+def settings(record: RunResult) -> dict[str, str]:
     """What could bear on a run's timings, by name."""
     run, places = record.run, record.run.get("placement", [])
     options = {key: value for key, value in record.options.items() if key not in _BOOKKEEPING}
@@ -47,7 +47,7 @@ def _listed(values: Iterable[Any]) -> str:
     return ", ".join(distinct[:_MOST_VALUES]) + more
 
 
-def differences(a: Record, b: Record) -> list[Difference]:
+def differences(a: RunResult, b: RunResult) -> list[Difference]:
     in_a, in_b = settings(a), settings(b)
     found = [Difference(key, in_a.get(key), in_b.get(key)) for key in in_a | in_b]
     hosts_a, hosts_b = set(a.hosts.values()), set(b.hosts.values())
@@ -59,7 +59,7 @@ def differences(a: Record, b: Record) -> list[Difference]:
     return [difference for difference in found if difference.a != difference.b]
 
 
-def doubts(a: Record, b: Record, same_trace: bool, used_a: np.ndarray, used_b: np.ndarray) -> list[str]:
+def doubts(a: RunResult, b: RunResult, same_trace: bool, used_a: np.ndarray, used_b: np.ndarray) -> list[str]:
     """Reasons to read a comparison with care. `used_*` marks the calls that the other run has too."""
     lines = []
     if not same_trace:

@@ -1,4 +1,4 @@
-"""A `Record` as the files of a result folder, and back.
+"""A `RunResult` as the files of a result folder, and back.
 
 While a replay runs its rows go to `parts/`, each part named by the number of rows before it. So
 whenever the writer dies, the rows are those of ranks.parquet and of the parts that follow on from it.
@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.tables import array, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.plan.model import GROUP_CALLS
+from rayreplay.model.job import COMMUNICATORS
+from rayreplay.model.plan import GROUP_CALLS
 from rayreplay.results.folder import Folder
 from rayreplay.results.legacy import FIRST_FIELDS, legacy_csv
-from rayreplay.results.record import Record
+from rayreplay.results.result import RunResult
 from rayreplay.results.schema import KEPT_ROWS, TRAFFIC
 from rayreplay.results.validation import with_validation
-from rayreplay.trace.columns import array, replace
-from rayreplay.trace.schema import COMMUNICATORS
 
 PARTS = "parts"
 _RUN, _CALLS, _RANKS, _CSV = "run.json", "calls.parquet", "ranks.parquet", "replayer_data.csv"
@@ -59,7 +59,7 @@ def check_unused(out: str | os.PathLike[str]) -> None:
         )
 
 
-def begin(folder: Folder, record: Record) -> None:
+def begin(folder: Folder, record: RunResult) -> None:
     """Store what is known before the first row."""
     check_unused(folder.location)
     folder.create(_PLAN)
@@ -76,7 +76,7 @@ def write_part(folder: Folder, rows_before: int, rows: pa.Table) -> None:
     folder.write_table(f"{PARTS}/{rows_before:012}.parquet", rows)
 
 
-def end(folder: Folder, record: Record) -> None:
+def end(folder: Folder, record: RunResult) -> None:
     """Store the rows. run.json comes last, so that it never promises files that are not there."""
     folder.write_table(_RANKS, record.ranks, origin_us=record.origin_us)
     folder.write_table(_CALLS, record.calls)
@@ -102,7 +102,7 @@ def read_run(out: str | os.PathLike[str]) -> dict[str, Any]:
     return run
 
 
-def load(out: str | os.PathLike[str]) -> Record:
+def load(out: str | os.PathLike[str]) -> RunResult:
     """The record in a folder, whether its replay finished, was killed or is still running."""
     folder = Folder(out)
     run = read_run(out)
@@ -121,7 +121,7 @@ def load(out: str | os.PathLike[str]) -> Record:
         or max(array(rows, "rank").max(initial=-1), *ranks, -1) >= counts[0]
     ):
         raise InputError(f"{folder.location} is damaged: its files do not come from one replay")
-    record = Record(**tables, rank_rows=rows, findings=findings, run=run, folder=folder.location)
+    record = RunResult(**tables, rank_rows=rows, findings=findings, run=run, folder=folder.location)
     if run["status"] == "running":
         return dataclasses.replace(record, findings=with_validation(record, findings))
     return record

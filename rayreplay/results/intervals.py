@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.results.groups import Groups
-from rayreplay.trace.columns import array
+from rayreplay.columns.grouped import GroupedValues
+from rayreplay.columns.tables import array
 
 _TRIM = 0.2
 _FEWEST_SAMPLES = 3
@@ -38,7 +38,7 @@ class Typical:
 def typical(calls: pa.Table, kinds: np.ndarray) -> Typical:
     """Trimmed means with Yuen's variance, for the calls whose kind is not negative."""
     used = kinds >= 0
-    logs = Groups(kinds[used], np.log(np.maximum(array(calls, "time_us")[used], _SHORTEST_US)))
+    logs = GroupedValues(kinds[used], np.log(np.maximum(array(calls, "time_us")[used], _SHORTEST_US)))
     cut = (logs.sizes * _TRIM).astype(np.int64)
     kept = logs.sizes - 2 * cut
     low, high = logs.nth(cut), logs.nth(logs.sizes - 1 - cut)

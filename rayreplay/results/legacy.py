@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.plan.model import Plan
-from rayreplay.results.record import Record
+from rayreplay.columns.tables import array
+from rayreplay.model.job import TASKS
+from rayreplay.model.plan import Plan
+from rayreplay.results.result import RunResult
 from rayreplay.results.tables import per_call, positions
-from rayreplay.trace.columns import array
-from rayreplay.trace.schema import TASKS
 
 _HEADER = (
     "callNumber, functionName, inPlace, count(numElements), datatype, op, root, "
@@ -36,7 +36,7 @@ def with_first_tasks(plan: Plan) -> pa.Table:
     return table
 
 
-def legacy_csv(record: Record) -> str:
+def legacy_csv(record: RunResult) -> str:
     """A row per executed group call, with its median time. No field holds text from the input."""
     medians = per_call(record.calls)
     calls = record.group_calls.take(positions(record.group_calls, array(medians, "call")))

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from rayreplay.trace.columns import TEXT
+from rayreplay.columns.tables import TEXT
 
 FAULTY = ("missing", "mismatch", "deadlock")
 """The reasons for skipping a call that `include_faulty` overrides."""

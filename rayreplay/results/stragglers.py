@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.results.groups import Groups
-from rayreplay.results.record import Record
+from rayreplay.columns.grouped import GroupedValues
+from rayreplay.columns.tables import array
+from rayreplay.results.result import RunResult
 from rayreplay.results.tables import call_starts
-from rayreplay.trace.columns import array
 
 # In every other call the ranks have different parts, and so different times.
 _SYMMETRIC = [func.name for func in (Func.AllReduce, Func.AllGather, Func.ReduceScatter, Func.AllToAll)]
@@ -50,7 +50,7 @@ class Stragglers:
 class _Evidence:
     """The ranks' rows, and which of their calls give all ranks the same part."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunResult) -> None:
         self._ranks, calls = record.ranks, record.calls
         self._starts = call_starts(self._ranks)
         sizes = np.diff(self._starts, append=len(self._ranks))
@@ -70,21 +70,21 @@ class _Evidence:
     def delays(self, column: str, calls: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each row of these calls: its rank, how much less it spent than its call's median, and that."""
         spent_us = array(self._ranks, column)
-        groups = Groups(self._call, spent_us)
+        groups = GroupedValues(self._call, spent_us)
         rows = calls[self._call]
         usual = groups.nth(groups.sizes // 2)[self._call[rows]]
         return self._rank[rows], usual - spent_us[rows], usual
 
 
-def typical_delays(record: Record) -> tuple[np.ndarray, np.ndarray]:
+def typical_delays(record: RunResult) -> tuple[np.ndarray, np.ndarray]:
     """The ranks that took part in symmetric calls, and the median of how late each was in them."""
     evidence = _Evidence(record)
     rank, delay, _ = evidence.delays("time_us", evidence.symmetric)
     ranks, labels = np.unique(rank, return_inverse=True)
-    return ranks, Groups(labels, delay).median()
+    return ranks, GroupedValues(labels, delay).median()
 
 
-def find_stragglers(record: Record) -> Stragglers:
+def find_stragglers(record: RunResult) -> Stragglers:
     if record.run.get("shared_gpu"):
         return Stragglers(unjudged="ranks that share a GPU wait for their turn on it")
     if record.run.get("mode") == "overlap":

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.results.groups import Groups, label_rows, run_starts
-from rayreplay.trace.columns import array
+from rayreplay.columns.grouped import GroupedValues, label_rows, run_starts
+from rayreplay.columns.tables import array
 
 _DESCRIPTION = ("name", "pattern", "comm", "nranks", "tasks", "count", "datatype", "op", "root", "in_place")
 _ORIGIN = ("step", "op_count", "algorithm", "protocol", "recorded_us", "file", "line")
@@ -83,7 +83,7 @@ def statistics(calls: pa.Table, keys: Sequence[str], also: Sequence[str] = ()) -
     Bandwidth is that of the median time, and means something only if the keys fix the size.
     """
     labels, first = label_rows(calls, keys)
-    times = Groups(labels, array(calls, "time_us"))
+    times = GroupedValues(labels, array(calls, "time_us"))
     median = times.median()
     described = calls.take(first)
     sizes = array(calls, "size_bytes")[times.order]
@@ -113,7 +113,7 @@ def _median_where_known(labels: np.ndarray, values: np.ndarray, groups: int) -> 
     known = values >= 0
     present, dense = np.unique(labels[known], return_inverse=True)
     medians = np.full(groups, -1.0)
-    medians[present] = Groups(dense, values[known]).median()
+    medians[present] = GroupedValues(dense, values[known]).median()
     return pa.array(medians, mask=medians < 0)
 
 

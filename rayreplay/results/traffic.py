@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, ROOT_SENDS, Func
-from rayreplay.plan.model import Plan
-from rayreplay.results.groups import label_rows
+from rayreplay.columns.grouped import label_rows
+from rayreplay.columns.tables import array, make_table
+from rayreplay.model.plan import Plan
 from rayreplay.results.schema import TRAFFIC
 from rayreplay.results.tables import positions
-from rayreplay.trace.columns import array, make_table
 
 _TO_ONE = [func for func in Func if FACTS[func].root_receives] + [Func.Send]
 _EVERYONE = -1

@@ -6,9 +6,9 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.tables import array
 from rayreplay.findings import Finding, Location, Severity, name_ranks, rank_ranges
-from rayreplay.results.record import Record
-from rayreplay.trace.columns import array
+from rayreplay.results.result import RunResult
 from rayreplay.units import format_size, plural
 
 _MOST_CALLS = 10
@@ -16,13 +16,13 @@ _MOST_RANKS = 8
 _HOST_BOUND_SHARE = 0.1
 
 
-def with_validation(record: Record, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def with_validation(record: RunResult, findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """The findings and those that the rows give: each once, errors first, else in the order given."""
     every = dict.fromkeys((*findings, *_wrong_data(record), *_weak(record), *_host_bound(record)))
     return tuple(sorted(every, key=lambda finding: get_args(Severity).index(finding.severity)))
 
 
-def _wrong_data(record: Record) -> list[Finding]:
+def _wrong_data(record: RunResult) -> list[Finding]:
     wrong = record.ranks.filter(array(record.ranks, "wrong") > 0)
     numbers = array(wrong, "call")
     calls, first = np.unique(numbers, return_index=True)
@@ -38,7 +38,7 @@ def _wrong_data(record: Record) -> list[Finding]:
     return findings
 
 
-def _wrong_call(record: Record, rows: pa.Table) -> Finding:
+def _wrong_call(record: RunResult, rows: pa.Table) -> Finding:
     ranks, first = np.unique(array(rows, "rank"), return_index=True)
     shown = rows.take(np.sort(first)[:_MOST_RANKS]).to_pylist()
     runs = record.calls.filter(array(record.calls, "call") == shown[0]["call"])
@@ -81,7 +81,7 @@ def _element(row: dict[str, Any]) -> str:
     return f"at index {row['wrong_index']}: expected {row['expected']}, got {row['actual']}"
 
 
-def _weak(record: Record) -> list[Finding]:
+def _weak(record: RunResult) -> list[Finding]:
     calls = np.unique(array(record.calls, "call")[array(record.calls, "weak")]).tolist()
     if not calls:
         return []
@@ -92,7 +92,7 @@ def _weak(record: Record) -> list[Finding]:
     return [Finding(kind="assumed", severity="note", message=message)]
 
 
-def _host_bound(record: Record) -> list[Finding]:
+def _host_bound(record: RunResult) -> list[Finding]:
     bound = array(record.calls, "host_bound")
     if record.caveat or not len(bound) or bound.mean() < _HOST_BOUND_SHARE:
         return []

@@ -3,10 +3,10 @@ import pytest
 from click.testing import CliRunner
 
 from rayreplay.cli import main
-from rayreplay.cluster.sweep import measure
 from rayreplay.collectives import FACTS, DataType, Func, Op
-from rayreplay.plan.sweep import Method, Point
-from rayreplay.report.sweep import SweepTable
+from rayreplay.experiments.bench.measure import measure
+from rayreplay.experiments.bench.points import Method, Point
+from rayreplay.experiments.bench.table import SweepTable
 from rayreplay.results.schema import RANK_ROWS
 from tests.clusters import env_flags, fault, rayreplay
 from tests.threads import Ranks

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from rayreplay.api.trace import load, read_job
 from rayreplay.cli import main
 from rayreplay.errors import InputError
-from rayreplay.trace.read import read
+from rayreplay.readers.read import read
 from tests import TRACES
 from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
 from tests.log_lines import call

@@ -12,9 +12,9 @@ import pytest
 import ray
 from click.testing import CliRunner
 
-from rayreplay.api.options import Options
 from rayreplay.cli import main
 from rayreplay.errors import InputError
+from rayreplay.experiments.options import Options
 from tests import TRACES
 from tests.clusters import PATIENCE_S, RAY, all_reduces, env_flags, fault, rayreplay
 

@@ -12,7 +12,7 @@ import ray
 
 from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
-from rayreplay.cluster import crew
+from rayreplay.cluster import actor_group as crew
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.results.files import read_run
 from rayreplay.results.folder import Folder
@@ -94,9 +94,9 @@ def test_a_frozen_process_is_named_and_killed(monkeypatch):
 
 def test_set_up_has_a_deadline_of_its_own(monkeypatch):
     # Shorten it only once the actors are up, which a busy machine may be slow about.
-    supervise = crew.Crew._supervise
+    supervise = crew.ActorGroup._supervise
     monkeypatch.setattr(
-        crew.Crew,
+        crew.ActorGroup,
         "_supervise",
         lambda self, busy, limit_s: supervise(self, busy, 3 if self.facts else limit_s),
     )

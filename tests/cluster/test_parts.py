@@ -17,15 +17,16 @@ import pyarrow as pa
 import pytest
 
 from rayreplay.api.trace import load
-from rayreplay.cluster import environment, stuck
+from rayreplay.cluster import environment
+from rayreplay.cluster import watchdog as stuck
 from rayreplay.cluster.barrier import NodeBarrier
 from rayreplay.cluster.interrupts import deferred, terminate_as_interrupt
 from rayreplay.cluster.layout import fits, repack, wanted_layout
 from rayreplay.cluster.progress import Progress
-from rayreplay.cluster.tally import Tally
+from rayreplay.cluster.tally import FinishedCalls
+from rayreplay.columns.tables import make_table
 from rayreplay.rank.contract import Position, Stopped
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.trace.columns import make_table
 from tests.clusters import all_reduces
 
 
@@ -112,7 +113,7 @@ def test_tally_passes_each_call_once_through_any_restarts():
     sizes = list(zip(calls.tolist(), participants.tolist(), strict=True))
     every = [(turn, call, rank) for turn in range(3) for call, size in sizes for rank in range(size)]
     for _ in range(30):
-        tally, passed = Tally(calls, participants, 3), []
+        tally, passed = FinishedCalls(calls, participants, 3), []
         while tally.left:
             start = tally.rewind()
             assert start == min(set(every) - set(passed))[:2]
@@ -193,7 +194,7 @@ def test_progress_is_a_bar_in_a_notebook(monkeypatch):
 
 def stuck_findings(table, positions, *, arrivals=None, silent=()):
     ranks = len(positions)
-    standstill = stuck.Standstill(
+    standstill = stuck.WatchdogTimeout(
         waited_s=5,
         positions=positions,
         arrivals=arrivals or [1] * ranks,

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from rayreplay.api.results import Results, compare
 from rayreplay.cli import main
 from rayreplay.collectives import Func
+from rayreplay.columns.tables import array, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.results.intervals import student_t
-from rayreplay.trace.columns import array, replace
 from tests.replays import Call, make_plan, make_record, make_rows
 
 TRAINING = make_plan(

@@ -18,7 +18,7 @@ from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import Finding
 from rayreplay.results.files import load, read_run
 from rayreplay.results.folder import Folder
-from rayreplay.results.store import Recorder, default_folder
+from rayreplay.results.writer import ResultWriter, default_folder
 from tests.replays import Call, make_plan, make_record, make_rows, make_run
 
 PLAN = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)])
@@ -62,8 +62,8 @@ def test_a_store_without_renames_works_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pyarrow.fs, "FileSystem", Stores)
     uri = (tmp_path / "out").as_uri()
-    Recorder(PLAN, make_run(PLAN), out=uri).append(calls(0, 2))
-    recorder = Recorder.resume(PLAN, uri)
+    ResultWriter(PLAN, make_run(PLAN), out=uri).append(calls(0, 2))
+    recorder = ResultWriter.resume(PLAN, uri)
     recorder.append(calls(2, 6))
     recorder.finish([], complete=True)
     assert_whole(load(tmp_path / "out"))
@@ -92,7 +92,7 @@ def test_a_killed_writer_leaves_what_finished_and_is_resumed(tmp_path):
     script = f"""
 import os, runpy, signal
 here = runpy.run_path({__file__!r})
-recorder = here["Recorder"](here["PLAN"], here["make_run"](here["PLAN"]), out={str(tmp_path)!r})
+recorder = here["ResultWriter"](here["PLAN"], here["make_run"](here["PLAN"]), out={str(tmp_path)!r})
 recorder.append(here["calls"](0, 1))
 recorder.append(here["calls"](1, 4))
 os.kill(os.getpid(), signal.SIGKILL)
@@ -104,7 +104,7 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert len(results.calls) == 4 and not results.ok
     assert [finding.kind for finding in results.findings] == ["wrong_data"]
 
-    recorder = Recorder.resume(PLAN, tmp_path)
+    recorder = ResultWriter.resume(PLAN, tmp_path)
     assert recorder.finished().to_pydict() == {"repeat": [0, 0, 0, 1], "call": [0, 1, 2, 0]}
     recorder.append(calls(2, 6))
     assert_whole(recorder.finish([], complete=True))
@@ -113,7 +113,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 @pytest.mark.parametrize("writes", range(9))
 def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, writes):
-    recorder = Recorder(PLAN, make_run(PLAN), out=tmp_path)
+    recorder = ResultWriter(PLAN, make_run(PLAN), out=tmp_path)
     recorder.append(calls(0, 2))
     allowed, real = iter(range(writes)), Folder.write
 
@@ -125,11 +125,11 @@ def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, w
     with monkeypatch.context() as patch, pytest.raises(ReplayError, match="disk is full"):
         patch.setattr(Folder, "write", write)
         recorder.finish([], complete=False)
-        recorder = Recorder.resume(PLAN, tmp_path)
+        recorder = ResultWriter.resume(PLAN, tmp_path)
         recorder.append(calls(2, 4))
         recorder.finish([], complete=False)
     assert len(load(tmp_path).calls) == (2 if writes < 6 else 4)
-    recorder = Recorder.resume(PLAN, tmp_path)
+    recorder = ResultWriter.resume(PLAN, tmp_path)
     recorder.append(ROWS)
     recorder.finish([], complete=True)
     assert_whole(load(tmp_path))
@@ -138,9 +138,9 @@ def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, w
 def test_resume_refuses_other_calls_but_not_a_moved_log(tmp_path):
     make_record(PLAN, calls(0, 1), out=tmp_path, complete=False)
     with pytest.raises(InputError, match="other calls"):
-        Recorder.resume(make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=2)]), tmp_path)
+        ResultWriter.resume(make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=2)]), tmp_path)
     moved = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)], file="moved.log")
-    Recorder.resume(moved, tmp_path).note(setup_s=9)
+    ResultWriter.resume(moved, tmp_path).note(setup_s=9)
     assert read_run(tmp_path)["setup_s"] == 9 and read_run(tmp_path)["backend"] == "gpu"
 
 
@@ -149,7 +149,7 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch):
     first, second = Results(WHOLE).save(), Results(WHOLE).save()
     assert len({first, second, default_folder()}) == 3
     assert_whole(load(second))
-    for write in (lambda: Results(WHOLE).save(first), lambda: Recorder(PLAN, {}, out=first)):
+    for write in (lambda: Results(WHOLE).save(first), lambda: ResultWriter(PLAN, {}, out=first)):
         with pytest.raises(InputError, match="would be overwritten"):
             write()
     assert_whole(load(first))
@@ -169,14 +169,14 @@ def test_a_folder_has_one_writer_and_an_unused_claim_leaves_nothing(tmp_path):
 def test_resuming_changes_nothing_until_there_is_news(tmp_path):
     hung = Finding(kind="stuck", severity="error", message="hung")
     make_record(PLAN, calls(0, 1), out=tmp_path, findings=[hung], complete=False)
-    Recorder.resume(PLAN, tmp_path)
+    ResultWriter.resume(PLAN, tmp_path)
     assert load(tmp_path).stuck and read_run(tmp_path)["status"] == "incomplete"
 
 
 def test_tiny_batches_take_little_more_memory_than_their_rows():
     plan = make_plan([Call()], [(0,)])
     rows = make_rows(plan, 640)
-    recorder = Recorder(plan, {}, out=None)
+    recorder = ResultWriter(plan, {}, out=None)
     before = pa.total_allocated_bytes()
     for row in range(len(rows)):
         recorder.append(rows.take([row]))
@@ -218,7 +218,7 @@ def test_a_damaged_or_foreign_folder_gets_a_clear_error(tmp_path, damage, words)
 
 
 def test_a_lost_part_or_a_wrong_location_gets_a_clear_error(tmp_path):
-    recorder = Recorder(PLAN, {}, out=tmp_path)
+    recorder = ResultWriter(PLAN, {}, out=tmp_path)
     recorder.append(calls(0, 1))
     recorder.append(calls(1, 2))
     (tmp_path / "parts" / "000000000000.parquet").unlink()
@@ -248,4 +248,4 @@ def test_version_1_stays_readable():
 
 def test_the_fingerprint_of_version_1_still_holds(tmp_path):
     plan = make_plan([Call(), Call(skipped="missing"), Call(Func.Send, root=2), Call(Func.AllGather)])
-    assert len(Recorder.resume(plan, shutil.copytree(VERSION_1, tmp_path / "copy")).finished()) == 6
+    assert len(ResultWriter.resume(plan, shutil.copytree(VERSION_1, tmp_path / "copy")).finished()) == 6

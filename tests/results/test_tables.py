@@ -8,9 +8,9 @@ import pytest
 
 from rayreplay.api.results import Results
 from rayreplay.collectives import Func
+from rayreplay.columns.tables import replace
 from rayreplay.findings import Finding, Location
 from rayreplay.results.traffic import traffic_matrix
-from rayreplay.trace.columns import replace
 from tests.replays import Call, make_plan, make_record, make_rows
 
 

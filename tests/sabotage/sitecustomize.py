@@ -80,12 +80,12 @@ def _plant(fault):
 
 def _stand_in_for_gpus(fault):
     """A gpu backend for Ray's logical GPUs. It runs one-rank calls, and tells what it was given."""
-    from rayreplay.cluster.hub import HubTransport
+    from rayreplay.cluster.rendezvous import RayTransport
     from rayreplay.rank.cpu import CpuBackend
 
     class GpuBackend(CpuBackend):
         def __init__(self, device, library):
-            super().__init__(HubTransport(None, None))
+            super().__init__(RayTransport(None, None))
             self.library = library
 
         def describe(self):

@@ -16,7 +16,7 @@ _EVERYONE = (1 << 32) - 1
 _NOBODY = (1 << 32) - 2
 
 
-class Layout(NamedTuple):
+class BufferContents(NamedTuple):
     before: list[Region]
     after: list[Region]
     weak: bool
@@ -54,7 +54,7 @@ class _Parts(NamedTuple):
     weak: bool = False
 
 
-def layout(task: Task, fp8: Fp8) -> Layout:
+def layout(task: Task, fp8: Fp8) -> BufferContents:
     """The regions to fill and those to check. Neither list has an empty region, or two that overlap."""
     streams = _Streams(task)
     if task.uneven is not None:
@@ -70,7 +70,7 @@ def layout(task: Task, fp8: Fp8) -> Layout:
         outputs = [region for region in outputs if not 0 <= region.offset - sent.offset < sent.size]
     before = [region for region in parts.sent + outputs if region.size]
     after = sorted(region for region in parts.received + parts.untouched if region.size)
-    return Layout(before, after, parts.weak)
+    return BufferContents(before, after, parts.weak)
 
 
 def _reduced(task: Task, streams: _Streams, fp8: Fp8) -> _Parts:

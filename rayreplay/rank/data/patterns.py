@@ -22,7 +22,7 @@ from rayreplay.rank.data.elements import (
     lanes,
     numpy_dtype,
 )
-from rayreplay.rank.data.table import Kind, Pattern
+from rayreplay.rank.data.table import Formula, Pattern
 
 AVERAGE_ULPS = 1
 """The bound on a floating-point average over a number of ranks that is no power of two."""
@@ -64,7 +64,7 @@ def reduction(datatype: DataType, op: Op, rank: int, nranks: int, fp8: Fp8) -> R
     if op == Op.avg and nranks > 1 << -_exponents(dtype)[0]:
         # The library holds 1/nranks in the element type, where it is now subnormal or zero.
         # Only zeros have a known average.
-        zeros = Pattern(kind=Kind.FLOAT_SUM)
+        zeros = Pattern(kind=Formula.FLOAT_SUM)
         return Reduction(zeros, zeros, math.inf)
     if op == Op.avg and nranks.bit_count() > 1:
         return _rounded_average(dtype, rank, nranks)
@@ -122,7 +122,7 @@ def _float_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
 
     def around(units: int, times: float) -> Pattern:
         return Pattern(
-            kind=Kind.FLOAT_SUM,
+            kind=Formula.FLOAT_SUM,
             base=float_bits(math.ldexp(units * times, exponent), dtype) * ones,
             keep=max((1 << noise_bits) - 1, 1) * ones,
             shift=precision - units.bit_length(),
@@ -140,7 +140,7 @@ def _rounded_average(dtype: np.dtype, rank: int, nranks: int) -> Reduction:
 
     def scaled(value: float) -> Pattern:
         base = float_bits(math.ldexp(value, exponent), dtype) * lanes(dtype.itemsize).ones
-        return Pattern(kind=Kind.FLOAT_SUM, base=base, vary=vary)
+        return Pattern(kind=Formula.FLOAT_SUM, base=base, vary=vary)
 
     own = _taking_turns(scaled(1), rank, nranks, 2)
     return Reduction(own, scaled(2 / nranks)._replace(tolerance=AVERAGE_ULPS), _one_round(own, dtype))
@@ -153,13 +153,13 @@ def _integer_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     """
     bits, ones, signs, _ = lanes(dtype.itemsize)
     if op != Op.avg:
-        result = Pattern(kind=Kind.INTEGER_SUM, keep=ALL_BITS ^ ones, base=nranks % 2 * ones)
+        result = Pattern(kind=Formula.INTEGER_SUM, keep=ALL_BITS ^ ones, base=nranks % 2 * ones)
         undo = pow(_scalar(dtype, rank), -1, 1 << bits) if op == Op.premulsum else 1
         return Reduction(result._replace(rank=rank, nranks=nranks, factor=undo), result, 1)
 
     # The average comes first, small enough for nranks times it to be a total that does not wrap.
     free_bits = max(bits - (nranks - 1).bit_length(), 0)
-    result = Pattern(kind=Kind.INTEGER_SUM, keep=((1 << free_bits) - 1) * ones)
+    result = Pattern(kind=Formula.INTEGER_SUM, keep=((1 << free_bits) - 1) * ones)
     if dtype.kind == "i" and free_bits:
         result = result._replace(base=signs - (ones << (free_bits - 1)), flip=signs)
     own = result._replace(rank=rank, nranks=nranks, span=nranks % (1 << bits))
@@ -169,7 +169,7 @@ def _integer_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     return Reduction(own, result, enough if nranks > 1 else 1)
 
 
-def _ordinary(kind: Kind, dtype: np.dtype) -> Pattern:
+def _ordinary(kind: Formula, dtype: np.dtype) -> Pattern:
     """Keep random bits a normal number, by making a float's exponent begin with 01."""
     if not is_float(dtype):
         return Pattern(kind=kind, keep=ALL_BITS)
@@ -180,7 +180,7 @@ def _ordinary(kind: Kind, dtype: np.dtype) -> Pattern:
 def _extreme(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     """The rank whose turn it is holds the result, and every other rank something strictly worse."""
     signs = lanes(dtype.itemsize).signs
-    result = _ordinary(Kind.EXTREME, dtype)._replace(
+    result = _ordinary(Formula.EXTREME, dtype)._replace(
         flip=(ALL_BITS if op == Op.min else 0) ^ (0 if dtype.kind == "u" else signs),
         vary=signs if is_float(dtype) else 0,
     )
@@ -194,7 +194,7 @@ def _product(dtype: np.dtype, rank: int, nranks: int) -> Reduction:
     That factor is -1 for floats and an odd power of 3 for integers. No input is 1, so any loss shows.
     """
     bits, ones, signs, _ = lanes(dtype.itemsize)
-    random = _ordinary(Kind.PRODUCT, dtype)
+    random = _ordinary(Formula.PRODUCT, dtype)
     random = random._replace(keep=random.keep & ~ones, base=random.base | ones)
     if is_float(dtype):
         own = random._replace(vary=float_bits(1, dtype) * ones, flip=signs)

@@ -24,7 +24,7 @@ _BUSY_BLOCKS = 2048
 _MOST_VECTORS_PER_THREAD = 32
 
 
-class Kind(IntEnum):
+class Formula(IntEnum):
     """Which formula turns a word's index into its bits."""
 
     NOISE = 0
@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
     flip: int = 0
     factor: int = 1
     """Multiplies each element at the end."""
-    kind: int = Kind.NOISE
+    kind: int = Formula.NOISE
     rank: int = 0
     nranks: int = 1
     active: int = 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayreplay.rank.data.elements import ALL_BITS, WORD_BYTES, Lanes, lanes
-from rayreplay.rank.data.table import LAST_POSITION, VERDICT_WORDS, Kind, Pattern, Region, unpack
+from rayreplay.rank.data.table import LAST_POSITION, VERDICT_WORDS, Formula, Pattern, Region, unpack
 
 _CHUNK_BYTES = 1 << 17
 """Small enough for a formula's temporary arrays to stay in the cache."""
@@ -110,11 +110,11 @@ def _product(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
 
 
 _FORMULAS: dict[int, Callable[[_Words, Pattern, Lanes], np.ndarray]] = {
-    Kind.NOISE: lambda words, p, lane: words.noise,
-    Kind.FLOAT_SUM: _float_sum,
-    Kind.INTEGER_SUM: _integer_sum,
-    Kind.EXTREME: _extreme,
-    Kind.PRODUCT: _product,
+    Formula.NOISE: lambda words, p, lane: words.noise,
+    Formula.FLOAT_SUM: _float_sum,
+    Formula.INTEGER_SUM: _integer_sum,
+    Formula.EXTREME: _extreme,
+    Formula.PRODUCT: _product,
 }
 
 

@@ -1,0 +1,1 @@
+"""The array, table and graph helpers that all stages share."""

@@ -1,0 +1,1 @@
+"""`rayreplay bench`: a sweep over sizes, as nccl-tests runs it."""

@@ -1,0 +1,93 @@
+"""The calls of nccl-tests' programs, as plans: one size of one collective, out of place and in place."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rayreplay import collectives
+from rayreplay.collectives import FACTS, ITEM_BYTES, DataType, Func, Op
+from rayreplay.diagnose.plan import build_plan
+from rayreplay.identify import identify
+from rayreplay.model.plan import Plan
+from rayreplay.readers.stored.table import from_table
+
+_SHARE_BYTES = 16  # nccl-tests rounds each rank's share of a size down to a multiple of this
+
+
+class Method(NamedTuple):
+    """How each point is measured: nccl-tests' options, under their long names."""
+
+    iters: int
+    agg_iters: int
+    warmup_iters: int
+    check: int
+    blocking: int
+    average: int
+    cudagraph: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """One row of a sweep. `Func.Send` stands for a ring: each rank sends to the next."""
+
+    func: Func
+    asked_bytes: int
+    datatype: DataType
+    op: Op | None
+    root: int | None
+    ranks: int
+
+    @property
+    def count(self) -> int:
+        if self.func == Func.AllToAllv:
+            return sum(self._by_distance())
+        facts = FACTS[self.func]
+        return (
+            self._share(1, self.ranks)
+            if facts.wide_send or facts.wide_recv
+            else self._elements(self.asked_bytes)
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return int(collectives.size_bytes(self.func, self.count, self.datatype, self.ranks))
+
+    def plan(self, per_group: int) -> Plan:
+        """Call 0 is out of place. Call 1 is in place, where the function can be."""
+        rows = [
+            {"rank": rank, "group": call, "in_place": bool(call and FACTS[self.func].allows_in_place), **task}
+            for rank in range(self.ranks)
+            for call in range(2)
+            for task in self._tasks(rank) * per_group
+        ]
+        return build_plan(identify(from_table(pa.Table.from_pylist(rows))))
+
+    def _tasks(self, rank: int) -> list[dict[str, Any]]:
+        task = {
+            "func": self.func.name,
+            "count": self.count,
+            "datatype": self.datatype.name,
+            "root": self.root,
+        }
+        if self.func == Func.Send:
+            return [
+                task | {"root": (rank + 1) % self.ranks},
+                task | {"func": Func.Recv.name, "root": (rank - 1) % self.ranks},
+            ]
+        if self.func == Func.AllToAllv:
+            counts, peers = self._by_distance(), range(self.ranks)
+            task["send_counts"] = [counts[peer - rank] for peer in peers]
+            task["recv_counts"] = [counts[rank - peer] for peer in peers]
+        return [task | {"op": None if self.op is None else self.op.name}]
+
+    def _by_distance(self) -> list[int]:
+        """AllToAllv's counts: the further round the ring a peer is, the more it gets."""
+        weights = range(self.ranks) if self.ranks > 1 else [1]
+        return [self._share(weight, sum(weights)) for weight in weights]
+
+    def _share(self, parts: int, whole: int) -> int:
+        return self._elements(self.asked_bytes * parts // whole // _SHARE_BYTES * _SHARE_BYTES)
+
+    def _elements(self, size_bytes: int) -> int:
+        return size_bytes // int(ITEM_BYTES[self.datatype])

@@ -1,0 +1,67 @@
+"""A size sweep in the columns and words of nccl-tests, which existing scripts parse."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rayreplay.collectives import DataType, Op, bus_factor
+from rayreplay.experiments.bench.points import Point
+from rayreplay.units import printable
+
+TYPE_NAMES = {datatype: datatype.name for datatype in DataType} | {
+    DataType.float16: "half",
+    DataType.float32: "float",
+    DataType.float64: "double",
+    DataType.fp8_e4m3: "f8e4m3",
+    DataType.fp8_e5m2: "f8e5m2",
+}
+OP_NAMES = {op: op.name for op in Op} | {Op.premulsum: "mulsum"}
+
+_CALL = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
+_HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
+
+
+class SweepTable:
+    def __init__(self) -> None:
+        self.wrong = 0
+        self._busbws: list[float] = []
+
+    def header(self, placement: Sequence[Mapping[str, Any]], notes: Sequence[str]) -> str:
+        devices = [
+            printable(f"#  Rank {rank['rank']:2} on {rank['host']:>10}")
+            + ("" if rank["gpu"] is None else f" device {rank['device']:2} {rank['gpu']}")
+            for rank in placement
+        ]
+        columns = [
+            _CALL.format(*[""] * 5) + f"{'out-of-place':^33}{'in-place':^33}",
+            _CALL.format("size", "count", "type", "redop", "root")
+            + _HALF.format("time", "algbw", "busbw", "#wrong") * 2,
+            _CALL.format("(B)", "(elements)", "", "", "") + _HALF.format("(us)", "(GB/s)", "(GB/s)", "") * 2,
+        ]
+        lines = [*(f"# {note}" for note in notes), "#", "# Using devices", *devices, "#"]
+        return "\n".join([*lines, *("#" + line[1:] for line in columns)])
+
+    def row(self, point: Point, halves: Sequence[tuple[float, int | None]]) -> str:
+        op = "none" if point.op is None else OP_NAMES[point.op]
+        root = -1 if point.root is None else point.root
+        line = _CALL.format(point.size_bytes, point.count, TYPE_NAMES[point.datatype], op, root)
+        for time_us, wrong in halves:
+            algbw = point.size_bytes / time_us / 1e3 if time_us else 0.0
+            busbw = algbw * float(bus_factor(point.func, point.ranks))
+            line += _HALF.format(
+                _fit(time_us, 7), _fit(algbw, 6), _fit(busbw, 6), "N/A" if wrong is None else wrong
+            )
+            self._busbws.append(busbw)
+            self.wrong += wrong or 0
+        return line
+
+    def footer(self) -> str:
+        return (
+            f"# Out of bounds values : {self.wrong} {'FAILED' if self.wrong else 'OK'}\n"
+            f"# Avg bus bandwidth    : {statistics.fmean(self._busbws):g} \n#"
+        )
+
+
+def _fit(value: float, width: int) -> str:
+    """With as many decimals, up to two, as the column has room for."""
+    return next((text for places in (2, 1, 0) if len(text := f"{value:.{places}f}") <= width), f"{value:.0e}")

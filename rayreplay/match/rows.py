@@ -1,0 +1,76 @@
+"""A job's tasks as the NumPy columns that every stage of planning reads."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.collectives import P2P, Func
+from rayreplay.columns.arrays import changes, pair, previous_rows
+from rayreplay.columns.tables import array
+from rayreplay.model.job import Job
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class TaskColumns:
+    """Each array has a value per task unless it says otherwise. A null is -1."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.size = len(job.tasks)
+        self.rank, self.comm, self.comm_rank, self.nranks, self.func, self.count, self.root = (
+            array(job.tasks, name)
+            for name in ("rank", "comm", "comm_rank", "nranks", "func", "count", "root")
+        )
+        self.p2p = P2P[self.func]
+        self.receives = self.func == Func.Recv
+        self.opens_rank = changes(self.rank)
+
+        members = job.communicators["ranks"].combine_chunks()
+        self.comm_sizes = array(job.communicators, "nranks").astype(np.int64)
+        self._first_seat = np.cumsum(self.comm_sizes) - self.comm_sizes
+        seats = members.flatten().fill_null(-1).to_numpy()
+        logged = np.append(array(job.ranks, "logged", False), False)
+        self._seats = np.where(logged[seats], seats, -1)
+        self.logged_members = np.add.reduceat(self._seats >= 0, self._first_seat, dtype=np.int64)
+        """By communicator: how many of its members have a log."""
+
+    def members(self, comm: int) -> np.ndarray:
+        """A communicator's global ranks by comm_rank, with -1 for those that have no log."""
+        return self._seats[self._first_seat[comm] :][: self.comm_sizes[comm]]
+
+    @cached_property
+    def peer(self) -> np.ndarray:
+        """The global rank at the other end of a Send or Recv, if it has a log."""
+        seat = self._first_seat[self.comm] + np.where(self.p2p, self.root, 0)
+        return np.where(self.p2p, self._seats[seat], -1)
+
+    @cached_property
+    def op_count(self) -> np.ndarray:
+        return array(self.job.tasks, "op_count")
+
+    @cached_property
+    def previous_on_comm(self) -> np.ndarray:
+        """The row of the rank's last call on the same communicator."""
+        return previous_rows(pair(self.rank, self.comm))
+
+    @cached_property
+    def signature(self) -> np.ndarray:
+        return signatures(self.job.tasks)
+
+
+def signatures(calls: pa.Table) -> np.ndarray:
+    """For each call, a hash of the arguments on which its partners have to agree. A Send's is its Recv's."""
+    func = array(calls, "func")
+    p2p = P2P[func]
+    mixed = np.where(func == Func.AllToAllv, 0, array(calls, "count")).astype(np.uint64)
+    for column in (
+        np.where(p2p, Func.Send, func),
+        array(calls, "datatype"),
+        array(calls, "op"),
+        np.where(p2p, -1, array(calls, "root")),
+    ):
+        mixed *= _ODD
+        mixed += column.astype(np.uint64)
+    return mixed

@@ -1,0 +1,1 @@
+"""The typed data that passes between the stages."""

@@ -1,0 +1,114 @@
+"""What every reader yields (`ParsedLogs`)."""
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from rayreplay.columns.tables import CODE, TEXT
+from rayreplay.findings import Finding
+
+_COUNTS = pa.list_(pa.int64())
+
+
+def required(name: str, type: pa.DataType) -> pa.Field:
+    return pa.field(name, type, nullable=False)
+
+
+# The columns that pass unchanged from a recording's calls to the table of tasks.
+CALL_FIELDS = [
+    required("func", CODE),
+    required("count", pa.int64()),  # as passed to the library
+    required("datatype", CODE),
+    pa.field("op", CODE),  # null unless the function reduces
+    pa.field("root", pa.int32()),  # a comm_rank: the root, or the peer of a Send or Recv; else null
+    pa.field("in_place", pa.bool_()),  # null in a recording: derive it from the pointers
+    pa.field("scalar_on_device", pa.bool_()),  # where PreMulSum's scalar was held
+    pa.field("send_counts", _COUNTS),  # these four: AllToAllv only, in elements, by comm_rank
+    pa.field("send_displs", _COUNTS),
+    pa.field("recv_counts", _COUNTS),
+    pa.field("recv_displs", _COUNTS),
+    pa.field("op_count", pa.int64()),
+    pa.field("recorded_us", pa.float64()),  # how long the call took in the job
+    pa.field("algorithm", TEXT),
+    pa.field("protocol", TEXT),
+    pa.field("stack", TEXT),  # the caller's frames, innermost first, a line each
+    pa.field("file", TEXT),
+    pa.field("line", pa.int64()),  # from 1; the number of the record in a format without lines
+]
+
+CALLS = pa.schema(
+    [
+        required("handle", pa.int32()),  # a row of `handles`
+        *CALL_FIELDS,
+        pa.field("sendbuff", pa.uint64()),
+        pa.field("recvbuff", pa.uint64()),
+        pa.field("stream", pa.uint64()),  # any value that tells one process's streams apart
+        pa.field("group", pa.int64()),  # where groups are known exactly: equal within one, else distinct
+        pa.field("task", pa.int32()),  # RCCL's `task`
+        pa.field("tid", pa.int64()),
+    ]
+)
+"""Replayable calls. Each process's rows are in the order in which it made them."""
+
+PROCESSES = pa.schema(
+    [
+        pa.field("host", pa.string()),
+        pa.field("pid", pa.int64()),
+        pa.field("library", pa.string()),  # such as `NCCL 2.28.9`
+        pa.field("file", pa.string()),  # these three: where its first and last records are
+        pa.field("first_line", pa.int64()),
+        pa.field("last_line", pa.int64()),
+    ]
+)
+"""Processes whose records were read, in order of first appearance."""
+
+HANDLES = pa.schema(
+    [
+        required("process", pa.int32()),  # a row of `processes`
+        required("nranks", pa.int32()),
+        pa.field("identity", pa.string()),  # equal on all members and on nothing else; null if unknown
+        pa.field("comm_rank", pa.int32()),
+        pa.field("rank", pa.int32()),  # global, where the format states it
+        pa.field("members", pa.list_(pa.int32())),  # global ranks by comm_rank, where the format states them
+        pa.field("parent", pa.int32()),  # the handle that it was split from
+        pa.field("name", pa.string()),  # the framework's name for the communicator
+        pa.field("pointer", pa.uint64()),
+        pa.field("device", pa.int32()),  # from its Init line, else from the prefix of its first call
+        pa.field("bus_id", pa.string()),
+        pa.field("file", pa.string()),  # these two: its Init line, else its first call
+        pa.field("line", pa.int64()),
+    ]
+)
+"""One process's hold on one communicator, calls or none. Each process's rows are in order of creation."""
+
+LOSSES = pa.schema(
+    [
+        required("before", pa.int64()),  # the row of `calls` that follows the loss in the input
+        pa.field("process", pa.int32()),  # these two: where what is left of the record shows them
+        pa.field("handle", pa.int32()),
+        pa.field("records", pa.int64()),  # how many were lost, if known
+        pa.field("file", pa.string()),
+        pa.field("line", pa.int64()),
+    ]
+)
+"""Places where the input lost call records: torn lines, overwritten files, folded repeats."""
+
+WARNINGS = pa.schema(
+    [("process", pa.int32()), ("text", pa.string()), ("file", pa.string()), ("line", pa.int64())]
+)
+"""The library's own WARN lines."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParsedLogs:
+    """An input as it was read, before processes are matched to ranks and communicators."""
+
+    calls: pa.Table
+    processes: pa.Table
+    handles: pa.Table
+    losses: pa.Table = field(default_factory=LOSSES.empty_table)
+    warnings: pa.Table = field(default_factory=WARNINGS.empty_table)
+    findings: tuple[Finding, ...] = ()
+    """What reading showed: `damaged`, `unsupported`, `assumed`. Locations may lack their rank."""
+    guessed: bool = False
+    """The ranks that it states are an earlier reading's guess, which a converted file keeps."""

@@ -1,0 +1,52 @@
+"""A `Plan`: a job's tasks in group calls, with what is wrong."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from rayreplay.columns.tables import CODE, TEXT
+from rayreplay.findings import Finding
+
+GROUP_CALLS = pa.schema(
+    [
+        pa.field("call", pa.int64(), nullable=False),  # numbered by step, then by lowest rank
+        pa.field("step", pa.int64(), nullable=False),  # calls of one step have no rank in common
+        pa.field("name", TEXT, nullable=False),  # a function's name, `Send/Recv`, or `Group` for a mixture
+        pa.field("pattern", pa.bool_(), nullable=False),  # Send/Recv tasks that form the named collective
+        pa.field("comm", pa.int32()),  # null if it spans communicators
+        pa.field("nranks", pa.int32(), nullable=False),  # the communicator's size, else the ranks taking part
+        pa.field("tasks", pa.int64(), nullable=False),
+        pa.field("count", pa.int64()),  # these five: null where unused, or where its tasks differ
+        pa.field("datatype", CODE),
+        pa.field("op", CODE),
+        pa.field("root", pa.int32()),
+        pa.field("in_place", pa.bool_()),
+        pa.field("size_bytes", pa.int64(), nullable=False),  # as in nccl-tests, summed over a group
+        pa.field("bus_factor", pa.float64(), nullable=False),
+        pa.field("skipped", TEXT),  # why it cannot be replayed: a finding's kind
+        pa.field("op_count", pa.int64()),  # from here on: of the first task of its lowest rank that has one
+        pa.field("algorithm", TEXT),
+        pa.field("protocol", TEXT),
+        pa.field("file", TEXT),
+        pa.field("line", pa.int64()),
+        pa.field("recorded_us", pa.float64()),  # the longest among its ranks
+    ]
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A job's tasks in group calls, in an order that cannot deadlock.
+
+    Every task has its `group`, `operation` and `call`. Within a group call a rank issues its groups in
+    the order of its rows. Any selection of the calls that are not skipped runs, in order of `call`.
+    """
+
+    tasks: pa.Table
+    communicators: pa.Table
+    ranks: pa.Table
+    group_calls: pa.Table
+    findings: tuple[Finding, ...] = ()
+    """Root causes first."""
+    left_out: int = 0
+    """Group calls that cannot be replayed and have no row here, because the plan was resized."""

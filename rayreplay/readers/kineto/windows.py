@@ -1,0 +1,73 @@
+"""Numbers the collectives of traces whose profilers may have started and stopped at different calls."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+from rayreplay.collectives import Func
+from rayreplay.readers.pytorch.model import Call, Rank, collectives_by_group
+
+
+def number_calls(windows: Mapping[Rank, tuple[float, float]]) -> None:
+    """Set each call's `sequence`, and each rank's `made` and `all_p2p`, given when its profiler was on."""
+    ranks = list(windows)
+    shifted = False
+    for group, held in collectives_by_group(ranks).items():
+        longest = max(held.values(), key=len)
+        shifts = {rank: _shift(longest, calls) for rank, calls in held.items()}
+        lowest = min(shifts.values())
+        for rank, calls in held.items():
+            for sequence, call in enumerate(calls, 1 + shifts[rank] - lowest):
+                call.sequence = sequence
+            # It never made the next call only if its profiler was on when another rank's call ended.
+            later = longest[max(shifts[rank] + len(calls), 0) :]
+            start_us, end_us = windows[rank]
+            if later and start_us < later[0].time_us < end_us:
+                rank.made[group] = shifts[rank] - lowest + len(calls)
+            else:
+                shifted |= bool(later or shifts[rank])
+        # A call that a member never made ended by being aborted.
+        if stops := [rank.made[group] for rank in held if group in rank.made]:
+            joined = min(stops)
+            for call in chain.from_iterable(held.values()):
+                call.finished &= call.sequence <= joined
+    if not shifted and _messages_balance(ranks):
+        for rank in ranks:
+            rank.all_p2p.update(rank.groups)
+
+
+def _shift(longest: Sequence[Call], calls: Sequence[Call]) -> int:
+    """Where a rank's calls begin among the longest list's. A collective ends on all members at once."""
+    if not calls or (len(calls) == len(longest) and _fits(longest, calls, 0)):
+        return 0
+    if calls[0].time_us >= longest[0].time_us:
+        shift = _nearest(longest, calls[0])
+    else:
+        shift = -_nearest(calls, longest[0])
+    return shift if _fits(longest, calls, shift) else 0
+
+
+def _nearest(calls: Sequence[Call], to: Call) -> int:
+    return min(
+        range(len(calls)),
+        key=lambda index: (calls[index].signature != to.signature, abs(calls[index].time_us - to.time_us)),
+    )
+
+
+def _fits(longest: Sequence[Call], calls: Sequence[Call], shift: int) -> bool:
+    pairs = zip(longest[max(shift, 0) :], calls[max(-shift, 0) :], strict=False)
+    return all(one.signature == other.signature for one, other in pairs)
+
+
+def _messages_balance(ranks: Sequence[Rank]) -> bool:
+    """Whether every pair of traces has as many Sends as Recvs."""
+    logged = {rank.rank for rank in ranks}
+    balance: Counter[object] = Counter()
+    for rank in ranks:
+        for call in rank.calls:
+            if call.p2p and call.root is not None and (peer := call.group.members[call.root]) in logged:
+                if call.func is Func.Send:
+                    balance[call.group, rank.rank, peer] += 1
+                else:
+                    balance[call.group, peer, rank.rank] -= 1
+    return not any(balance.values())

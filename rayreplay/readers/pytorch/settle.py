@@ -1,0 +1,144 @@
+"""Fills in what PyTorch does not record, alike on all members, so that a guess never looks like a fault."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from rayreplay import limits
+from rayreplay.collectives import FACTS, Func
+from rayreplay.errors import InputError
+from rayreplay.readers.pytorch.align import disagreement
+from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank, collectives_by_group, remove
+from rayreplay.readers.remarks import Remark, Remarks
+
+_OPERATOR = Remark("assumed", "note", "PyTorch does not record the operator: sum is assumed for {calls}.")
+_ROOT = Remark("assumed", "note", "The root is not recorded for {calls}: the lowest possible one is assumed.")
+_SPLITS = Remark(
+    "assumed",
+    "note",
+    "The all-to-all splits are not recorded for {calls}: each rank's totals are kept, and spread as "
+    "evenly as they allow.",
+)
+
+_Members = dict[Rank, Call]
+"""One collective, on the ranks that hold it."""
+
+
+def settle(ranks: Sequence[Rank], tally: Remarks) -> None:
+    """Give the ranks' calls their roots and splits, in place. The calls must be aligned."""
+    splits = 0
+    for group, held in collectives_by_group(ranks).items():
+        diverged = False
+        impossible: list[Call] = []
+        for row in zip_longest(*held.values()):
+            kinds: dict[object, _Members] = {}
+            for rank, call in zip(held, row, strict=True):
+                if call:
+                    kinds.setdefault((call.func, call.datatype), {})[rank] = call
+            diverged |= len(kinds) > 1
+            for calls in kinds.values():
+                rank, first = next(iter(calls.items()))
+                if FACTS[first.func].reduces:
+                    tally.count(_OPERATOR, rank.file, first.line, calls=len(calls))
+                if FACTS[first.func].rooted:
+                    _settle_root(group, calls, tally)
+                if first.func is not Func.AllToAll or _settle_plain_splits(group, calls, tally):
+                    continue
+                splits += len(calls) * len(group.members)
+                if splits > limits.MAX_SPLITS:
+                    raise InputError(
+                        f"{rank.file}: the uneven all-to-all calls need more than {limits.MAX_SPLITS:,} "
+                        "splits in all. Give the files of fewer ranks."
+                    )
+                if not _fit_splits(group, calls):
+                    impossible += calls.values()
+                    if not diverged:
+                        totals = {rank: (call.count, call.received) for rank, call in calls.items()}
+                        problem = "is an all-to-all whose ranks send and receive different totals"
+                        tally.report(disagreement(group, calls, totals, problem))
+                    diverged = True
+        remove(held, impossible)
+
+
+def _settle_root(group: ProcessGroup, calls: _Members, tally: Remarks) -> None:
+    rank, first = next(iter(calls.items()))
+    # Older profilers write the caller's own rank where newer ones write the root.
+    own = len(calls) > 1 and all(call.root == group.comm_ranks[rank.rank] for rank, call in calls.items())
+    root = None if own else next((call.root for call in calls.values() if call.root is not None), None)
+    if root is None:
+        tally.count(_ROOT, rank.file, first.line, calls=len(calls))
+        # The root of a Gather or Scatter shows itself, so it is none of these ranks.
+        others = {rank.rank for rank in calls} if first.func in (Func.Gather, Func.Scatter) else set()
+        root = next((place for place, member in enumerate(group.members) if member not in others), 0)
+    for call in calls.values():
+        if own or call.root is None:
+            call.root = root
+
+
+def _settle_plain_splits(group: ProcessGroup, calls: _Members, tally: Remarks) -> bool:
+    """Settle an all-to-all that is even, or whose splits are all recorded. False if it is neither."""
+    nranks = len(group.members)
+    rank, first = next(iter(calls.items()))
+    recorded = [
+        counts
+        for call in calls.values()
+        for counts in (call.send_counts, call.recv_counts)
+        if counts is not None
+    ]
+    complete = len(recorded) == 2 * len(calls)
+    if not complete:
+        tally.count(_SPLITS, rank.file, first.line, calls=len(calls))
+    totals = {total for call in calls.values() for total in (call.count, call.received)}
+    if len(totals) == 1 and first.count % nranks == 0 and all(np.ptp(counts) == 0 for counts in recorded):
+        for call in calls.values():
+            call.count //= nranks
+            call.send_counts = call.recv_counts = None
+        return True
+    if complete:
+        _make_uneven(calls)
+    return complete
+
+
+def _make_uneven(calls: _Members) -> None:
+    for call in calls.values():
+        call.func, call.count = Func.AllToAllv, max(call.count, call.received)
+
+
+def _fit_splits(group: ProcessGroup, calls: _Members) -> bool:
+    """Invent splits that add up to every rank's totals. False if there are none."""
+    sent = [call.count for call in calls.values()]
+    received = [call.received for call in calls.values()]
+    places = [group.comm_ranks[rank.rank] for rank in calls]
+    absent = np.setdiff1d(np.arange(len(group.members)), places)
+    # The members that do not hold the call act as one more rank, which makes up the difference.
+    total = max(sum(sent), sum(received)) * len(group.members) // len(calls)
+    sent.append(total - sum(sent))
+    received.append(total - sum(received))
+    if total >= 2**62 or (not len(absent) and (sent[-1] or received[-1])):
+        return False
+    matrix = _spread(np.array(sent), np.array(received))
+
+    def by_comm_rank(shares: np.ndarray) -> np.ndarray:
+        counts = np.zeros(len(group.members), np.int64)
+        counts[places] = shares[:-1]
+        if len(absent):
+            counts[absent] = (shares[-1] + np.arange(len(absent))) // len(absent)
+        return counts
+
+    for index, call in enumerate(calls.values()):
+        call.send_counts, call.recv_counts = by_comm_rank(matrix[index]), by_comm_rank(matrix[:, index])
+    _make_uneven(calls)
+    return True
+
+
+def _spread(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Whole numbers with these row and column sums, each about in proportion to both."""
+    # Shrunk a little, so that rounding never hands out more than there is.
+    shares = columns / max(columns.sum(), 1) * (1 - 2**-40)
+    matrix = np.outer(rows, shares).astype(np.int64)
+    # Lay what is left of the rows beside what is left of the columns: each cell gets their overlap.
+    row_rest, column_rest = rows - matrix.sum(axis=1), columns - matrix.sum(axis=0)
+    row_ends, column_ends = np.cumsum(row_rest), np.cumsum(column_rest)
+    starts = np.maximum.outer(row_ends - row_rest, column_ends - column_rest)
+    return matrix + np.maximum(np.minimum.outer(row_ends, column_ends) - starts, 0)

@@ -1,0 +1,192 @@
+"""RCCL's recorder (`RCCL_REPLAY_FILE`): a file per process, binary or text, with every API call."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay import limits
+from rayreplay.collectives import ITEM_BYTES, P2P, REDUCES, ROOTED, DataType, Func, Op, size_bytes
+from rayreplay.columns.tables import make_table
+from rayreplay.errors import InputError
+from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
+from rayreplay.readers.rccl_recorder.binary import is_binary, read_binary
+from rayreplay.readers.rccl_recorder.handles import Handle, adopt_children, find_handles
+from rayreplay.readers.rccl_recorder.order import order_calls
+from rayreplay.readers.rccl_recorder.records import Records, Type, communicates, launched
+from rayreplay.readers.rccl_recorder.text import is_text, read_text
+from rayreplay.readers.remarks import Remark, Remarks
+from rayreplay.readers.sources import Source
+
+NAME = "RCCL recorder"
+
+_ALIASES = {"AllReduceWithBias": "AllReduce", "Bcast": "Broadcast"}
+_FUNCS = np.array([Func[_ALIASES.get(kind.name, kind.name)] for kind in Type if kind <= Type.Bcast])
+_SPLIT_COLUMNS = ("send_counts", "send_displs", "recv_counts", "recv_displs")
+_BIAS = Remark("assumed", "note", "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.")
+
+
+def recognises(head: bytes) -> bool:
+    return is_text(head) or is_binary(head)
+
+
+def read(sources: Sequence[Source]) -> ParsedLogs:
+    """Read one file per process."""
+    tally = Remarks()
+    files = [_read_file(source) for source in sources]
+    by_process = [find_handles(process, records) for process, records in enumerate(files)]
+    adopt_children([handle for own in by_process for handle in own], tally)
+    handles = [handle for own in by_process for handle in own if handle.nranks]
+    numbers = {handle: number for number, handle in enumerate(handles)}
+    tables = []
+    groups_before = 0
+    for records, own in zip(files, by_process, strict=True):
+        handle_of_row = np.zeros(len(records.rows), np.int32)
+        for handle in own:
+            _check_handle(records, handle)
+            handle_of_row[handle.rows] = numbers.get(handle, 0)
+        places, groups = order_calls(records, tally)
+        groups = np.where(groups < 0, -1, groups_before + np.unique(groups, return_inverse=True)[1])
+        groups_before += len(groups)
+        tables.append(_calls(records, places, handle_of_row[places], groups, tally))
+    if not groups_before:
+        raise InputError(f"{files[0].file}: this RCCL recording holds no call to replay.")
+    origins = [_origin(records) for records in files]
+    return ParsedLogs(
+        calls=pa.concat_tables(tables).unify_dictionaries().combine_chunks(),
+        processes=make_table(
+            PROCESSES,
+            {
+                "host": [host for host, _ in origins],
+                "pid": [pid for _, pid in origins],
+                "library": ["RCCL"] * len(files),
+                "file": [records.file for records in files],
+            },
+        ),
+        handles=make_table(
+            HANDLES,
+            {
+                **{
+                    name: [getattr(handle, name) for handle in handles]
+                    for name in (
+                        "process",
+                        "nranks",
+                        "identity",
+                        "comm_rank",
+                        "pointer",
+                        "device",
+                        "file",
+                        "line",
+                    )
+                },
+                "parent": [handle.parent and numbers.get(handle.parent) for handle in handles],
+            },
+        ),
+        findings=tally.findings(),
+    )
+
+
+def _read_file(source: Source) -> Records:
+    with source.open() as stream:
+        text = is_text(stream.read(4096))
+    with source.open() as stream:
+        records = read_text(source.name, stream) if text else read_binary(source.name, stream.read())
+    rows = records.rows
+    calls = communicates(rows)
+    sized = calls | (rows["type"] == Type.CommInitDev)
+    func = _FUNCS[np.where(calls, rows["type"], Type.AllReduce)]
+    uneven = (rows["type"] == Type.AllToAllv) & ~launched(rows)
+    datatype = rows["datatype"].clip(0, len(DataType) - 1)
+    bad_splits = np.zeros(len(rows), bool)
+    for place in np.flatnonzero(uneven):
+        splits = records.splits.get(rows["line"][place], np.zeros((4, 0)))
+        extent = (splits[::2].astype(float) + splits[1::2]).max(initial=0) * ITEM_BYTES[datatype[place]]
+        bad_splits[place] = splits.shape[1] != rows["nranks"][place] or extent > limits.MAX_CALL_BYTES
+
+    count = rows["count"].astype(float)
+
+    def outside(name: str, end: int | np.ndarray) -> np.ndarray:
+        return (rows[name] < 0) | (rows[name] >= end)
+
+    for problem, wrong in {
+        "communicator size": sized & ((rows["nranks"] == 0) | outside("nranks", limits.MAX_RANKS + 1)),
+        "rank": sized & outside("rank", rows["nranks"]),
+        "root or peer": (ROOTED | P2P)[func] & outside("root", rows["nranks"]),
+        "data type": calls & outside("datatype", len(DataType)),
+        "operator": calls & REDUCES[func] & outside("op", 2**31),
+        "count": calls & (size_bytes(func, count, datatype, rows["nranks"]) > limits.MAX_CALL_BYTES),
+        "list of AllToAllv counts": bad_splits,
+        "device": sized & (np.abs(np.where(calls, rows["device"], rows["root"])) >= 2**31),
+    }.items():
+        _refuse(records, rows["line"][wrong], f"has an impossible {problem}")
+    return records
+
+
+def _check_handle(records: Records, handle: Handle) -> None:
+    rows = records.rows[["line", "nranks", "rank"]][handle.rows]
+    wrong = (rows["nranks"] != handle.nranks) | (rows["rank"] != handle.comm_rank)
+    _refuse(records, rows["line"][wrong], "gives its communicator another size or rank than earlier ones")
+
+
+def _refuse(records: Records, lines: np.ndarray, problem: str) -> None:
+    if len(lines):
+        raise InputError(f"{records.file}:{lines[0]}: this record of the RCCL recording {problem}.")
+
+
+def _origin(records: Records) -> tuple[str | None, int | None]:
+    """Host and pid, from a name of the form `stem.PID.HOST.ext`."""
+    pid = records.pid or "[0-9]{1,9}"
+    found = re.search(rf"\.({pid})\.([^/]+?)(?:\.(?:json|bin|log|dat|out|gz|zst|xz|bz2))*$", records.file)
+    return (found[2], int(found[1])) if found else (None, records.pid)
+
+
+def _calls(
+    records: Records, places: np.ndarray, handles: np.ndarray, groups: np.ndarray, tally: Remarks
+) -> pa.Table:
+    rows = records.rows[places]
+    func = _FUNCS[rows["type"]]
+    count = rows["count"].astype(np.int64)
+    biased = rows["line"][rows["type"] == Type.AllReduceWithBias]
+    if len(biased):
+        tally.count(_BIAS, records.file, int(biased[0]), calls=len(biased))
+    uneven = func == Func.AllToAllv
+    splits = [records.splits[line].astype(np.int64) for line in rows["line"][uneven]]
+    count[uneven] = [max(own[0].sum(), own[2].sum()) for own in splits]
+    spread = pa.array(np.cumsum(uneven) - 1, mask=~uneven)
+    op = np.where(REDUCES[func], np.minimum(rows["op"], Op.premulsum), -1)
+    residence = _residences(records.rows)[places]
+    return make_table(
+        CALLS,
+        {
+            "handle": handles,
+            "func": func,
+            "count": count,
+            "datatype": rows["datatype"].copy(),
+            "op": op,
+            "root": np.where((ROOTED | P2P)[func], rows["root"], -1),
+            "scalar_on_device": pa.array(residence == 0, mask=(op != Op.premulsum) | (residence < 0)),
+            **{
+                name: pa.array([own[index] for own in splits], CALLS.field(name).type).take(spread)
+                for index, name in enumerate(_SPLIT_COLUMNS)
+            },
+            "op_count": rows["op_count"].astype(np.int64),
+            "file": pa.repeat(records.file, len(rows)).dictionary_encode(),
+            "group": groups,
+            "task": np.minimum(rows["task"], 2**31 - 1),
+            **{name: rows[name].copy() for name in ("line", "sendbuff", "recvbuff", "stream", "tid")},
+        },
+    )
+
+
+def _residences(rows: np.ndarray) -> np.ndarray:
+    """For each call with a PreMulSum, where its scalar was: 0 on the device, 1 on the host, else -1."""
+    creates = rows["type"] == Type.RedOpCreatePreMulSum
+    residences = np.full(len(rows), -1)
+    latest: dict[tuple[int, int], int] = {}
+    for place in np.flatnonzero(creates | (communicates(rows) & (rows["op"] >= Op.premulsum))):
+        operator = rows["comm"][place], rows["op"][place]
+        if creates[place]:
+            latest[operator] = rows["root"][place]
+        residences[place] = latest.get(operator, -1)
+    return residences

@@ -1,0 +1,106 @@
+"""The binary form: raw structs with no header, a few of them followed by arrays."""
+
+import numpy as np
+
+from rayreplay import limits
+from rayreplay.errors import InputError
+from rayreplay.readers.rccl_recorder.records import RECORD, Records, Type, launched
+
+_SHORTEST_STRETCH = 64
+_SHARED_BYTES = 40
+
+
+def _layout(*, acc: bool) -> np.dtype:
+    """`rcclApiCall` on x86-64. The newer one adds the `acc` pointer."""
+    fields = {
+        "pid tid device depth": "<i4",
+        "time": "<f8",
+        "graph": "<u8",
+        "captured type": "<i4",
+        f"op_count sendbuff recvbuff {'acc' * acc} send_base recv_base send_extent recv_extent count": "<u8",
+        "datatype op root nranks": "<i4",
+        "comm stream": "<u8",
+        "task rank": "<i4",
+        "comm_id": "<u8",
+    }
+    return np.dtype([(name, kind) for names, kind in fields.items() for name in names.split()])
+
+
+_OLDER, _NEWER = _layout(acc=False), _layout(acc=True)
+
+
+class _Misfit(Exception):
+    """The data stops fitting a layout at this record."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        self.line, self.problem = line, problem
+
+
+def is_binary(head: bytes) -> bool:
+    """With no magic number, the first record has to look right, in the part that both layouts share."""
+    first = np.frombuffer(head[: _OLDER.itemsize].ljust(_OLDER.itemsize, b"\0"), _OLDER)
+    return len(head) >= _SHARED_BYTES and bool(_plausible(first, first["pid"][0])[0])
+
+
+def _plausible(rows: np.ndarray, pid: int) -> np.ndarray:
+    return (
+        (rows["pid"] == pid)
+        & (rows["pid"] > 0)
+        & (rows["tid"] > 0)
+        & (rows["time"] >= 1)
+        & (rows["time"] < 1e14)
+        & (rows["captured"] >= -1)
+        & (rows["captured"] <= 1)
+        & (rows["type"] >= 0)
+        & (rows["type"] <= Type.OtherCall)
+    )
+
+
+def read_binary(file: str, data: bytes) -> Records:
+    """Read whichever layout fits the whole file."""
+    misfits = []
+    for layout in (_NEWER, _OLDER):
+        try:
+            return _read(file, data, layout)
+        except _Misfit as misfit:
+            misfits.append(misfit)
+    furthest = max(misfits, key=lambda misfit: misfit.line)
+    raise InputError(f"{file}: record {furthest.line} of this RCCL recording {furthest.problem}.")
+
+
+def _read(file: str, data: bytes, layout: np.dtype) -> Records:
+    pid = int.from_bytes(data[:4], "little")
+    stretches: list[np.ndarray] = []
+    splits = {}
+    offset, line, length = 0, 0, _SHORTEST_STRETCH
+    while offset < len(data):
+        # View a stretch of records at once, and keep it up to the first that has an array after it.
+        raw = np.frombuffer(data, layout, min(length, (len(data) - offset) // layout.itemsize), offset)
+        if not len(raw):
+            raise _Misfit(line + 1, "is cut short")
+        rows = np.zeros(len(raw), RECORD)
+        for name in set(RECORD.names or ()) - {"line"}:
+            rows[name] = raw[name]
+        if layout is _OLDER:
+            rows["type"] += rows["type"] >= Type.AllReduceWithBias
+        has_splits = (rows["type"] == Type.AllToAllv) & ~launched(rows)
+        has_array = has_splits | ((rows["type"] == Type.CommInitAll) & (rows["sendbuff"] != 0))
+        kept = int(has_array.argmax()) + 1 if has_array.any() else len(rows)
+        plausible = _plausible(raw[:kept], pid)
+        if not plausible.all():
+            problem = "is damaged, or in a layout that is not known (152 and 160 bytes are)"
+            raise _Misfit(line + 1 + int(plausible.argmin()), problem)
+        stretches.append(rows[:kept].copy())
+        offset, line, length = offset + kept * layout.itemsize, line + kept, max(2 * kept, _SHORTEST_STRETCH)
+        if has_array.any():
+            last = rows[kept - 1]
+            items = int(last["nranks"] if has_splits[kept - 1] else last["root"])
+            size = items * (32 if has_splits[kept - 1] else 4)
+            if not 0 < items <= limits.MAX_RANKS or offset + size > len(data):
+                raise _Misfit(line, "is cut short or damaged")
+            if has_splits[kept - 1]:
+                splits[line] = np.frombuffer(data, "<u8", 4 * items, offset).reshape(4, items).copy()
+            offset += size
+    rows = np.concatenate(stretches)
+    rows["line"] = np.arange(1, len(rows) + 1)
+    return Records(file=file, pid=pid, rows=rows, splits=splits)

@@ -1,0 +1,141 @@
+"""Which records are calls that really ran, in what order, and in which groups."""
+
+import numpy as np
+
+from rayreplay.collectives import ITEM_BYTES
+from rayreplay.errors import InputError
+from rayreplay.readers.rccl_recorder.records import Records, Type, communicates, launched
+from rayreplay.readers.remarks import Remark, Remarks
+
+_SIMULATED = Remark("assumed", "note", "Left out {calls} of simulated groups, which never ran.")
+_UNLAUNCHED = Remark("assumed", "note", "Left out {calls} captured in graphs that were never launched.")
+_LAUNCHED = Remark(
+    "assumed",
+    "note",
+    "RCCL records a graph's calls as it runs, in no fixed order. For {calls}, each launch is taken to "
+    "repeat the captured calls and groups, at the place of its first record.",
+)
+_DIRECT = Remark(
+    "assumed",
+    "note",
+    "Left out {calls} to Send and Recv that RCCL's direct AllGather or ReduceScatter made for itself.",
+)
+_UNCAPTURED = "is from the launch of a graph whose capture is not in the file"
+
+
+def order_calls(records: Records, tally: Remarks) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the group of each call. A group is negative where the file cannot tell."""
+    rows = records.rows
+    groups, simulated = _groups(rows)
+    keep = communicates(rows)
+    for remark, unwanted in ((_SIMULATED, keep & simulated), (_DIRECT, _direct_messages(rows, groups))):
+        if unwanted.any():
+            tally.count(remark, records.file, int(rows["line"][unwanted][0]), calls=int(unwanted.sum()))
+        keep &= ~unwanted
+    return _expand_graphs(records, keep & ~_bcast_twins(rows), groups, tally)
+
+
+def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's outermost group, numbered by its first row, and whether that was only simulated."""
+    groups = np.arange(len(rows))
+    step = (rows["type"] == Type.GroupStart).astype(np.int64)
+    step -= np.isin(rows["type"], (Type.GroupEnd, Type.GroupSimulatedEnd))
+    # The text form's braces name no thread.
+    anonymous = (rows["tid"][step != 0] == 0).any()
+    threads = np.where(launched(rows), -1, 0 if anonymous else rows["tid"])
+    for own in _split_by(threads):
+        depth = np.cumsum(step[own])
+        depth -= np.minimum(np.minimum.accumulate(depth), 0)  # An end without a start does nothing.
+        opens = np.concatenate([[True], depth[:-1] == 0])
+        groups[own] = np.maximum.accumulate(np.where(opens, own, 0))
+    last = np.zeros(len(rows), np.int64)
+    np.maximum.at(last, groups, np.arange(len(rows)))
+    simulated = rows["type"][last[groups]] == Type.GroupSimulatedEnd
+    if anonymous:
+        calls = np.flatnonzero(communicates(rows) & ~launched(rows))
+        mixed = (np.diff(groups[calls]) == 0) & (np.diff(rows["tid"][calls]) != 0)
+        if mixed.any():
+            groups[:] = -1
+    return groups, simulated
+
+
+def _split_by(keys: np.ndarray) -> list[np.ndarray]:
+    """The places of each distinct key, ascending."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
+
+
+def _calls_by_thread(rows: np.ndarray) -> np.ndarray:
+    calls = np.flatnonzero(communicates(rows) & ~launched(rows))
+    return calls[np.argsort(rows["tid"][calls], kind="stable")]
+
+
+def _bcast_twins(rows: np.ndarray) -> np.ndarray:
+    """`ncclBcast` records itself, then calls `ncclBroadcast`, which does too."""
+    calls = _calls_by_thread(rows)
+    twin = (rows["type"][calls[:-1]] == Type.Bcast) & (rows["type"][calls[1:]] == Type.Broadcast)
+    for name in ("tid", "comm", "recvbuff", "count", "root"):
+        twin &= rows[name][calls[:-1]] == rows[name][calls[1:]]
+    twins = np.zeros(len(rows), bool)
+    twins[calls[1:][twin]] = True
+    return twins
+
+
+def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A direct algorithm follows its collective with a Send from the same buffer and a Recv per member."""
+    calls = _calls_by_thread(rows)
+    types = rows["type"][calls]
+    direct = np.zeros(len(rows), bool)
+    for place in np.flatnonzero(
+        np.isin(types[:-1], (Type.AllGather, Type.ReduceScatter)) & (types[1:] == Type.Send)
+    ):
+        call = rows[calls[place]]
+        nranks, count = int(call["nranks"]), int(call["count"])
+        shift = int(call["sendbuff"]) - int(call["recvbuff"])
+        in_place = call["type"] == Type.AllGather and shift == int(call["rank"]) * count * int(
+            ITEM_BYTES[call["datatype"]]
+        )
+        following = calls[place + 1 : place + 1 + 2 * (nranks - in_place)]
+        messages = rows[following]
+        if (
+            len(following) == 2 * (nranks - in_place) > 0
+            and messages["recvbuff"][0] == call["sendbuff"]  # A Send's buffer is recorded as `recvbuff`.
+            and (messages["type"].reshape(-1, 2) == (Type.Send, Type.Recv)).all()
+            and (messages["count"] == count).all()
+            and (messages["comm"] == call["comm"]).all()
+            and np.ptp(groups[following]) == 0
+        ):
+            direct[following] = True
+    return direct
+
+
+def _expand_graphs(
+    records: Records, keep: np.ndarray, groups: np.ndarray, tally: Remarks
+) -> tuple[np.ndarray, np.ndarray]:
+    """A captured call does not run then. It runs at each launch."""
+    rows = records.rows
+    launches = launched(rows)
+    in_graph = communicates(rows) & (launches | (rows["captured"] == 1))
+    eager = np.flatnonzero(keep & ~in_graph)
+    places, calls, numbers = [eager], [eager], [groups[eager]]
+    members = np.flatnonzero(in_graph)
+    for graph in (members[own] for own in _split_by(rows["graph"][members])):
+        captured, repeats = graph[~launches[graph]], graph[launches[graph]]
+        if not len(captured):
+            raise InputError(f"{records.file}:{rows['line'][graph[0]]}: this record {_UNCAPTURED}.")
+        # The text form omits some Broadcasts after a Bcast, so count a launch's records without them.
+        counted = rows["type"][captured] != Type.Broadcast
+        if counted.any():
+            repeats = repeats[rows["type"][repeats] != Type.Broadcast]
+        starts = repeats[:: counted.sum() or len(captured)]
+        body = captured[keep[captured]]
+        if len(body):
+            remark = _LAUNCHED if len(starts) else _UNLAUNCHED
+            tally.count(
+                remark, records.file, int(rows["line"][body[0]]), calls=len(body) * max(len(starts), 1)
+            )
+        places.append(np.repeat(starts, len(body)))
+        calls.append(np.tile(body, len(starts)))
+        numbers.append(np.where(groups[calls[-1]] < 0, -1, groups[calls[-1]] + (1 + places[-1]) * len(rows)))
+    order = np.argsort(np.concatenate(places), kind="stable")
+    return np.concatenate(calls)[order], np.concatenate(numbers)[order]

@@ -1,0 +1,234 @@
+"""From what the user names (files, folders, globs, `-`, URIs) to streams of decompressed bytes."""
+
+import bz2
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from rayreplay import limits
+from rayreplay.errors import InputError
+from rayreplay.units import format_size
+
+HEAD_BYTES = 64 << 10
+
+_DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+}
+_WILDCARD = re.compile(r"[*?[]")
+_ROTATED = re.compile(
+    r"(?P<current>.+?)(?:\.(?P<number>[0-9]{1,3})|[.-]20[0-9]{2}[0-9_-]{4,})(?:\.(?:gz|zst|xz|bz2))?"
+)
+_RAY_JOB_ADVICE = (
+    ". This is a Ray job, which sees only what `ray job submit --working-dir DIR` uploaded. The upload "
+    "leaves out whatever .gitignore or .rayignore matches (often *.log): submit with "
+    "RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1, or give a URI or a path that exists on the cluster"
+)
+
+
+@dataclass(eq=False)
+class Source:
+    """One input file. It can be opened any number of times."""
+
+    name: str
+    _open_raw: Callable[[], BinaryIO]
+    named: bool = True
+    """False for a file that a folder or a glob brought in, which may have nothing to do with the job."""
+    broken: str | None = None
+    """Why decompression stopped early, once it has. The stream then simply ends."""
+
+    def open(self) -> BinaryIO:
+        """The decompressed bytes. The stream is seekable only if the file is not compressed."""
+        try:
+            raw = self._open_raw()
+            size = raw.seek(0, io.SEEK_END)
+            raw.seek(0)
+            magic = raw.read(10)
+            raw.seek(0)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror or error}") from None
+        if size > limits.MAX_FILE_BYTES:
+            raw.close()
+            raise _too_large(self.name, limits.MAX_FILE_BYTES)
+        for pattern, decompressor in _DECOMPRESSORS.items():
+            if re.match(pattern, magic):
+                return io.BufferedReader(_Decompressed(self, raw, decompressor(raw), size))
+        return raw
+
+    def head(self) -> bytes:
+        """The first `HEAD_BYTES` of the decompressed file."""
+        with self.open() as stream:
+            return stream.read(HEAD_BYTES)
+
+
+class _Decompressed(io.RawIOBase):
+    """Counts what an archive yields, and turns a fault in it into the end of the stream."""
+
+    def __init__(self, source: Source, raw: BinaryIO, stream: Any, compressed_bytes: int) -> None:
+        self._source, self._raw, self._stream = source, raw, stream
+        allowed = max(limits.SMALL_ARCHIVE_BYTES, compressed_bytes * limits.MAX_EXPANSION)
+        self._limit = min(allowed, limits.MAX_FILE_BYTES)
+        self._delivered = 0
+        self._ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._ended:
+            return 0
+        try:
+            # A read that fails loses what it had decoded. Arrow has no short reads, so ask it for little.
+            is_arrow = isinstance(self._stream, pa.NativeFile)
+            data = self._stream.read1(min(len(buffer), 8192) if is_arrow else len(buffer))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            self._source.broken, self._ended = str(error), True
+            return 0
+        self._delivered += len(data)
+        if self._delivered > self._limit:
+            raise _too_large(f"{self._source.name}, decompressed,", self._limit)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._stream.close()
+        self._raw.close()
+        super().close()
+
+
+def _too_large(what: str, limit: int) -> InputError:
+    return InputError(f"{what} is larger than the limit of {format_size(limit)}")
+
+
+def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
+    """The files behind the inputs, each once: in the order given, and by name within a folder or glob."""
+    sources: dict[str, Source] = {}
+    for name in (os.fspath(path) for path in inputs):
+        if name == "-":
+            if name not in sources:
+                sources[name] = _standard_input()
+        elif re.match(r"[A-Za-z][\w+.-]+://", name):
+            sources.update((source.name, source) for source in _remote(name))
+        else:
+            for source in _local(name):
+                sources.setdefault(os.path.realpath(source.name), source)
+    if not sources:
+        raise InputError("no input was given: name a log, a folder, a glob, or - for standard input")
+    return _oldest_first(list(sources.values()))
+
+
+def _oldest_first(sources: list[Source]) -> list[Source]:
+    """A rotated log's parts in the order written: `a.2`, `a.1`, `a`, or by date and then `a`."""
+    places = {source.name: place for place, source in enumerate(sources)}
+
+    def age(source: Source) -> tuple[int, int]:
+        found = _ROTATED.fullmatch(source.name)
+        if found and found["current"] in places:
+            return places[found["current"]], -1 - int(found["number"] or 0)
+        return places[source.name], 0
+
+    return sorted(sources, key=age)
+
+
+def _standard_input() -> Source:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("`-` reads a log from standard input, but nothing is piped in")
+    return _spool("<stdin>", sys.stdin.buffer)
+
+
+def _spool(name: str, pipe: BinaryIO) -> Source:
+    """A pipe can be read only once, and some formats need to seek: keep it in a temporary file."""
+    try:
+        copy = tempfile.NamedTemporaryFile(prefix="rayreplay-")  # noqa: SIM115 (it lives as long as the source)
+        source = Source(name, partial(_open_file, copy.name))
+        weakref.finalize(source, copy.close)
+        while block := pipe.read(1 << 20):
+            copy.write(block)
+            if copy.tell() > limits.MAX_FILE_BYTES:
+                raise _too_large(name, limits.MAX_FILE_BYTES)
+        copy.flush()
+    except OSError as error:
+        raise InputError(f"cannot copy {name} to a temporary file: {error.strerror}") from None
+    return source
+
+
+def _open_file(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def _local(name: str) -> list[Source]:
+    path = name if os.path.exists(name) else os.path.expanduser(name)
+    if os.path.isfile(path):
+        return [Source(path, partial(_open_file, path))]
+    if os.path.isdir(path):
+        matches = [path]
+    elif os.path.exists(path):
+        try:
+            with _open_file(path) as pipe:
+                return [_spool(path, pipe)]
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+    elif not (matches := glob.glob(path, recursive=True) if _WILDCARD.search(path) else []):
+        # Ray's job supervisor sets this variable for the entrypoint of a submitted job.
+        advice = _RAY_JOB_ADVICE if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else ""
+        raise InputError(f"{name}: {'no file matches' if _WILDCARD.search(path) else 'no such file'}{advice}")
+    files = sorted((file for match in matches for file in _walk(match)), key=_natural)
+    if not files:
+        raise InputError(f"{name} holds no files")
+    return [Source(file, partial(_open_file, file), named=False) for file in files]
+
+
+def _walk(path: str) -> Iterator[str]:
+    """The regular files at or under a path, hidden ones aside."""
+    if os.path.isfile(path):
+        yield path
+    for folder, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (os.path.join(folder, name) for name in names if not name.startswith("."))
+        yield from filter(os.path.isfile, paths)
+
+
+def _natural(name: str) -> list[str]:
+    """A sort key that puts `part9` before `part10`."""
+    return [piece.zfill(24) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+
+
+def _remote(uri: str) -> list[Source]:
+    from pyarrow import fs  # slow to import, and rarely needed
+
+    # In a URI only `*` is a wildcard: `?` starts the file system's options.
+    address, mark, options = uri.partition("?")
+    base = address[: address.rfind("/", 0, address.index("*")) + 1] if "*" in address else address
+    try:
+        system, path = fs.FileSystem.from_uri(base + mark + options)
+        kind = system.get_file_info(path).type
+        if kind == fs.FileType.File:
+            return [Source(address, partial(system.open_input_file, path))]
+        listing = system.get_file_info(fs.FileSelector(path, recursive=True, allow_not_found=True))
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {address}: {error}") from None
+    files = {info.path.removeprefix(path).lstrip("/"): info.path for info in listing if info.is_file}
+    pattern = address[len(base) :] or "*"
+    names = [name for name in files if fnmatchcase(name, pattern) and "/." not in f"/{name}"]
+    if not names:
+        raise InputError(f"{address}: no such file")
+    return [
+        Source(f"{base.rstrip('/')}/{name}", partial(system.open_input_file, files[name]), named=False)
+        for name in sorted(names, key=_natural)
+    ]

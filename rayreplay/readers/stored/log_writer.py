@@ -1,0 +1,168 @@
+"""Print a trace as the log that a tidy job would have written.
+
+What no library line can say (findings, warnings, the places of lost records) goes in `#` notes, which
+`log_reader` understands and other tools pass over.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.collectives import P2P, Func, in_place_shift
+from rayreplay.columns.tables import array, replace
+from rayreplay.readers.stored.snapshot import FORMAT_VERSION, Snapshot
+from rayreplay.units import printable
+
+HEADER = "# rayreplay log, format version "
+GUESSED = "# ranks guessed"
+_BUFFER, _APART = 1 << 48, 1 << 44
+_QUOTATION = re.compile(r"[NR](?=CCL (?:[A-Z]{4}|version))|o(?=pCount )|](?= stream )|\[(?=repeated )")
+_NAMES = [func.name.replace("AllToAll", "AlltoAll") for func in Func]
+
+
+def write(snapshot: Snapshot, file: BinaryIO) -> None:
+    """The tasks must not include AllToAllv, which has no line."""
+    file.writelines(f"{line}\n".encode() for line in _Log(snapshot).lines())
+
+
+def _pointer(comm: int) -> int:
+    return 0x1000 * (comm + 1)
+
+
+def _note(kind: str, content: dict[str, Any]) -> str:
+    """A note may quote the library. JSON escapes keep such a quotation from being read as a record."""
+    escaped = _QUOTATION.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(content))
+    return f"# {kind} {escaped}"
+
+
+class _Log:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._ranks = [row for row in snapshot.ranks.to_pylist() if row["logged"]]
+        hosts = [re.sub(r"[^A-Za-z0-9_-]", "-", row["host"] or "unknown")[:63] for row in self._ranks]
+        pids = [row["pid"] for row in self._ranks]
+        if None in pids or len(set(zip(hosts, pids, strict=True))) < len(pids):
+            pids = [row["rank"] + 1 for row in self._ranks]  # a process for each rank leaves nothing to infer
+        self._who = {
+            row["rank"]: (host, pid) for row, host, pid in zip(self._ranks, hosts, pids, strict=True)
+        }
+        self._device = {row["rank"]: row["device"] or 0 for row in self._ranks}
+        self._process = {rank: f"{host}:{pid}:{pid}" for rank, (host, pid) in self._who.items()}
+        self._info = {
+            rank: f"{name} [{self._device[rank]}] NCCL INFO" for rank, name in self._process.items()
+        }
+
+    def lines(self) -> Iterator[str]:
+        yield f"{HEADER}{FORMAT_VERSION}"
+        if self._snapshot.guessed:
+            yield GUESSED
+        for finding in self._snapshot.findings:
+            yield _note("finding", finding.to_dict())
+        yield from self._init_lines()
+        notes = [("lost", row) for row in self._snapshot.losses.to_pylist()]
+        notes += [("warning", row) for row in self._snapshot.warnings.to_pylist()]
+        tasks = self._snapshot.tasks
+        order = _input_order(tasks, [row for _, row in notes])
+        calls = self._call_lines(order[order < len(tasks)])
+        for row in order:
+            yield next(calls) if row < len(tasks) else self._placed_note(*notes[row - len(tasks)])
+
+    def _init_lines(self) -> Iterator[str]:
+        for row in self._ranks:
+            if found := re.fullmatch(r"([NR]CCL) (\d\S*)", row["library"] or ""):
+                yield f"{self._info[row['rank']]} {found[1]} version {printable(found[2])}"
+        # A world comes first, whether or not the job had one: it fixes the global ranks.
+        everyone = list(range(len(self._snapshot.ranks)))
+        members = [*self._snapshot.communicators["ranks"].to_pylist(), everyone]
+        world = members.index(everyone)
+        held = [
+            (rank, comm, comm_rank)
+            for comm in dict.fromkeys([world, *range(len(members) - 1)])
+            for comm_rank, rank in enumerate(members[comm])
+            if rank in self._who
+        ]
+        for rank, comm, comm_rank in held:
+            yield (
+                f"{self._info[rank]} ncclCommInitRank comm {_pointer(comm):#x} rank {comm_rank} "
+                f"nranks {len(members[comm])} cudaDev {self._device[rank]} busId {rank + 1:x} "
+                f"commId {comm + 1:#x} - Init COMPLETE"
+            )
+
+    def _placed_note(self, kind: str, row: dict[str, Any]) -> str:
+        host, pid = self._who.get(row["rank"], (None, None))
+        if kind == "lost":
+            pointer = None if row["comm"] is None else _pointer(row["comm"])
+            return _note(kind, {"host": host, "pid": pid, "comm": pointer, "records": row["records"]})
+        return _note(kind, {"host": host, "pid": pid, "text": row["text"]})
+
+    def _call_lines(self, order: np.ndarray) -> Iterator[str]:
+        """The lines of each task, as one string."""
+        table = _printed_columns(self._snapshot).take(order)
+        for batch in table.to_batches(16384):
+            yield from map(self._call, batch.to_pylist())
+
+    def _call(self, task: dict[str, Any]) -> str:
+        info, call = self._info[task["rank"]], f"{self._process[task['rank']]} NCCL CALL"
+        name, send, pointer = _NAMES[task["func"]], task["sendbuff"], _pointer(task["comm"])
+        count, datatype, op, root = task["count"], task["datatype"], task["op"], task["root"]
+        stream = 0x10 * (task["stream"] + 1)
+        tail = "" if task["task"] < 0 else f" task {task['task']} globalrank {task['comm_rank']}"
+        lines = [
+            f"{info} {name}: opCount {task['op_count']:x} sendbuff {hex(send) if send else '(nil)'} "
+            f"recvbuff {_BUFFER:#x} count {count} datatype {datatype} op {op} root {root} "
+            f"comm {pointer:#x} [nranks={task['nranks']}] stream {stream:#x}{tail}"
+        ]
+        if task["group"] >= 0:
+            arguments = f"{send:x},{_BUFFER:x},{count},{datatype},{op},{root},{pointer:#x},{stream:#x}"
+            lines.append(f"{call} nccl{name}({arguments})")
+            if task["opens"] and not task["closes"]:
+                lines.insert(0, f"{call} ncclGroupStart()")
+            if task["closes"] and not task["opens"]:
+                lines.append(f"{call} ncclGroupEnd()")
+        return "\n".join(lines)
+
+
+def _printed_columns(snapshot: Snapshot) -> pa.Table:
+    tasks = snapshot.tasks
+    numbers = ("rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root", "stream")
+    columns = {name: array(tasks, name, 0) for name in (*numbers, "op_count")}
+    func, rank, group = columns["func"], columns["rank"], array(tasks, "group")
+    shift = in_place_shift(func, columns["count"], columns["datatype"], columns["comm_rank"])
+    send = _BUFFER + shift + np.where(array(tasks, "in_place", False), 0, _APART)
+    edges = np.concatenate([[True], (rank[1:] != rank[:-1]) | (group[1:] != group[:-1]), [True]])
+    queued = np.full(len(tasks), -1) if snapshot.queued is None else snapshot.queued.fill_null(-1)
+    columns |= {"sendbuff": np.where(P2P[func], 0, send), "group": group, "task": queued}
+    return pa.table(columns | {"opens": edges[:-1], "closes": edges[1:]})
+
+
+def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:
+    """Tasks, then notes, sorted as the input had them, since a loss counts only for the calls near it."""
+    files = {name: code for code, name in enumerate(tasks["file"].combine_chunks().dictionary.to_pylist())}
+    noted = [(files.get(note["file"], len(files)), note["line"] or 0) for note in notes]
+    called = np.column_stack([array(tasks, "file", 0), array(tasks, "line", 0)])
+    file, line = np.concatenate([called, np.array(noted, np.int64).reshape(-1, 2)]).T
+    keys = file << 40 | line
+    starts = np.flatnonzero(np.diff(array(tasks, "rank"))) + 1
+    for own in np.split(keys[: len(tasks)], starts):
+        np.maximum.accumulate(own, out=own)  # whatever its lines say, a rank's rows keep their order
+    is_task = np.arange(len(keys)) < len(tasks)
+    return np.lexsort((is_task, keys))  # a torn record comes before the whole one that shares its line
+
+
+def as_send_recv(tasks: pa.Table) -> pa.Table:
+    """Each AllToAllv as RCCL logs it: a Send and a Recv for every member. `group` must be stated."""
+    uneven = array(tasks, "func") == Func.AllToAllv
+    repeats = np.where(uneven, 2 * array(tasks, "nranks"), 1)
+    rows = np.repeat(np.arange(len(tasks)), repeats)
+    made = uneven[rows]
+    peer, receives = np.divmod((np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows])[made], 2)
+    func, count, root = (array(tasks, name)[rows] for name in ("func", "count", "root"))
+    counts = [tasks[f"{side}_counts"].filter(uneven).combine_chunks().flatten() for side in ("send", "recv")]
+    func[made], root[made] = np.where(receives, Func.Recv, Func.Send), peer
+    count[made] = np.column_stack(counts).ravel()
+    lists = dict.fromkeys(("send_counts", "send_displs", "recv_counts", "recv_displs"))
+    return replace(replace(tasks, **lists).take(rows), func=func, count=count, root=root)

@@ -1,0 +1,142 @@
+"""A trace as one Parquet file: a row for each task, and everything else as JSON in the file's metadata."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.columns.tables import array, make_table, replace
+from rayreplay.errors import InputError
+from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
+from rayreplay.model.job import COMMUNICATORS, RANKS
+from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, WARNINGS, ParsedLogs
+from rayreplay.readers.sources import Source
+from rayreplay.readers.stored.cells import ESSENTIAL, check_names
+from rayreplay.readers.stored.snapshot import (
+    FORMAT_VERSION,
+    Snapshot,
+    check_version,
+    decode_finding,
+    decoding,
+    only_source,
+)
+from rayreplay.readers.stored.table import checked_tasks, from_table, to_recording
+
+NAME = "Parquet"
+_KEY = b"rayreplay.trace"
+_SIDE_TABLES = ("communicators", "ranks", "losses", "warnings")
+
+
+def write(snapshot: Snapshot, file: BinaryIO) -> None:
+    import pyarrow.parquet as pq  # slow to import, and most inputs are logs
+
+    notes = {name: getattr(snapshot, name).to_pylist() for name in _SIDE_TABLES}
+    notes |= {"format_version": FORMAT_VERSION, "guessed": snapshot.guessed}
+    notes |= {"findings": [each.to_dict() for each in snapshot.findings]}
+    table = snapshot.tasks.drop_columns(["operation", "call"])
+    if snapshot.queued is not None:
+        table = table.append_column("task", snapshot.queued)
+    table = table.replace_schema_metadata({_KEY: json.dumps(notes)})
+    pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith(b"PAR1")
+
+
+def read(sources: Sequence[Source]) -> ParsedLogs:
+    """A converted trace, or a plain table of tasks that another program saved."""
+    source = only_source([each for each in sources if each.named or holds_calls(each)] or sources[:1])
+    table = _read_table(source)
+    stored = (table.schema.metadata or {}).get(_KEY)
+    if stored is None:
+        return from_table(table, source.name)
+    with decoding(source.name):
+        notes = json.loads(stored)
+        check_version(notes["format_version"], source.name)
+        recording = to_recording(checked_tasks(table, source.name))
+        if "task" in table.column_names:
+            queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
+            recording = dataclasses.replace(recording, calls=replace(recording.calls, task=queued))
+        return _with_notes(recording, notes)
+
+
+def holds_calls(source: Source) -> bool:
+    """False for a table of something else, such as training data or a replay's results."""
+    with _opened(source) as file:
+        return set(ESSENTIAL) <= set(file.schema_arrow.names)
+
+
+def _read_table(source: Source) -> pa.Table:
+    with _opened(source) as file:
+        check_names(file.schema_arrow.names, source.name)
+        if (rows := file.metadata.num_rows) > MAX_PARQUET_ROWS:
+            raise InputError(f"{source.name} has {rows:,} rows: the limit is {MAX_PARQUET_ROWS:,}")
+        table = file.read()
+        table.validate(full=True)
+    return table
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    with source.open() as stream:
+        # Parquet is read from its end, which an archive cannot do.
+        content = stream if stream.seekable() else pa.BufferReader(stream.read())
+        try:
+            yield pq.ParquetFile(content, page_checksum_verification=True)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise InputError(f"{source.name} is damaged or cut short: {error}") from error
+
+
+def _with_notes(recording: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
+    """Add what rows cannot show: ranks and members without calls, damage, warnings and findings."""
+    ranks = pa.Table.from_pylist(notes["ranks"], RANKS)
+    communicators = pa.Table.from_pylist(notes["communicators"], COMMUNICATORS)
+    if len(ranks) > MAX_RANKS:
+        raise ValueError(f"{len(ranks):,} ranks")
+    logged = ranks.filter(ranks["logged"])
+    process_of = {rank: process for process, rank in enumerate(logged["rank"].to_pylist())}
+    # The world comes last. It has no calls, and keeps the ranks that no other communicator mentions.
+    members = [*communicators["ranks"].to_pylist(), list(range(len(ranks)))]
+    names = [*communicators["name"].to_pylist(), None]
+    devices = ranks["device"].to_pylist()
+    rows: list[dict[str, Any]] = []
+    handle_of = {}
+    for comm, listed in enumerate(members):
+        present = [(seat, rank) for seat, rank in enumerate(listed) if rank in process_of]
+        for seat, rank in present:
+            handle_of[rank, comm] = len(rows)
+            row = {"process": process_of[rank], "rank": rank, "device": devices[rank], "comm_rank": seat}
+            row |= {"identity": str(comm), "nranks": len(listed), "name": names[comm]}
+            rows.append(row | {"members": listed if seat == present[0][0] else None})
+    renumbered = []
+    for held in recording.handles.to_pylist():
+        rank, comm = held["rank"], int(held["identity"])
+        if members[comm][held["comm_rank"]] != rank or len(members[comm]) != held["nranks"]:
+            raise ValueError(f"the rows of rank {rank} do not fit the stored members of communicator {comm}")
+        renumbered.append(handle_of[rank, comm])
+    losses = [
+        row
+        | {
+            "before": 0,
+            "process": process_of.get(row["rank"]),
+            "handle": handle_of.get((row["rank"], row["comm"])),
+        }
+        for row in notes["losses"]
+    ]
+    warnings = [row | {"process": process_of.get(row["rank"])} for row in notes["warnings"]]
+    return ParsedLogs(
+        calls=replace(recording.calls, handle=np.array(renumbered)[array(recording.calls, "handle")]),
+        processes=make_table(PROCESSES, {name: logged[name] for name in ("host", "pid", "library")}),
+        handles=pa.Table.from_pylist(rows, HANDLES),
+        losses=pa.Table.from_pylist(losses, LOSSES),
+        warnings=pa.Table.from_pylist(warnings, WARNINGS),
+        findings=tuple(map(decode_finding, notes["findings"])),
+        guessed=bool(notes["guessed"]),
+    )

@@ -1,0 +1,74 @@
+"""A chunk of text cut at every line break and before every `NCCL INFO` and its like.
+
+A record's message then starts a segment, and its `host:pid:tid` ends the segment before, wherever on
+a line the two are and whatever else was printed around them.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.columns.relations import matches, to_arrow
+
+_COLOURS = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_LEVELS = np.frombuffer(b"INFOWARNCALLTRACATTN", "<u4")
+
+
+class Segments:
+    """The segments of one chunk. Methods take and return indices of segments."""
+
+    def __init__(self, chunk: bytes) -> None:
+        if b"\x1b" in chunk:
+            chunk = _COLOURS.sub(b"", chunk)
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b" ")
+        if b"\t" in chunk or b"\xa0" in chunk:  # a web page or a chat turns spaces into no-break ones
+            chunk = chunk.replace(b"\t", b" ").replace("\xa0".encode(), b" ")
+        self._buffer = pa.py_buffer(chunk)
+        self.bytes = np.frombuffer(chunk, np.uint8)
+        self.gaps = np.flatnonzero(self.bytes <= ord(" "))
+        """Where the white space is: what lies between two gaps is a word."""
+        is_break = self.bytes == ord("\n")
+        if b"\x00" in chunk:
+            is_break |= self.bytes == 0
+        breaks = np.flatnonzero(is_break) + 1
+        # Twice the offset, plus one for a marker: one sort orders the cuts and keeps their kind.
+        cuts = np.concatenate([[0], breaks * 2, self._markers(chunk) * 2 + 1])
+        cuts.sort(kind="stable")
+        cuts = cuts[np.append(np.diff(cuts >> 1) > 0, True)]
+        self.starts, self.ends = cuts[:-1] >> 1, cuts[1:] >> 1
+        self.marked = (cuts[:-1] & 1).astype(bool)
+        """Whether the segment starts with `NCCL INFO` or its like."""
+        self.last_byte = self.bytes[self.ends - 1]
+        ends_line = self.last_byte == ord("\n")
+        self.line = np.cumsum(ends_line) - ends_line
+        self.lines = int(ends_line.sum())
+        self.headed = self.marked & ~np.roll(ends_line | (self.last_byte == 0), 1)
+        """Whether the segment before is this record's prefix."""
+        self.text = self._strings(cuts >> 1)
+
+    def _markers(self, chunk: bytes) -> np.ndarray:
+        found = np.flatnonzero(self.bytes[: -len("NCCL INFO")] == ord("N"))
+        four = np.ndarray(max(len(chunk) - 3, 0), "<u4", chunk, strides=(1,))
+        found = found[four[found] == int.from_bytes(b"NCCL", "little")]
+        return found[(self.bytes[found + 4] == ord(" ")) & np.isin(four[found + 5], _LEVELS)]
+
+    def _strings(self, offsets: np.ndarray) -> pa.Array:
+        buffers = [None, pa.py_buffer(offsets.astype(np.int32)), self._buffer]
+        return pa.Array.from_buffers(pa.string(), len(offsets) - 1, buffers)
+
+    def slices(self, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+        """The text between pairs of offsets, which must ascend."""
+        offsets = np.zeros(2 * len(starts) + 1, np.int32)
+        offsets[1::2], offsets[2::2] = starts, ends
+        return self._strings(offsets).take(to_arrow(np.arange(1, len(offsets), 2)))
+
+    def take(self, which: np.ndarray) -> pa.Array:
+        """The text of some segments."""
+        return self.text.take(to_arrow(which))
+
+    def split(self, which: np.ndarray, pattern: str) -> tuple[np.ndarray, np.ndarray]:
+        """Those of some segments in which a pattern is found, and the others."""
+        found = matches(self.take(which), pattern)
+        return which[found], which[~found]
