@@ -8,7 +8,8 @@ import pyarrow as pa
 from rayreplay.collectives import FACTS, DataType, Func, Op
 from rayreplay.columns.tables import make_table
 from rayreplay.diagnose.plan import build_plan
-from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANK_WARNINGS, RANKS, TASKS, Job
+from rayreplay.model.events import EVENTS, LIBRARY_WARNING
+from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANKS, TASKS, Job
 
 
 def call(func, count=8, comm=0, **columns):
@@ -97,7 +98,7 @@ def make_job(scripts, comms=None, *, groups="stated", hosts=None, library=None, 
         ),
         queued=pa.array([row["task"] for row in rows], pa.int32()) if groups == "task" else None,
         losses=pa.Table.from_pylist(losses, RANK_LOSSES),
-        warnings=pa.Table.from_pylist(list(warnings), RANK_WARNINGS),
+        events=pa.Table.from_pylist([{"kind": LIBRARY_WARNING, **row} for row in warnings], EVENTS),
     )
 
 

@@ -140,7 +140,7 @@ class Evidence:
 
     def _warnings(self, culprits: list[int], waiting: list[int]) -> list[str]:
         """The library's WARN lines, each text once, the culprits' first."""
-        table = self.rows.job.warnings
+        table = self.rows.job.events
         ranks = array(table, "rank")
         said: dict[str, list[int]] = {}
         for involved in culprits, waiting:

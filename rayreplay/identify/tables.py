@@ -14,7 +14,8 @@ from rayreplay.identify.model import Communicator, check_seats
 from rayreplay.identify.numbering import Numbering
 from rayreplay.identify.runs import Run
 from rayreplay.identify.workers import group_by
-from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANK_WARNINGS, RANKS, TASKS, Job
+from rayreplay.model.events import EVENTS
+from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANKS, TASKS, Job
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.units import plural
 
@@ -52,7 +53,7 @@ def make_job(
         ranks=ranks,
         queued=calls["task"].combine_chunks() if calls["task"].null_count < len(calls) else None,
         losses=_by_rank(recording.losses, RANK_LOSSES, run, numbering, rank_of, number[owner]),
-        warnings=_by_rank(recording.warnings, RANK_WARNINGS, run, numbering, rank_of, number[owner]),
+        events=_by_rank(recording.events, EVENTS, run, numbering, rank_of, number[owner]),
         findings=(*_located(recording, run, numbering), *findings, *_unnamed(listed, numbering)),
     )
 
@@ -132,7 +133,7 @@ def _by_rank(
     rank_of: np.ndarray,
     comm_of: np.ndarray,
 ) -> pa.Table:
-    """The run's losses or warnings, with ranks in place of processes and handles."""
+    """The run's losses or events, with ranks in place of processes and handles."""
     ranks = _ranks_by_process(numbering)
     rows: list[dict[str, Any]] = []
     for row in table.to_pylist():

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from rayreplay.columns.tables import TEXT
 from rayreplay.findings import Finding
+from rayreplay.model.events import EVENTS
 from rayreplay.model.logs import CALL_FIELDS, required
 
 TASKS = pa.schema(
@@ -56,9 +57,6 @@ RANK_LOSSES = pa.schema(
         ("line", pa.int64()),
     ]
 )
-RANK_WARNINGS = pa.schema(
-    [("rank", pa.int32()), ("text", pa.string()), ("file", pa.string()), ("line", pa.int64())]
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +70,7 @@ class Job:
     queued: pa.Array | None = None
     """RCCL's `task` for each row of `tasks`."""
     losses: pa.Table = field(default_factory=RANK_LOSSES.empty_table)
-    warnings: pa.Table = field(default_factory=RANK_WARNINGS.empty_table)
+    events: pa.Table = field(default_factory=EVENTS.empty_table)
     findings: tuple[Finding, ...] = ()
     guessed: bool = False
     """Ranks are absent, and who is who among the rest is one guess of several that fit."""

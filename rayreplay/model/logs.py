@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from rayreplay.columns.tables import CODE, TEXT
 from rayreplay.findings import Finding
+from rayreplay.model.events import PROCESS_EVENTS
 
 _COUNTS = pa.list_(pa.int64())
 
@@ -28,6 +29,8 @@ CALL_FIELDS = [
     pa.field("recv_counts", _COUNTS),
     pa.field("recv_displs", _COUNTS),
     pa.field("op_count", pa.int64()),
+    pa.field("time_us", pa.float64()),  # when it was enqueued, since the Unix epoch, by its host's clock
+    pa.field("state", TEXT),  # how far it had got: `enqueued`, `started` or `completed`
     pa.field("recorded_us", pa.float64()),  # how long the call took in the job
     pa.field("algorithm", TEXT),
     pa.field("protocol", TEXT),
@@ -93,11 +96,6 @@ LOSSES = pa.schema(
 )
 """Places where the input lost call records: torn lines, overwritten files, folded repeats."""
 
-WARNINGS = pa.schema(
-    [("process", pa.int32()), ("text", pa.string()), ("file", pa.string()), ("line", pa.int64())]
-)
-"""The library's own WARN lines."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class ParsedLogs:
@@ -107,7 +105,7 @@ class ParsedLogs:
     processes: pa.Table
     handles: pa.Table
     losses: pa.Table = field(default_factory=LOSSES.empty_table)
-    warnings: pa.Table = field(default_factory=WARNINGS.empty_table)
+    events: pa.Table = field(default_factory=PROCESS_EVENTS.empty_table)
     findings: tuple[Finding, ...] = ()
     """What reading showed: `damaged`, `unsupported`, `assumed`. Locations may lack their rank."""
     guessed: bool = False

@@ -57,7 +57,7 @@ def anonymize(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
         losses=replace(
             snapshot.losses, file=[files.get(file) for file in snapshot.losses["file"].to_pylist()]
         ),
-        warnings=snapshot.warnings.schema.empty_table(),
+        events=snapshot.events.schema.empty_table(),
         findings=tuple(_scrubbed(snapshot.findings, aliases, hosts, files)),
     )
 

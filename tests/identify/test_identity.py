@@ -10,7 +10,8 @@ from rayreplay.columns.tables import make_table
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.identify import identify
-from rayreplay.model.logs import CALLS, HANDLES, LOSSES, PROCESSES, WARNINGS, ParsedLogs
+from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.logs import CALLS, HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.read import read
 from tests import TRACES, log_lines
 from tests.log_lines import column
@@ -116,11 +117,11 @@ def test_findings_losses_and_warnings_get_their_ranks():
         kind="damaged", severity="warning", message="", locations=(Location(host="n", pid=100),)
     )
     losses = make_table(LOSSES, {"before": [0, 0, 0], "process": [0, 1, None], "handle": [0, None, None]})
-    warnings = make_table(WARNINGS, {"process": [1], "text": ["no route"]})
-    job = identify(recording(handles, [0, 1], findings=(finding,), losses=losses, warnings=warnings))
+    warnings = make_table(PROCESS_EVENTS, {"kind": [LIBRARY_WARNING], "process": [1], "text": ["no route"]})
+    job = identify(recording(handles, [0, 1], findings=(finding,), losses=losses, events=warnings))
     assert job.findings[0].locations[0].rank == 1
     assert (column(job.losses, "rank"), column(job.losses, "comm")) == ([1, 0, None], [0, None, None])
-    assert column(job.warnings, "rank") == [0]
+    assert column(job.events, "rank") == [0]
 
 
 def test_absent_ranks_are_named_where_known_and_never_blamed(tmp_path):

@@ -145,7 +145,7 @@ def test_fuzzed_logs_yield_a_sound_recording_or_a_clean_error(tmp_path):
             recording.handles,
             recording.processes,
             recording.losses,
-            recording.warnings,
+            recording.events,
         ):
             table.validate(full=True)
         handles = recording.handles.to_pylist()

@@ -368,7 +368,7 @@ def test_warnings_belong_to_their_process(tmp_path, prefix):
     recording = read_log(
         tmp_path, call(who="n0:7:7 [0]"), call(), f"\n{prefix} NCCL WARN Connection closed\n"
     )
-    assert recording.warnings.drop_columns("file").to_pylist() == [
+    assert recording.events.select(["process", "text", "line"]).to_pylist() == [
         {"process": 1, "text": "Connection closed", "line": 4}
     ]
 
@@ -376,7 +376,7 @@ def test_warnings_belong_to_their_process(tmp_path, prefix):
 def test_a_flood_of_warnings_keeps_its_first_and_last(tmp_path):
     flood = [f"n1:41:50 [0] net.cc:1 NCCL WARN retry {number}\n" for number in range(5000)]
     flood[2500] = "n2:7:7 [0] net.cc:1 NCCL WARN the cause\n"
-    texts = column(read_log(tmp_path, call(), *flood).warnings, "text")
+    texts = column(read_log(tmp_path, call(), *flood).events, "text")
     assert (texts[0], texts[25], texts[-1], len(texts)) == ("retry 0", "the cause", "retry 4999", 51)
 
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from rayreplay.columns.tables import array
 from rayreplay.limits import MAX_LINE_BYTES
-from rayreplay.model.logs import LOSSES, WARNINGS, ParsedLogs
+from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.logs import LOSSES, ParsedLogs
 from rayreplay.readers import text
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
@@ -45,12 +46,12 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
                 place |= {"handle": handles.get((process, note["comm"])), "records": note["records"]}
                 losses.append(place | {"before": int(np.searchsorted(call_lines, line))})
             else:
-                warnings.append(place | {"text": note["text"]})
+                warnings.append(place | {"kind": LIBRARY_WARNING, "text": note["text"]})
     with decoding(source.name):
         return dataclasses.replace(
             recording,
             losses=pa.concat_tables([recording.losses, pa.Table.from_pylist(losses, LOSSES)]),
-            warnings=pa.concat_tables([recording.warnings, pa.Table.from_pylist(warnings, WARNINGS)]),
+            events=pa.concat_tables([recording.events, pa.Table.from_pylist(warnings, PROCESS_EVENTS)]),
             findings=(*findings, *recording.findings),
             guessed=GUESSED.encode() in head,
         )

@@ -64,7 +64,7 @@ class _Log:
             yield _note("finding", finding.to_dict())
         yield from self._init_lines()
         notes = [("lost", row) for row in self._snapshot.losses.to_pylist()]
-        notes += [("warning", row) for row in self._snapshot.warnings.to_pylist()]
+        notes += [("warning", row) for row in self._snapshot.events.to_pylist()]
         tasks = self._snapshot.tasks
         order = _input_order(tasks, [row for _, row in notes])
         calls = self._call_lines(order[order < len(tasks)])

@@ -12,8 +12,9 @@ import pyarrow as pa
 from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
+from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.job import COMMUNICATORS, RANKS
-from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, WARNINGS, ParsedLogs
+from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
 from rayreplay.readers.stored.snapshot import (
@@ -28,13 +29,14 @@ from rayreplay.readers.stored.table import checked_tasks, from_table, to_recordi
 
 NAME = "Parquet"
 _KEY = b"rayreplay.trace"
-_SIDE_TABLES = ("communicators", "ranks", "losses", "warnings")
+_SIDE_TABLES = ("communicators", "ranks", "losses")
 
 
 def write(snapshot: Snapshot, file: BinaryIO) -> None:
     import pyarrow.parquet as pq  # slow to import, and most inputs are logs
 
     notes = {name: getattr(snapshot, name).to_pylist() for name in _SIDE_TABLES}
+    notes["warnings"] = snapshot.events.select(["rank", "text", "file", "line"]).to_pylist()
     notes |= {"format_version": FORMAT_VERSION, "guessed": snapshot.guessed}
     notes |= {"findings": [each.to_dict() for each in snapshot.findings]}
     table = snapshot.tasks.drop_columns(["operation", "call"])
@@ -130,13 +132,15 @@ def _with_notes(recording: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
         }
         for row in notes["losses"]
     ]
-    warnings = [row | {"process": process_of.get(row["rank"])} for row in notes["warnings"]]
+    warnings = [
+        row | {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])} for row in notes["warnings"]
+    ]
     return ParsedLogs(
         calls=replace(recording.calls, handle=np.array(renumbered)[array(recording.calls, "handle")]),
         processes=make_table(PROCESSES, {name: logged[name] for name in ("host", "pid", "library")}),
         handles=pa.Table.from_pylist(rows, HANDLES),
         losses=pa.Table.from_pylist(losses, LOSSES),
-        warnings=pa.Table.from_pylist(warnings, WARNINGS),
+        events=pa.Table.from_pylist(warnings, PROCESS_EVENTS),
         findings=tuple(map(decode_finding, notes["findings"])),
         guessed=bool(notes["guessed"]),
     )

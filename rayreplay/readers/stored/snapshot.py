@@ -27,7 +27,7 @@ class Snapshot:
     ranks: pa.Table
     queued: pa.Array | None
     losses: pa.Table
-    warnings: pa.Table
+    events: pa.Table
     findings: tuple[Finding, ...]
     guessed: bool
 

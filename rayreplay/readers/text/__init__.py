@@ -15,7 +15,8 @@ from rayreplay.columns.relations import Rows, latest, take
 from rayreplay.columns.tables import make_table
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.model.logs import CALLS, WARNINGS, ParsedLogs
+from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.logs import CALLS, ParsedLogs
 from rayreplay.readers.sources import HEAD_BYTES, Source
 from rayreplay.readers.text.damage import Damage
 from rayreplay.readers.text.endings import settle_endings
@@ -107,7 +108,7 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
         processes=process_rows,
         handles=handle_rows,
         losses=damage.table(calls, handles, process_row, handle_row),
-        warnings=_warning_table(notes, process_row, lines),
+        events=_warning_table(notes, process_row, lines),
         calls=_call_table(calls, handle_row, notes, lines),
         findings=(*damage.findings(), *screen.findings),
     )
@@ -179,8 +180,9 @@ def _warning_table(notes: Notes, process_row: np.ndarray, lines: Lines) -> pa.Ta
     file, line = lines.locate(rows["line"])
     columns = {
         "process": process_row[rows["process"]],
+        "kind": [LIBRARY_WARNING] * len(text),
         "text": pa.array(words, pa.string()).take(text),
         "file": file,
         "line": line,
     }
-    return make_table(WARNINGS, columns)
+    return make_table(PROCESS_EVENTS, columns)
