@@ -279,4 +279,9 @@ def _explain(loose: list[Handle], layout: _Layout, evidence: Evidence) -> Iterat
         )
     if layout.interchangeable or layout.unordered or evidence.partial:
         message += f" {cure}."
-    yield Finding(kind="assumed", severity="warning" if layout.interchangeable else "note", message=message)
+    yield Finding(
+        rule="inferred-communicators",
+        kind="assumed",
+        severity="warning" if layout.interchangeable else "note",
+        message=message,
+    )

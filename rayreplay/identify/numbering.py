@@ -110,6 +110,7 @@ def _assumed(ranks: list[int], *, everyone: bool) -> Finding:
         else f"The input does not give the number of {name_ranks(ranks)}"
     )
     return Finding(
+        rule="assumed-ranks",
         kind="assumed",
         severity="note",
         message=f"{cause}, so numbers follow the order within communicators, then host, device and pid. "
@@ -128,6 +129,7 @@ def _separate_sets(rank_of: dict[Worker, int], communicators: list[Communicator]
 
 def _maybe_runs(sets: int) -> Finding:
     return Finding(
+        rule="unconnected-ranks",
         kind="assumed",
         severity="warning",
         message=f"The ranks form {sets:,} sets that share no communicator, and were read as one job. "
@@ -137,6 +139,7 @@ def _maybe_runs(sets: int) -> Finding:
 
 def _partial(absent: set[int], size: int, *, exact: bool) -> Finding:
     return Finding(
+        rule="absent-ranks",
         kind="partial",
         severity="warning",
         message=f"The input covers {size - len(absent):,} of {'' if exact else 'at least '}"

@@ -195,6 +195,7 @@ def _listing(runs: list[list[Worker]], spans: dict[int, Span], number: int, *, c
             )
     which = f"run {number}" if chosen else f"run {number}, the last, which is the default"
     return Finding(
+        rule="several-runs",
         kind="assumed",
         severity="note" if chosen else "warning",
         message=f"The input holds {len(runs):,} runs. This is {which}; --run K picks another.",

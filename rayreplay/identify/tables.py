@@ -179,4 +179,4 @@ def _unnamed(communicators: pa.Table, numbering: Numbering) -> list[Finding]:
         f"Every rank has a log, but {plural(len(short), 'communicator')} (the first is {short[0]}) "
         "had members that no log shows. A log may be cut short, or a rank never used the communicator."
     )
-    return [Finding(kind="partial", severity="warning", message=message)]
+    return [Finding(rule="unknown-members", kind="partial", severity="warning", message=message)]

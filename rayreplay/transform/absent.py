@@ -70,6 +70,7 @@ def fill_absent(plan: Plan) -> Plan:
             details.append(f"The members of {plural(guessed, 'communicator')} are a guess.")
         plan = editing.noted(
             plan,
+            "filled-in",
             f"The part of {name_ranks(distinct(array(added, 'rank')).tolist())} in "
             f"{plural(int(filled.sum()), 'group call')} was filled in by symmetry with the logged ranks.",
             *details,
@@ -83,7 +84,7 @@ def _left_out(calls: np.ndarray, why: str) -> Finding:
     message = (
         f"{plural(len(calls), 'group call')} ({rank_ranges(calls.tolist())}) cannot be filled in: {why}."
     )
-    return Finding(kind="partial", severity="warning", message=message)
+    return Finding(rule="cannot-fill-in", kind="partial", severity="warning", message=message)
 
 
 def _name_members(plan: Plan, logged: np.ndarray) -> tuple[list[list[int]], int]:

@@ -48,6 +48,7 @@ def cap_sizes(plan: Plan, max_bytes: int) -> Plan:
     calls = plural(len(distinct(call[changed])), "group call")
     return editing.noted(
         dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, plan.group_calls)),
+        "capped-sizes",
         f"Sizes were capped at {format_size(max_bytes)} in {calls}"
         f" (the largest had {format_size(whole[changed].max())}), so their times are not the job's.",
     )

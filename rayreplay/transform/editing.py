@@ -24,12 +24,12 @@ def select(plan: Plan, calls: np.ndarray) -> Plan:
         return plan
     tasks = plan.tasks.filter(np.isin(array(plan.tasks, "call"), calls))
     message = f"Selected {len(kept):,} of the trace's {plural(len(plan.group_calls), 'group call')}."
-    return noted(dataclasses.replace(plan, tasks=tasks, group_calls=kept), message)
+    return noted(dataclasses.replace(plan, tasks=tasks, group_calls=kept), "selected-calls", message)
 
 
-def noted(plan: Plan, message: str, *details: str, severity: Severity = "note") -> Plan:
+def noted(plan: Plan, rule: str, message: str, *details: str, severity: Severity = "note") -> Plan:
     """The plan with a finding that says how it departs from the trace."""
-    finding = Finding(kind="assumed", severity=severity, message=message, details=details)
+    finding = Finding(rule=rule, kind="assumed", severity=severity, message=message, details=details)
     return dataclasses.replace(plan, findings=(*plan.findings, finding))
 
 

@@ -57,5 +57,6 @@ def use_native_patterns(plan: Plan) -> Plan:
     names = ", ".join(Func(code).name for code in distinct(named[shaped]))
     return editing.noted(
         dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, calls)),
+        "native-patterns",
         f"{plural(int(shaped.sum()), 'group')} of Send and Recv calls became the library's own {names}.",
     )

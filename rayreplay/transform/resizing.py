@@ -53,6 +53,7 @@ def resize(plan: Plan, ranks: int) -> Plan:
     left_out = f" Left out: {plural(skipped, 'group call')} that cannot be replayed." if skipped else ""
     return editing.noted(
         resized,
+        "resized",
         f"The trace's {plural(len(plan.ranks), 'rank')} became {ranks:,}, with "
         f"{plural(len(resized.group_calls), 'group call')} numbered anew. Counts are as logged, so a buffer "
         f"that holds a block per rank changes with its communicator.{left_out}",
