@@ -136,6 +136,7 @@ def _hung_call(
     what = facts["name"] + ("" if facts["comm"] is None else f" on communicator {facts['comm']}")
     firsts = {task["rank"]: task for task in reversed(tasks)}
     finding = Finding(
+        rule="stuck-call",
         kind="stuck",
         severity="error",
         message=f"Group call {call} ({what}) did not finish within {standstill.waited_s:g} s{when}: {who}.",
@@ -182,6 +183,7 @@ def _hung_barrier(standstill: WatchdogTimeout) -> Finding:
     late = set(standstill.silent) or {rank for rank in standstill.busy if arrivals[rank] < front}
     who = f"{name_ranks(late)} did not come to the barrier" if late else "no rank is inside a call"
     return Finding(
+        rule="stuck-barrier",
         kind="stuck",
         severity="error",
         message=f"The replay made no progress for {standstill.waited_s:g} s: {who}.",
