@@ -207,6 +207,7 @@ def _summarised(faults: list[Fault]) -> list[Fault]:
         culprits = {rank for fault in alike for rank in fault.culprits}
         merged.append(
             Fault(
+                rule="more-faults",
                 kind=kind,
                 severity=severity,
                 message=f"{plural(len(alike), 'more fault')} of this kind, by {name_ranks(culprits)}.",

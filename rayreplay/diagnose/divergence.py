@@ -53,6 +53,7 @@ def collective_mismatch(evidence: Evidence, operation: int) -> Fault:
             f"as {evidence.place(usual)}."
         )
     return Fault(
+        rule="collective-mismatch",
         kind="mismatch",
         message=message,
         row=usual,
@@ -130,6 +131,7 @@ def _pairwise(
     held = ends.T.ravel()
     blamed = np.isin(evidence.rows.rank[held], culprits)
     return Fault(
+        rule="message-mismatch" if evidence.rows.p2p[held[0]] else "alltoallv-mismatch",
         kind="mismatch",
         message=message,
         row=int(held[0]),
@@ -158,6 +160,7 @@ def skipped_call(evidence: Evidence, operation: int) -> Fault:
         culprits, waiting = lacking, makers
         shown = [*(row for row in following if row is not None), *held[:MOST_LINES].tolist()]
     return Fault(
+        rule="extra-call" if len(makers) < len(lacking) else "skipped-call",
         kind="missing",
         message=f"{message} The calls after it were enqueued, and match if this one is left out.",
         row=row,

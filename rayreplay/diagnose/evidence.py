@@ -24,6 +24,7 @@ SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true gr
 class Fault:
     """A finding in the making."""
 
+    rule: str
     kind: FindingKind
     severity: Severity = "error"
     message: str
@@ -129,6 +130,7 @@ class Evidence:
         processes = self.rows.job.ranks.select(names[:3])
         locations[:0] = [Location(**processes.slice(rank, 1).to_pylist()[0]) for rank in silent]
         return Finding(
+            rule=fault.rule,
             kind=fault.kind,
             severity=fault.severity,
             message=fault.message,

@@ -105,6 +105,7 @@ class Habits:
                 "That leaves ranks waiting for each other in a cycle."
             )
         elif self._is_extra(fault, stray):
+            fault.rule = "extra-call"
             fault.message = (
                 f"{evidence.who([stray.rank])} makes a call that {name_ranks(fault.culprits)} "
                 f"{verb(fault.culprits, 'leave')} out: {evidence.call(fault.row)}, "

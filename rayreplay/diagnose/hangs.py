@@ -81,7 +81,7 @@ def _held_out_of_sight(evidence: Evidence, waits: Waits, debts: dict[int, int]) 
     )
     if suspects:
         fault.message += f" If the job hung, look at the logs of {name_ranks(suspects)}."
-    fault.disputed, fault.cut_short = [], False
+    fault.rule, fault.disputed, fault.cut_short = "unseen-wait", [], False
     fault.severity, fault.culprits, fault.waiting = "warning", (), waits.behind(ranks).union(ranks)
     return fault
 
@@ -116,6 +116,7 @@ def missing_call(evidence: Evidence, waits: Waits, operation: int, culprits: lis
         details.append(f"no calls at all from {name_ranks(silent)}")
     shown += held[:MOST_LINES].tolist()
     return Fault(
+        rule="stopped-rank" if cut_short else "bypassed-call",
         kind="missing",
         message=message,
         row=row,
@@ -233,6 +234,7 @@ def deadlock(evidence: Evidence, waits: Waits, standoff: set[int]) -> Fault:
             "but a log shows only that a call was enqueued, not that it finished."
         )
     return Fault(
+        rule="deadlock",
         kind="deadlock",
         # Messages are grouped with other calls far more often than collectives are with each other.
         severity="warning" if joinable and rows.p2p[shown].any() else "error",

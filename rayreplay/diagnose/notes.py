@@ -10,14 +10,16 @@ from rayreplay.units import plural
 
 
 def _note(
-    evidence: Evidence, kind: FindingKind, severity: Severity, message: str, mask: np.ndarray
+    evidence: Evidence, rule: str, kind: FindingKind, severity: Severity, message: str, mask: np.ndarray
 ) -> Finding:
     """A finding that points at the first few group calls with a task in `mask`."""
     held = np.flatnonzero(mask)
     _, firsts = np.unique(evidence.order.call[held], return_index=True)
     shown = held[firsts[: MOST_LINES // 2]].tolist()
     return evidence.finding(
-        Fault(kind=kind, severity=severity, message=message, row=shown[0], culprits=(), shown=shown)
+        Fault(
+            rule=rule, kind=kind, severity=severity, message=message, row=shown[0], culprits=(), shown=shown
+        )
     )
 
 
@@ -34,13 +36,13 @@ def assumed_groups(evidence: Evidence, logged: Seams) -> list[Finding]:
             "smallest that cannot deadlock. If the job made these calls one at a time, that hides a "
             f"deadlock. {SHOWS_GROUPS}"
         )
-        return [_note(evidence, "assumed", "warning", message, inferred)]
+        return [_note(evidence, "inferred-groups", "assumed", "warning", message, inferred)]
     if (unknown := logged.open & ~changes(rows.comm, rows.op_count)).any():
         message = (
             "The log does not show how Send and Recv calls were grouped. They can all run one at a time, "
             f"and were assumed to. {SHOWS_GROUPS}"
         )
-        return [_note(evidence, "assumed", "note", message, unknown)]
+        return [_note(evidence, "ungrouped-messages", "assumed", "note", message, unknown)]
     return []
 
 
@@ -66,6 +68,7 @@ def overtaken_calls(evidence: Evidence) -> list[Finding]:
     ]
     shown = [side[0] for side in sides]
     fault = Fault(
+        rule="stream-order",
         kind="deadlock",
         severity="warning",
         message=message,
@@ -83,7 +86,7 @@ def damaged_calls(evidence: Evidence, damaged: np.ndarray, *, unproven: bool) ->
     message = f"Records that the log lost leave {_calls(evidence, damaged)} that cannot be replayed."
     if unproven:
         message += " Some of these disagree or seem to deadlock, but the losses could explain that."
-    return [_note(evidence, "damaged", "warning", message, damaged)]
+    return [_note(evidence, "damaged-calls", "damaged", "warning", message, damaged)]
 
 
 def partial_calls(evidence: Evidence, partial: np.ndarray) -> list[Finding]:
@@ -93,4 +96,4 @@ def partial_calls(evidence: Evidence, partial: np.ndarray) -> list[Finding]:
     message = (
         f"Ranks that have no log take part in {_calls(evidence, partial)}, checked among the others only."
     )
-    return [_note(evidence, "partial", "warning", message, partial)]
+    return [_note(evidence, "partial-calls", "partial", "warning", message, partial)]
