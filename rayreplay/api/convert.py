@@ -19,13 +19,13 @@ from rayreplay.model.plan import Plan
 from rayreplay.readers.read import read
 from rayreplay.readers.sources import expand
 from rayreplay.readers.stored import log_writer, parquet
-from rayreplay.readers.stored.snapshot import Snapshot
 from rayreplay.transform.anonymize import anonymize as anonymized
 from rayreplay.units import plural
 
 _WRITERS = {".parquet": parquet.write, ".log": log_writer.write}
 _FAULTS = ("missing", "mismatch", "deadlock")
 _AS_SEND_RECV = Finding(
+    rule="all-to-all-as-send-recv",
     kind="assumed",
     severity="note",
     message="A log has no line for AllToAllv, so those calls became Send/Recv groups, without displacements.",
@@ -45,8 +45,8 @@ def convert(
     if output.suffix not in _WRITERS:
         raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     _check_free(output, inputs, force)
-    recording = read(inputs)
-    job = read_job(recording, run)
+    logs = read(inputs)
+    job = read_job(logs, run)
     plan = build_plan(job)
     if calls is not None:
         job, plan = _window(job, plan, calls)
@@ -54,15 +54,14 @@ def convert(
         job = _with_groups(job, plan, [_AS_SEND_RECV])
         job = dataclasses.replace(job, tasks=log_writer.as_send_recv(job.tasks))
         plan = build_plan(job)
-    snapshot = Snapshot(**vars(job))
     if anonymize:
-        found = [name for column in ("host", "file") for name in recording.processes[column].to_pylist()]
-        snapshot = anonymized(snapshot, found)
+        found = [name for column in ("host", "file") for name in logs.processes[column].to_pylist()]
+        job = anonymized(job, found)
     try:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".rayreplay-") as folder:
             draft = Path(folder, f"draft{output.suffix}")
             with draft.open("wb") as file:
-                _WRITERS[output.suffix](snapshot, file)
+                _WRITERS[output.suffix](job, file)
             written = load(draft)._plan
             _check_same(plan, written, output, whole=calls is None)
             _check_free(output, inputs, force)
@@ -72,7 +71,7 @@ def convert(
     # The places in its findings point into the draft, which is gone.
     findings = tuple(dataclasses.replace(finding, locations=()) for finding in written.findings)
     written = dataclasses.replace(written, findings=findings)
-    return written, _left_out(snapshot) if output.suffix == ".log" else []
+    return written, _left_out(job) if output.suffix == ".log" else []
 
 
 def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
@@ -110,7 +109,9 @@ def _window(job: Job, plan: Plan, calls: slice) -> tuple[Job, Plan]:
     )
     call = array(plan.tasks, "call")
     plan = dataclasses.replace(plan, tasks=plan.tasks.filter((call >= chosen.start) & (call < chosen.stop)))
-    return _with_groups(job, plan, [Finding(kind="assumed", severity="note", message=message)]), plan
+    return _with_groups(
+        job, plan, [Finding(rule="call-window", kind="assumed", severity="note", message=message)]
+    ), plan
 
 
 def _check_same(plan: Plan, written: Plan, output: Path, *, whole: bool) -> None:
@@ -165,9 +166,7 @@ def _partition(labels: np.ndarray) -> np.ndarray:
     return first[inverse]
 
 
-def _left_out(snapshot: Snapshot) -> list[str]:
-    lost = [
-        what for name, what in _NOT_IN_TEXT.items() if snapshot.tasks[name].null_count < len(snapshot.tasks)
-    ]
-    named = snapshot.communicators["name"].null_count < len(snapshot.communicators)
+def _left_out(job: Job) -> list[str]:
+    lost = [what for name, what in _NOT_IN_TEXT.items() if job.tasks[name].null_count < len(job.tasks)]
+    named = job.communicators["name"].null_count < len(job.communicators)
     return lost + ["communicator names"] * named

@@ -13,6 +13,7 @@ _MOST_DETAILS = 8
 class Remark:
     """A finding in the making. `{calls}` in its text stands for `1 call`, `2 calls` and so on."""
 
+    rule: str
     kind: FindingKind
     severity: Severity
     text: str
@@ -42,6 +43,7 @@ class Remarks:
     def findings(self) -> tuple[Finding, ...]:
         counted = (
             Finding(
+                rule=remark.rule,
                 kind=remark.kind,
                 severity=remark.severity,
                 message=remark.text.format(calls=plural(self._calls[remark], "call")),

@@ -9,28 +9,28 @@ import pyarrow as pa
 
 from rayreplay.columns.tables import array, replace
 from rayreplay.findings import Finding, Location
-from rayreplay.readers.stored.snapshot import Snapshot
+from rayreplay.model.job import Job
 
 _LIBRARY = re.compile(r"[NR]CCL( \d+(\.\d+)*)?")
 _TUNING = re.compile(r"TREE|RING|COLLNET_DIRECT|COLLNET_CHAIN|NVLS|NVLS_TREE|PAT|LL|LL128|SIMPLE")
 _PRIVATE = re.compile(r"(?<=pid )\d+|0x[0-9a-fA-F]+|\b\d+(?:\.\d+){3}\b|(?!Send/Recv)(?<!\S)\S*[/\\]\S+")
 
 
-def anonymize(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
+def anonymize(job: Job, names: Iterable[str]) -> Job:
     """The trace with `host1` and `file1` for hosts and files, and without pids or quoted text.
 
     Stacks, communicator names, the library's warnings and the evidence under a finding can hold anything,
     and no pattern finds every name in them, so they go whole. A finding's message is our own sentence:
     it stays, without the hosts, the files and the other `names` that the input is known to contain.
     """
-    places = [place for finding in snapshot.findings for place in finding.locations]
-    hosts = _aliases("host", [*snapshot.ranks["host"].to_pylist(), *(place.host for place in places)])
-    files = snapshot.tasks["file"].unique().to_pylist() + snapshot.losses["file"].to_pylist()
+    places = [place for finding in job.findings for place in finding.locations]
+    hosts = _aliases("host", [*job.ranks["host"].to_pylist(), *(place.host for place in places)])
+    files = job.tasks["file"].unique().to_pylist() + job.losses["file"].to_pylist()
     files = _aliases("file", [*files, *(place.file for place in places)])
-    others = [*names, *snapshot.communicators["name"].to_pylist()]
+    others = [*names, *job.communicators["name"].to_pylist()]
     aliases = {name: "(removed)" for name in others if name and not name.isdigit()} | hosts | files
-    libraries = [_LIBRARY.match(name or "") for name in snapshot.ranks["library"].to_pylist()]
-    tasks = snapshot.tasks
+    libraries = [_LIBRARY.match(name or "") for name in job.ranks["library"].to_pylist()]
+    tasks = job.tasks
     tuning = {
         column: _renamed(
             tasks, column, {n: n for n in tasks[column].unique().to_pylist() if _TUNING.fullmatch(n or "")}
@@ -38,7 +38,7 @@ def anonymize(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
         for column in ("algorithm", "protocol")
     }
     return dataclasses.replace(
-        snapshot,
+        job,
         tasks=replace(
             tasks,
             host=_renamed(tasks, "host", hosts),
@@ -47,18 +47,16 @@ def anonymize(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
             stack=None,
             **tuning,
         ),
-        communicators=replace(snapshot.communicators, name=None),
+        communicators=replace(job.communicators, name=None),
         ranks=replace(
-            snapshot.ranks,
-            host=[hosts.get(host) for host in snapshot.ranks["host"].to_pylist()],
+            job.ranks,
+            host=[hosts.get(host) for host in job.ranks["host"].to_pylist()],
             pid=None,
             library=[found and found[0] for found in libraries],
         ),
-        losses=replace(
-            snapshot.losses, file=[files.get(file) for file in snapshot.losses["file"].to_pylist()]
-        ),
-        events=snapshot.events.schema.empty_table(),
-        findings=tuple(_scrubbed(snapshot.findings, aliases, hosts, files)),
+        losses=replace(job.losses, file=[files.get(file) for file in job.losses["file"].to_pylist()]),
+        events=job.events.schema.empty_table(),
+        findings=tuple(_scrubbed(job.findings, aliases, hosts, files)),
     )
 
 

@@ -9,8 +9,8 @@ from rayreplay.readers.flight_recorder.calls import read_calls, uses_library
 from rayreplay.readers.flight_recorder.dump import Dump, load_dump, rank_in_name
 from rayreplay.readers.flight_recorder.progress import mark_progress
 from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups
-from rayreplay.readers.pytorch.model import ProcessGroup, Rank
-from rayreplay.readers.pytorch.tables import build_recording, in_rank_order
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile
+from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
 from rayreplay.readers.remarks import Remark, Remarks
 from rayreplay.readers.sources import Source
 
@@ -22,6 +22,7 @@ _JSON = re.compile(
     rb'|\s*\{\s*"version"\s*:\s*"[0-9.]+"\s*,\s*"(?:comm_lib_version|entries|nccl_\w+|pg_\w+)"'
 )
 _UNFINISHED = Remark(
+    "unfinished-calls",
     "assumed",
     "note",
     "When the dumps were written, {calls} had not finished. If no rank is at fault and the job hung, "
@@ -45,20 +46,20 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
     # A file that is named like a dump has to be one. Others may be a checkpoint in the same folder.
     meant = [each for each in sources if each.named or rank_in_name(each.name) or holds_calls(each)]
     dumps = [load_dump(source) for source in meant or sources]
-    tally = Remarks()
+    remarks = Remarks()
     ranks = {}
     for dump, groups in zip(dumps, _groups(dumps), strict=True):
-        calls = read_calls(dump, groups, tally)
-        rank = Rank(
+        calls = read_calls(dump, groups, remarks)
+        rank = RankFile(
             rank=dump.rank, file=dump.file, library=dump.library, groups=[*groups.values()], calls=calls
         )
         ranks[rank] = dump
         for call in calls:
             if not call.finished:
-                tally.count(_UNFINISHED, dump.file, call.line, call.group.label)
+                remarks.count(_UNFINISHED, dump.file, call.line, call.group.label)
     ordered = in_rank_order(list(ranks))
-    mark_progress(ranks, tally)
-    return build_recording(NAME, ordered, tally)
+    mark_progress(ranks, remarks)
+    return build_logs(NAME, ordered, remarks)
 
 
 def _groups(dumps: Sequence[Dump]) -> list[dict[str, ProcessGroup]]:

@@ -16,12 +16,12 @@ from rayreplay.readers.pytorch.fields import (
     integer,
     works_in_place,
 )
-from rayreplay.readers.pytorch.model import Call, ProcessGroup
+from rayreplay.readers.pytorch.model import ProcessGroup, TorchCall
 from rayreplay.readers.remarks import Remark, Remarks
 
 _PEER = re.compile(r"(?:->|<-)([0-9]+)$")
 _OTHER_BACKEND = Remark(
-    "unsupported", "note", "Left out {calls} that used another backend than NCCL or RCCL."
+    "other-backend", "unsupported", "note", "Left out {calls} that used another backend than NCCL or RCCL."
 )
 
 _Launch = tuple[str, int, int]
@@ -40,7 +40,7 @@ def _launch(entry: Entry) -> _Launch:
     return entry.group_name, entry.collective_sequence, entry.p2p_sequence
 
 
-def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Remarks) -> list[Call]:
+def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], remarks: Remarks) -> list[TorchCall]:
     """The calls, in the order in which the rank made them."""
     entries = [entry for entry in dump.entries if uses_library(entry)]
     marks = {_launch(entry): entry for entry in entries if closes_batch(entry)}
@@ -55,7 +55,7 @@ def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Remarks) -
     for entry in dump.entries:
         key = _launch(entry)
         if not uses_library(entry):
-            tally.count(_OTHER_BACKEND, dump.file, entry.line, f"{entry.backend}:{entry.name}")
+            remarks.count(_OTHER_BACKEND, dump.file, entry.line, f"{entry.backend}:{entry.name}")
         if not uses_library(entry) or closes_batch(entry) or (cut and key == _launch(cut)):
             continue
         try:
@@ -64,7 +64,7 @@ def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Remarks) -
             raise InputError(f"{dump.file}: entry {entry.line}: {error}.") from None
         if not found:
             types = ", ".join(sorted({dtype for dtype, _ in entry.inputs})[:4])
-            tally.count(UNKNOWN_CALL, dump.file, entry.line, f"{entry.name} of {types}")
+            remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{entry.name} of {types}")
         # A mark closes the entries before it, not a later collective with the same numbers.
         mark = marks.get(key)
         outcome = mark if mark and mark.record > entry.record else entry
@@ -81,7 +81,7 @@ def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], tally: Remarks) -
     return calls
 
 
-def _calls(entry: Entry, group: ProcessGroup, rank: int) -> list[Call]:
+def _calls(entry: Entry, group: ProcessGroup, rank: int) -> list[TorchCall]:
     """One call, or one per tensor of a coalesced collective. None if it cannot be replayed."""
     func = function(entry.name)
     nranks = len(group.members)
@@ -106,7 +106,7 @@ def _calls(entry: Entry, group: ProcessGroup, rank: int) -> list[Call]:
     if any(dtype not in DATATYPES for dtype, _ in tensors):
         return []
     return [
-        Call(
+        TorchCall(
             group=group,
             func=func,
             datatype=DATATYPES[dtype][0],

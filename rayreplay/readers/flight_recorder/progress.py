@@ -7,10 +7,11 @@ from itertools import pairwise
 from rayreplay.readers.flight_recorder.calls import uses_library
 from rayreplay.readers.flight_recorder.dump import Dump, Entry
 from rayreplay.readers.pytorch.align import last_joined
-from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank, collectives_by_group, remove
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
 _UNNUMBERED = Remark(
+    "unusable-sequence-numbers",
     "unsupported",
     "warning",
     "Left out {calls}: this PyTorch counts batches of Send and Recv as collectives, so dumps that have "
@@ -18,7 +19,7 @@ _UNNUMBERED = Remark(
 )
 
 
-def mark_progress(dumps: Mapping[Rank, Dump], tally: Remarks) -> None:
+def mark_progress(dumps: Mapping[RankFile, Dump], remarks: Remarks) -> None:
     """Set each rank's `made` and `all_p2p`."""
     entries = {rank: _by_group_name(dump) for rank, dump in dumps.items()}
     used = dict.fromkeys(call.group for rank in dumps for call in rank.calls if call.p2p)
@@ -35,7 +36,9 @@ def mark_progress(dumps: Mapping[Rank, Dump], tally: Remarks) -> None:
         elif any(_counts_batches(entries[rank][group.name]) for rank in calls if dumps[rank].gapless):
             for rank, own_calls in calls.items():
                 if own_calls:
-                    tally.count(_UNNUMBERED, rank.file, own_calls[0].line, group.label, calls=len(own_calls))
+                    remarks.count(
+                        _UNNUMBERED, rank.file, own_calls[0].line, group.label, calls=len(own_calls)
+                    )
                 remove([rank], own_calls)
         else:
             joined = last_joined([call for own_calls in calls.values() for call in own_calls])
@@ -68,7 +71,7 @@ def _holds_all_messages(dump: Dump, own: list[Entry]) -> bool:
     return bool(own) and dump.gapless and not cut and len(held) == own[-1].p2p_sequence
 
 
-def _number_in_order(group: ProcessGroup, calls: Mapping[Rank, list[Call]]) -> None:
+def _number_in_order(group: ProcessGroup, calls: Mapping[RankFile, list[TorchCall]]) -> None:
     for rank, own in calls.items():
         rank.made[group] = len(own)
         for sequence, call in enumerate(own, 1):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.kineto.calls import RankReader
-from rayreplay.readers.kineto.events import Events, read_events
+from rayreplay.readers.kineto.events import Profile, read_events
 from rayreplay.readers.kineto.windows import number_calls
 from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups
-from rayreplay.readers.pytorch.tables import build_recording, in_rank_order
+from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
 from rayreplay.readers.remarks import Remarks
 from rayreplay.readers.sources import Source
 
@@ -25,21 +25,21 @@ def recognises(head: bytes) -> bool:
 
 def read(sources: Sequence[Source]) -> ParsedLogs:
     """Read one trace per rank."""
-    groups, tally = ProcessGroups(), Remarks()
+    groups, remarks = ProcessGroups(), Remarks()
     windows = {}
     for source in sources:
         try:
             events = read_events(source)
             _require_metadata(events)
-            windows[RankReader(source.name, events, groups, tally).read()] = events.start_us, events.end_us
+            windows[RankReader(source.name, events, groups, remarks).read()] = events.start_us, events.end_us
         except Malformed as error:
             raise InputError(f"{source.name}: cannot be read as a profiler trace: {error}.") from None
     ranks = in_rank_order(list(windows))
     number_calls({rank: windows[rank] for rank in ranks})
-    return build_recording(NAME, ranks, tally)
+    return build_logs(NAME, ranks, remarks)
 
 
-def _require_metadata(events: Events) -> None:
+def _require_metadata(events: Profile) -> None:
     described = events.calls or any(
         "Collective name" in kernel.args for kernels in events.kernels.values() for kernel in kernels
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
-from rayreplay.readers.kineto.events import Event, Events
+from rayreplay.readers.kineto.events import Profile, TraceEvent
 from rayreplay.readers.pytorch.fields import (
     DATATYPES,
     UNKNOWN_CALL,
@@ -21,18 +21,20 @@ from rayreplay.readers.pytorch.fields import (
     typed,
     works_in_place,
 )
-from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall
 from rayreplay.readers.remarks import Remark, Remarks
 
 # Recorded like collectives, but they move no data of their own.
 _BOOKKEEPING = {"wait", "init", "broadcastUniqueNCCLID", "coalesced"}
 
 _BARRIER = Remark(
+    "assumed-barrier-size",
     "assumed",
     "note",
     "The profiler gives a barrier no size: an AllReduce of one float32 is assumed for {calls}.",
 )
 _SUMMED = Remark(
+    "assumed-even-call",
     "assumed",
     "note",
     "The profiler gives only the total of a coalesced or uneven collective: one even call is assumed for "
@@ -43,8 +45,8 @@ _SUMMED = Remark(
 class RankReader:
     """Reads one rank's calls."""
 
-    def __init__(self, file: str, events: Events, groups: ProcessGroups, tally: Remarks) -> None:
-        self._file, self._events, self._known, self._tally = file, events, groups, tally
+    def __init__(self, file: str, events: Profile, groups: ProcessGroups, remarks: Remarks) -> None:
+        self._file, self._events, self._known, self._remarks = file, events, groups, remarks
         size = integer(events.info.get("world_size"), "world_size", 1, limits.MAX_RANKS)
         self._rank = integer(events.info.get("rank"), "its rank", high=size - 1)
         self._groups: dict[str, ProcessGroup] = {}
@@ -54,7 +56,7 @@ class RankReader:
                 self._add_group(listed.get("pg_name"), listed.get("pg_desc", ""), members)
         self._size = size
 
-    def read(self) -> Rank:
+    def read(self) -> RankFile:
         """Each call once, although its metadata is on the CPU event and on each of its kernels."""
         events = self._events
         on_cpu = {event.external_id for event in events.calls}
@@ -63,8 +65,8 @@ class RankReader:
             if external_id not in on_cpu:
                 kernels = [kernel for kernel in kernels if "Collective name" in kernel.args]
                 described += kernels if external_id is None else kernels[:1]
-        calls: list[Call] = []
-        waiting: dict[int, list[Call]] = defaultdict(list)  # by thread: Sends and Recvs not yet launched
+        calls: list[TorchCall] = []
+        waiting: dict[int, list[TorchCall]] = defaultdict(list)  # by thread: Sends and Recvs not yet launched
         for event in sorted(described + events.notes, key=lambda event: event.start_us):
             try:
                 if "Collective name" not in event.args:
@@ -77,7 +79,7 @@ class RankReader:
                 raise Malformed(f"event {event.line}: {error}") from None
         if not any(len(group.members) == self._size for group in self._groups.values()):
             self._add_group("world", "", list(range(self._size)))
-        return Rank(
+        return RankFile(
             rank=self._rank,
             file=self._file,
             library=library(events.info.get("nccl_version")),
@@ -85,7 +87,7 @@ class RankReader:
             calls=calls,
         )
 
-    def _launch(self, calls: list[Call], note: Event) -> None:
+    def _launch(self, calls: list[TorchCall], note: TraceEvent) -> None:
         """An unbatched Send or Recv has an annotation of its own. A batch has one at its end."""
         if note.name.startswith(("nccl:send", "nccl:recv")) and calls:
             calls[-1].launch, calls[-1].own_stream = calls[-1].line, True
@@ -96,16 +98,16 @@ class RankReader:
                 call.launch = note.line
                 _time(call, sorted(spans, key=lambda span: span.start_us)[-1:])
 
-    def _call(self, event: Event) -> Call | None:
+    def _call(self, event: TraceEvent) -> TorchCall | None:
         args = event.args
         name = text(args["Collective name"], "Collective name")
         if name in _BOOKKEEPING:
             return None
         func, dtype = function(name), text(args.get("dtype", ""), "dtype")
         if func is None or (dtype not in DATATYPES and name != "barrier"):
-            self._tally.count(UNKNOWN_CALL, self._file, event.line, f"{name} of {dtype}")
+            self._remarks.count(UNKNOWN_CALL, self._file, event.line, f"{name} of {dtype}")
             return None
-        call = Call(
+        call = TorchCall(
             group=self._group(args),
             func=func,
             datatype=DataType.float32,
@@ -116,7 +118,7 @@ class RankReader:
             time_us=event.end_us,
         )
         if name == "barrier":
-            self._tally.count(_BARRIER, self._file, event.line)
+            self._remarks.count(_BARRIER, self._file, event.line)
         else:
             self._size_call(call, name, args, *DATATYPES[dtype])
         call.root = _root(call, args)
@@ -124,7 +126,9 @@ class RankReader:
             _time(call, self._events.kernels.get(event.external_id, []))
         return call
 
-    def _size_call(self, call: Call, name: str, args: dict[str, Any], datatype: DataType, parts: int) -> None:
+    def _size_call(
+        self, call: TorchCall, name: str, args: dict[str, Any], datatype: DataType, parts: int
+    ) -> None:
         sent, received = (
             parts * integer(args.get(key), key, high=limits.MAX_CALL_BYTES // parts)
             for key in ("In msg nelems", "Out msg nelems")
@@ -143,7 +147,7 @@ class RankReader:
         elif call.func in (Func.Gather, Func.Scatter):
             call.count = min(sent, received) or call.count
         if uneven or name.endswith("coalesced"):
-            self._tally.count(_SUMMED, self._file, call.line)
+            self._remarks.count(_SUMMED, self._file, call.line)
 
     def _group(self, args: dict[str, Any]) -> ProcessGroup:
         """`pg_config` lacks the groups that were made after the profiler began."""
@@ -175,14 +179,14 @@ class RankReader:
         return group
 
 
-def _time(call: Call, on_gpu: list[Event]) -> None:
+def _time(call: TorchCall, on_gpu: list[TraceEvent]) -> None:
     if on_gpu:
         call.time_us = max(event.end_us for event in on_gpu)
         call.recorded_us = round(call.time_us - min(event.start_us for event in on_gpu), 3)
         call.finished = True
 
 
-def _root(call: Call, args: dict[str, Any]) -> int | None:
+def _root(call: TorchCall, args: dict[str, Any]) -> int | None:
     """`Rank` counts within the group. `Src Rank` and `Dst Rank` are global."""
     highest = len(call.group.members) - 1
     if "Rank" in args and (call.p2p or FACTS[call.func].rooted):

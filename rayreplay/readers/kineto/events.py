@@ -17,7 +17,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 @dataclass(slots=True, kw_only=True)
-class Event:
+class TraceEvent:
     line: int
     """Its number in `traceEvents`, from 1."""
     name: str
@@ -30,24 +30,24 @@ class Event:
 
 
 @dataclass(kw_only=True)
-class Events:
+class Profile:
     info: dict[str, Any]
     """`distributedInfo`."""
-    calls: list[Event] = field(default_factory=list)
+    calls: list[TraceEvent] = field(default_factory=list)
     """CPU events with a collective's metadata."""
-    notes: list[Event] = field(default_factory=list)
+    notes: list[TraceEvent] = field(default_factory=list)
     """The CPU's `nccl:` annotations, which show where a batch ends."""
-    kernels: dict[int | None, list[Event]] = field(default_factory=lambda: defaultdict(list))
-    spans: dict[int | None, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    kernels: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
+    spans: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     """The annotations again, as the GPU ran them."""
     start_us: float = 0.0
     end_us: float = 0.0
     """These two: when the profiler was on."""
 
 
-def read_events(source: Source) -> Events:
+def read_events(source: Source) -> Profile:
     """Memory follows the number of calls, not the size of the trace."""
-    events = Events(info=typed(next(_items(source, "distributedInfo"), {}), dict, "distributedInfo"))
+    events = Profile(info=typed(next(_items(source, "distributedInfo"), {}), dict, "distributedInfo"))
     for line, raw in enumerate(_items(source, "traceEvents.item"), 1):
         try:
             _keep(events, line, typed(raw, dict, "it"))
@@ -92,7 +92,7 @@ def _items(source: Source, prefix: str) -> Iterator[Any]:
             raise Malformed("the JSON is cut short or damaged") from error
 
 
-def _keep(events: Events, line: int, raw: dict[str, Any]) -> None:
+def _keep(events: Profile, line: int, raw: dict[str, Any]) -> None:
     name, category, args = raw.get("name"), raw.get("cat"), raw.get("args")
     if name == "Iteration Start: PyTorch Profiler":
         events.start_us = _time(raw, "ts")
@@ -106,7 +106,7 @@ def _keep(events: Events, line: int, raw: dict[str, Any]) -> None:
         return
     start_us = _time(raw, "ts")
     thread, external_id = raw.get("tid"), args.get("External id")
-    event = Event(
+    event = TraceEvent(
         line=line,
         name=name,
         thread=hash(thread) if isinstance(thread, int | str) else 0,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from rayreplay.collectives import Func
-from rayreplay.readers.pytorch.model import Call, Rank, collectives_by_group
+from rayreplay.readers.pytorch.model import RankFile, TorchCall, collectives_by_group
 
 
-def number_calls(windows: Mapping[Rank, tuple[float, float]]) -> None:
+def number_calls(windows: Mapping[RankFile, tuple[float, float]]) -> None:
     """Set each call's `sequence`, and each rank's `made` and `all_p2p`, given when its profiler was on."""
     ranks = list(windows)
     shifted = False
@@ -36,7 +36,7 @@ def number_calls(windows: Mapping[Rank, tuple[float, float]]) -> None:
             rank.all_p2p.update(rank.groups)
 
 
-def _shift(longest: Sequence[Call], calls: Sequence[Call]) -> int:
+def _shift(longest: Sequence[TorchCall], calls: Sequence[TorchCall]) -> int:
     """Where a rank's calls begin among the longest list's. A collective ends on all members at once."""
     if not calls or (len(calls) == len(longest) and _fits(longest, calls, 0)):
         return 0
@@ -47,19 +47,19 @@ def _shift(longest: Sequence[Call], calls: Sequence[Call]) -> int:
     return shift if _fits(longest, calls, shift) else 0
 
 
-def _nearest(calls: Sequence[Call], to: Call) -> int:
+def _nearest(calls: Sequence[TorchCall], to: TorchCall) -> int:
     return min(
         range(len(calls)),
         key=lambda index: (calls[index].signature != to.signature, abs(calls[index].time_us - to.time_us)),
     )
 
 
-def _fits(longest: Sequence[Call], calls: Sequence[Call], shift: int) -> bool:
+def _fits(longest: Sequence[TorchCall], calls: Sequence[TorchCall], shift: int) -> bool:
     pairs = zip(longest[max(shift, 0) :], calls[max(-shift, 0) :], strict=False)
     return all(one.signature == other.signature for one, other in pairs)
 
 
-def _messages_balance(ranks: Sequence[Rank]) -> bool:
+def _messages_balance(ranks: Sequence[RankFile]) -> bool:
     """Whether every pair of traces has as many Sends as Recvs."""
     logged = {rank.rank for rank in ranks}
     balance: Counter[object] = Counter()

@@ -11,40 +11,44 @@ from dataclasses import replace
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import Finding, Location, name_ranks
-from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank, collectives_by_group, remove
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
 _DROPPED = Remark(
+    "unshared-calls-dropped",
     "assumed",
     "note",
     "The files hold different stretches of each rank's calls. They were lined up, leaving out {calls} "
     "that another member made but does not hold. Findings count from the first call that was kept.",
 )
 _RESTORED = Remark(
+    "calls-restored",
     "assumed",
     "note",
     "Copied {calls} from other members to ranks that made them but no longer hold them.",
 )
 _UNANCHORED = Remark(
+    "guessed-message-pairing",
     "assumed",
     "warning",
     "The files do not number the messages between two ranks, and hold no collective to count from. "
     "{calls} to Send and Recv were paired by counting from the first unfinished one on each side.",
 )
 
-_Held = dict[int, dict[Rank, list[Call]]]
+_Held = dict[int, dict[RankFile, list[TorchCall]]]
 """One group's collectives, by sequence number and rank."""
 
 
-def align(ranks: Sequence[Rank], tally: Remarks) -> None:
+def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Trim the ranks' calls in place."""
     groups = {
         group: (list(calls), _by_sequence(calls)) for group, calls in collectives_by_group(ranks).items()
     }
     early = {rank for group, (members, held) in groups.items() for rank in _left_behind(group, members, held)}
     if early:
-        tally.report(
+        remarks.report(
             Finding(
+                rule="early-dump",
                 kind="partial",
                 severity="warning",
                 message=f"The records of {name_ranks(rank.rank for rank in early)} end before calls that "
@@ -52,18 +56,18 @@ def align(ranks: Sequence[Rank], tally: Remarks) -> None:
                 locations=tuple(Location(rank=rank.rank, file=rank.file) for rank in ranks if rank in early),
             )
         )
-    gone = _align_messages(ranks, early, tally)
-    restored: dict[Rank, list[Call]] = defaultdict(list)
+    gone = _align_messages(ranks, early, remarks)
+    restored: dict[RankFile, list[TorchCall]] = defaultdict(list)
     for group, (members, held) in groups.items():
-        gone += _align_collectives(group, members, held, early, restored, tally)
+        gone += _align_collectives(group, members, held, early, restored, remarks)
     for rank, call in gone:
-        tally.count(_DROPPED, rank.file, call.line)
+        remarks.count(_DROPPED, rank.file, call.line)
     remove(ranks, (call for _, call in gone))
     for rank, calls in restored.items():
         rank.calls[:0] = sorted(calls, key=lambda call: call.time_us)
 
 
-def _by_sequence(calls: Mapping[Rank, list[Call]]) -> _Held:
+def _by_sequence(calls: Mapping[RankFile, list[TorchCall]]) -> _Held:
     held: _Held = defaultdict(lambda: defaultdict(list))
     for rank, own in calls.items():
         for call in own:
@@ -71,25 +75,25 @@ def _by_sequence(calls: Mapping[Rank, list[Call]]) -> _Held:
     return held
 
 
-def last_joined(calls: Sequence[Call]) -> int:
+def last_joined(calls: Sequence[TorchCall]) -> int:
     """The last of these collectives that every member must have made. A root can finish alone."""
     return max((call.sequence for call in calls if call.finished and not FACTS[call.func].rooted), default=0)
 
 
-def _left_behind(group: ProcessGroup, members: list[Rank], held: _Held) -> list[Rank]:
+def _left_behind(group: ProcessGroup, members: list[RankFile], held: _Held) -> list[RankFile]:
     joined = last_joined([calls[0] for holders in held.values() for calls in holders.values()])
     return [rank for rank in members if rank.made.get(group, joined) < joined]
 
 
 def _align_collectives(
     group: ProcessGroup,
-    members: list[Rank],
+    members: list[RankFile],
     held: _Held,
-    early: set[Rank],
-    restored: dict[Rank, list[Call]],
-    tally: Remarks,
-) -> list[tuple[Rank, Call]]:
-    gone: list[tuple[Rank, Call]] = []
+    early: set[RankFile],
+    restored: dict[RankFile, list[TorchCall]],
+    remarks: Remarks,
+) -> list[tuple[RankFile, TorchCall]]:
+    gone: list[tuple[RankFile, TorchCall]] = []
     diverged = False
     for sequence, holders in sorted(held.items()):
         forms = {rank: tuple(call.signature for call in calls) for rank, calls in holders.items()}
@@ -99,24 +103,36 @@ def _align_collectives(
         if made and len(made) < len(lacking) and agree:
             # Someone never made it. To show who, the others need to have it.
             donor, calls = next(iter(holders.items()))
-            tally.count(_RESTORED, donor.file, calls[0].line, calls=len(made) * len(calls))
+            remarks.count(_RESTORED, donor.file, calls[0].line, calls=len(made) * len(calls))
             for rank in made:
                 restored[rank] += [_stand_in(call) for call in calls]
         elif made:
             gone += [(rank, call) for rank, calls in holders.items() for call in calls]
             if not agree and not diverged:
                 problem = "differs between the ranks that still hold it"
-                tally.report(disagreement(group, {r: c[0] for r, c in holders.items()}, forms, problem))
+                remarks.report(
+                    disagreement(
+                        group,
+                        {r: c[0] for r, c in holders.items()},
+                        forms,
+                        "mismatch-in-dropped-call",
+                        problem,
+                    )
+                )
         diverged |= not agree
     return gone
 
 
-def _stand_in(call: Call) -> Call:
+def _stand_in(call: TorchCall) -> TorchCall:
     return replace(call, launch=-call.line, line=0, root=None, stack=None, recorded_us=None)
 
 
 def disagreement(
-    group: ProcessGroup, calls: Mapping[Rank, Call], forms: Mapping[Rank, object], problem: str
+    group: ProcessGroup,
+    calls: Mapping[RankFile, TorchCall],
+    forms: Mapping[RankFile, object],
+    rule: str,
+    problem: str,
 ) -> Finding:
     """A mismatch in a call that the planner will not see. Only a minority is blamed."""
     usual, votes = Counter(forms.values()).most_common(1)[0]
@@ -124,6 +140,7 @@ def disagreement(
     shown = [*odd[:7], next(rank for rank, form in forms.items() if form == usual)]
     first = calls[shown[-1]]
     return Finding(
+        rule=rule,
         kind="mismatch",
         severity="error",
         message=f"Collective {first.sequence} of {group.label} {problem}. It was left out.",
@@ -133,19 +150,21 @@ def disagreement(
     )
 
 
-def _describe(call: Call) -> str:
+def _describe(call: TorchCall) -> str:
     received = f", receiving {call.received:,}" if call.func is Func.AllToAll else ""
     return f"{call.func.name} of {call.count:,} {call.datatype.name}{received}"
 
 
-def _align_messages(ranks: Sequence[Rank], early: set[Rank], tally: Remarks) -> list[tuple[Rank, Call]]:
+def _align_messages(
+    ranks: Sequence[RankFile], early: set[RankFile], remarks: Remarks
+) -> list[tuple[RankFile, TorchCall]]:
     """Sequence numbers of Send and Recv count per rank, so each direction of each pair is lined up alone."""
     logged = {rank.rank: rank for rank in ranks}
     # The places, in each end's calls, of its Sends or Recvs, by group, sender and receiver.
-    channels: dict[tuple[ProcessGroup, Rank, Rank], tuple[list[int], list[int]]] = defaultdict(
+    channels: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = defaultdict(
         lambda: ([], [])
     )
-    anchors: dict[Rank, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
+    anchors: dict[RankFile, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
     for rank in ranks:
         for place, call in enumerate(rank.calls):
             if not call.p2p:
@@ -155,7 +174,7 @@ def _align_messages(ranks: Sequence[Rank], early: set[Rank], tally: Remarks) -> 
                 ends = (peer, rank) if receives else (rank, peer)
                 channels[(call.group, *ends)][receives].append(place)
 
-    gone: list[tuple[Rank, Call]] = []
+    gone: list[tuple[RankFile, TorchCall]] = []
     for (group, sender, receiver), (send_places, recv_places) in channels.items():
         sends = [sender.calls[place] for place in send_places]
         recvs = [receiver.calls[place] for place in recv_places]
@@ -172,7 +191,7 @@ def _align_messages(ranks: Sequence[Rank], early: set[Rank], tally: Remarks) -> 
             shift = min(shifts, key=lambda shift: _unlike(sends, recvs, shift))
             if not votes:
                 line = sends[0].line if sends else None
-                tally.count(_UNANCHORED, sender.file, line, calls=len(sends) + len(recvs))
+                remarks.count(_UNANCHORED, sender.file, line, calls=len(sends) + len(recvs))
         for rank, peer, own, other, skip in (
             (sender, receiver, sends, recvs, shift),
             (receiver, sender, recvs, sends, -shift),
@@ -183,12 +202,12 @@ def _align_messages(ranks: Sequence[Rank], early: set[Rank], tally: Remarks) -> 
     return gone
 
 
-def _done(calls: Sequence[Call]) -> int:
+def _done(calls: Sequence[TorchCall]) -> int:
     """How many calls are over. They finish in order, whatever the state of the earlier ones says."""
     return max((number for number, call in enumerate(calls, 1) if call.finished), default=0)
 
 
-def _unlike(sends: Sequence[Call], recvs: Sequence[Call], shift: int) -> bool:
+def _unlike(sends: Sequence[TorchCall], recvs: Sequence[TorchCall], shift: int) -> bool:
     """Whether pairing with this shift joins unlike calls that both finished, which cannot be right."""
     pairs = zip(sends[max(shift, 0) :], recvs[max(-shift, 0) :], strict=False)
     return any(

@@ -12,7 +12,10 @@ _T = TypeVar("_T")
 _LONGEST_NAME = 200
 
 UNKNOWN_CALL = Remark(
-    "unsupported", "warning", "Left out {calls} of a function or data type that cannot be replayed."
+    "unsupported-pytorch-call",
+    "unsupported",
+    "warning",
+    "Left out {calls} of a function or data type that cannot be replayed.",
 )
 
 # Keyed by the name without underscores, in lower case. The first prefix that fits wins.

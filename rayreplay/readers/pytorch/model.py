@@ -31,7 +31,7 @@ class ProcessGroup:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Call:
+class TorchCall:
     """One library call on one rank."""
 
     group: ProcessGroup
@@ -67,7 +67,7 @@ class Call:
 
 
 @dataclass(eq=False, kw_only=True)
-class Rank:
+class RankFile:
     """One rank's file."""
 
     rank: int
@@ -75,16 +75,16 @@ class Rank:
     library: str | None
     groups: list[ProcessGroup]
     """The groups that the file lists, with calls or none."""
-    calls: list[Call]
+    calls: list[TorchCall]
     made: dict[ProcessGroup, int] = field(default_factory=dict)
     """The last collective that it made in a group. With no item, it may have made any."""
     all_p2p: set[ProcessGroup] = field(default_factory=set)
     """Groups in which the file holds every Send and Recv that it made."""
 
 
-def collectives_by_group(ranks: Sequence[Rank]) -> dict[ProcessGroup, dict[Rank, list[Call]]]:
+def collectives_by_group(ranks: Sequence[RankFile]) -> dict[ProcessGroup, dict[RankFile, list[TorchCall]]]:
     """The collectives of every member that has a file, for each group that has any."""
-    held: dict[ProcessGroup, dict[Rank, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    held: dict[ProcessGroup, dict[RankFile, list[TorchCall]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         for call in rank.calls:
             if not call.p2p:
@@ -96,7 +96,7 @@ def collectives_by_group(ranks: Sequence[Rank]) -> dict[ProcessGroup, dict[Rank,
     }
 
 
-def remove(ranks: Iterable[Rank], calls: Iterable[Call]) -> None:
+def remove(ranks: Iterable[RankFile], calls: Iterable[TorchCall]) -> None:
     """Take the calls out of the ranks' lists."""
     if gone := set(calls):
         for rank in ranks:

@@ -9,28 +9,36 @@ from rayreplay import limits
 from rayreplay.collectives import FACTS, Func
 from rayreplay.errors import InputError
 from rayreplay.readers.pytorch.align import disagreement
-from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank, collectives_by_group, remove
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
-_OPERATOR = Remark("assumed", "note", "PyTorch does not record the operator: sum is assumed for {calls}.")
-_ROOT = Remark("assumed", "note", "The root is not recorded for {calls}: the lowest possible one is assumed.")
+_OPERATOR = Remark(
+    "assumed-operator", "assumed", "note", "PyTorch does not record the operator: sum is assumed for {calls}."
+)
+_ROOT = Remark(
+    "assumed-root",
+    "assumed",
+    "note",
+    "The root is not recorded for {calls}: the lowest possible one is assumed.",
+)
 _SPLITS = Remark(
+    "assumed-splits",
     "assumed",
     "note",
     "The all-to-all splits are not recorded for {calls}: each rank's totals are kept, and spread as "
     "evenly as they allow.",
 )
 
-_Members = dict[Rank, Call]
+_Members = dict[RankFile, TorchCall]
 """One collective, on the ranks that hold it."""
 
 
-def settle(ranks: Sequence[Rank], tally: Remarks) -> None:
+def settle(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Give the ranks' calls their roots and splits, in place. The calls must be aligned."""
     splits = 0
     for group, held in collectives_by_group(ranks).items():
         diverged = False
-        impossible: list[Call] = []
+        impossible: list[TorchCall] = []
         for row in zip_longest(*held.values()):
             kinds: dict[object, _Members] = {}
             for rank, call in zip(held, row, strict=True):
@@ -40,10 +48,10 @@ def settle(ranks: Sequence[Rank], tally: Remarks) -> None:
             for calls in kinds.values():
                 rank, first = next(iter(calls.items()))
                 if FACTS[first.func].reduces:
-                    tally.count(_OPERATOR, rank.file, first.line, calls=len(calls))
+                    remarks.count(_OPERATOR, rank.file, first.line, calls=len(calls))
                 if FACTS[first.func].rooted:
-                    _settle_root(group, calls, tally)
-                if first.func is not Func.AllToAll or _settle_plain_splits(group, calls, tally):
+                    _settle_root(group, calls, remarks)
+                if first.func is not Func.AllToAll or _settle_plain_splits(group, calls, remarks):
                     continue
                 splits += len(calls) * len(group.members)
                 if splits > limits.MAX_SPLITS:
@@ -56,18 +64,18 @@ def settle(ranks: Sequence[Rank], tally: Remarks) -> None:
                     if not diverged:
                         totals = {rank: (call.count, call.received) for rank, call in calls.items()}
                         problem = "is an all-to-all whose ranks send and receive different totals"
-                        tally.report(disagreement(group, calls, totals, problem))
+                        remarks.report(disagreement(group, calls, totals, "all-to-all-totals", problem))
                     diverged = True
         remove(held, impossible)
 
 
-def _settle_root(group: ProcessGroup, calls: _Members, tally: Remarks) -> None:
+def _settle_root(group: ProcessGroup, calls: _Members, remarks: Remarks) -> None:
     rank, first = next(iter(calls.items()))
     # Older profilers write the caller's own rank where newer ones write the root.
     own = len(calls) > 1 and all(call.root == group.comm_ranks[rank.rank] for rank, call in calls.items())
     root = None if own else next((call.root for call in calls.values() if call.root is not None), None)
     if root is None:
-        tally.count(_ROOT, rank.file, first.line, calls=len(calls))
+        remarks.count(_ROOT, rank.file, first.line, calls=len(calls))
         # The root of a Gather or Scatter shows itself, so it is none of these ranks.
         others = {rank.rank for rank in calls} if first.func in (Func.Gather, Func.Scatter) else set()
         root = next((place for place, member in enumerate(group.members) if member not in others), 0)
@@ -76,7 +84,7 @@ def _settle_root(group: ProcessGroup, calls: _Members, tally: Remarks) -> None:
             call.root = root
 
 
-def _settle_plain_splits(group: ProcessGroup, calls: _Members, tally: Remarks) -> bool:
+def _settle_plain_splits(group: ProcessGroup, calls: _Members, remarks: Remarks) -> bool:
     """Settle an all-to-all that is even, or whose splits are all recorded. False if it is neither."""
     nranks = len(group.members)
     rank, first = next(iter(calls.items()))
@@ -88,7 +96,7 @@ def _settle_plain_splits(group: ProcessGroup, calls: _Members, tally: Remarks) -
     ]
     complete = len(recorded) == 2 * len(calls)
     if not complete:
-        tally.count(_SPLITS, rank.file, first.line, calls=len(calls))
+        remarks.count(_SPLITS, rank.file, first.line, calls=len(calls))
     totals = {total for call in calls.values() for total in (call.count, call.received)}
     if len(totals) == 1 and first.count % nranks == 0 and all(np.ptp(counts) == 0 for counts in recorded):
         for call in calls.values():

@@ -11,13 +11,13 @@ from rayreplay.errors import InputError
 from rayreplay.limits import MAX_CALL_BYTES
 from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
 from rayreplay.readers.pytorch.align import align
-from rayreplay.readers.pytorch.model import Call, ProcessGroup, Rank
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall
 from rayreplay.readers.pytorch.settle import settle
 from rayreplay.readers.remarks import Remarks
 from rayreplay.units import format_size
 
 
-def in_rank_order(ranks: Sequence[Rank]) -> list[Rank]:
+def in_rank_order(ranks: Sequence[RankFile]) -> list[RankFile]:
     """The files sorted by rank. Two of one rank are refused."""
     ordered = sorted(ranks, key=lambda rank: rank.rank)
     for one, other in pairwise(ordered):
@@ -29,13 +29,13 @@ def in_rank_order(ranks: Sequence[Rank]) -> list[Rank]:
     return ordered
 
 
-def build_recording(format: str, ranks: Sequence[Rank], tally: Remarks) -> ParsedLogs:
+def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> ParsedLogs:
     """Align the ranks' calls, fill in what is not recorded, and make the tables."""
     if not any(rank.calls for rank in ranks):
         raise InputError(f"{ranks[0].file}: no file of this {format} input holds a call to replay.")
     _refuse_absurd_sizes(ranks)
-    align(ranks, tally)
-    settle(ranks, tally)
+    align(ranks, remarks)
+    settle(ranks, remarks)
     if not any(rank.calls for rank in ranks):
         raise InputError(
             f"{ranks[0].file}: the ranks' files have no call in common. Are they from the same run and time?"
@@ -96,11 +96,11 @@ def build_recording(format: str, ranks: Sequence[Rank], tally: Remarks) -> Parse
                 "file": [rank.file for rank, _ in holds],
             },
         ),
-        findings=tally.findings(),
+        findings=remarks.findings(),
     )
 
 
-def _refuse_absurd_sizes(ranks: Sequence[Rank]) -> None:
+def _refuse_absurd_sizes(ranks: Sequence[RankFile]) -> None:
     for rank in ranks:
         for call in rank.calls:
             facts = FACTS[call.func]
@@ -116,12 +116,12 @@ def _packed(counts: np.ndarray | None) -> np.ndarray | None:
     return None if counts is None else np.cumsum(counts) - counts
 
 
-def _launch(rank: Rank, call: Call) -> tuple[Rank, int] | None:
+def _launch(rank: RankFile, call: TorchCall) -> tuple[RankFile, int] | None:
     """An `isend` overlaps with the calls after it. If it finished, the planner may join them as it needs."""
     return None if call.launch is None or (call.own_stream and call.finished) else (rank, call.launch)
 
 
-def _stream(call: Call) -> tuple[ProcessGroup, int | None]:
+def _stream(call: TorchCall) -> tuple[ProcessGroup, int | None]:
     return call.group, call.root if call.own_stream else None
 
 

@@ -12,9 +12,9 @@ from rayreplay.columns.tables import make_table
 from rayreplay.errors import InputError
 from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
 from rayreplay.readers.rccl_recorder.binary import is_binary, read_binary
-from rayreplay.readers.rccl_recorder.handles import Handle, adopt_children, find_handles
+from rayreplay.readers.rccl_recorder.handles import CommPointer, adopt_children, find_handles
 from rayreplay.readers.rccl_recorder.order import order_calls
-from rayreplay.readers.rccl_recorder.records import Records, Type, communicates, launched
+from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates, launched
 from rayreplay.readers.rccl_recorder.text import is_text, read_text
 from rayreplay.readers.remarks import Remark, Remarks
 from rayreplay.readers.sources import Source
@@ -22,9 +22,14 @@ from rayreplay.readers.sources import Source
 NAME = "RCCL recorder"
 
 _ALIASES = {"AllReduceWithBias": "AllReduce", "Bcast": "Broadcast"}
-_FUNCS = np.array([Func[_ALIASES.get(kind.name, kind.name)] for kind in Type if kind <= Type.Bcast])
+_FUNCS = np.array([Func[_ALIASES.get(kind.name, kind.name)] for kind in CallType if kind <= CallType.Bcast])
 _SPLIT_COLUMNS = ("send_counts", "send_displs", "recv_counts", "recv_displs")
-_BIAS = Remark("assumed", "note", "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.")
+_BIAS = Remark(
+    "bias-ignored",
+    "assumed",
+    "note",
+    "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.",
+)
 
 
 def recognises(head: bytes) -> bool:
@@ -33,10 +38,10 @@ def recognises(head: bytes) -> bool:
 
 def read(sources: Sequence[Source]) -> ParsedLogs:
     """Read one file per process."""
-    tally = Remarks()
+    remarks = Remarks()
     files = [_read_file(source) for source in sources]
     by_process = [find_handles(process, records) for process, records in enumerate(files)]
-    adopt_children([handle for own in by_process for handle in own], tally)
+    adopt_children([handle for own in by_process for handle in own], remarks)
     handles = [handle for own in by_process for handle in own if handle.nranks]
     numbers = {handle: number for number, handle in enumerate(handles)}
     tables = []
@@ -46,10 +51,10 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
         for handle in own:
             _check_handle(records, handle)
             handle_of_row[handle.rows] = numbers.get(handle, 0)
-        places, groups = order_calls(records, tally)
+        places, groups = order_calls(records, remarks)
         groups = np.where(groups < 0, -1, groups_before + np.unique(groups, return_inverse=True)[1])
         groups_before += len(groups)
-        tables.append(_calls(records, places, handle_of_row[places], groups, tally))
+        tables.append(_calls(records, places, handle_of_row[places], groups, remarks))
     if not groups_before:
         raise InputError(f"{files[0].file}: this RCCL recording holds no call to replay.")
     origins = [_origin(records) for records in files]
@@ -83,20 +88,20 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
                 "parent": [handle.parent and numbers.get(handle.parent) for handle in handles],
             },
         ),
-        findings=tally.findings(),
+        findings=remarks.findings(),
     )
 
 
-def _read_file(source: Source) -> Records:
+def _read_file(source: Source) -> RecorderFile:
     with source.open() as stream:
         text = is_text(stream.read(4096))
     with source.open() as stream:
         records = read_text(source.name, stream) if text else read_binary(source.name, stream.read())
     rows = records.rows
     calls = communicates(rows)
-    sized = calls | (rows["type"] == Type.CommInitDev)
-    func = _FUNCS[np.where(calls, rows["type"], Type.AllReduce)]
-    uneven = (rows["type"] == Type.AllToAllv) & ~launched(rows)
+    sized = calls | (rows["type"] == CallType.CommInitDev)
+    func = _FUNCS[np.where(calls, rows["type"], CallType.AllReduce)]
+    uneven = (rows["type"] == CallType.AllToAllv) & ~launched(rows)
     datatype = rows["datatype"].clip(0, len(DataType) - 1)
     bad_splits = np.zeros(len(rows), bool)
     for place in np.flatnonzero(uneven):
@@ -123,18 +128,18 @@ def _read_file(source: Source) -> Records:
     return records
 
 
-def _check_handle(records: Records, handle: Handle) -> None:
+def _check_handle(records: RecorderFile, handle: CommPointer) -> None:
     rows = records.rows[["line", "nranks", "rank"]][handle.rows]
     wrong = (rows["nranks"] != handle.nranks) | (rows["rank"] != handle.comm_rank)
     _refuse(records, rows["line"][wrong], "gives its communicator another size or rank than earlier ones")
 
 
-def _refuse(records: Records, lines: np.ndarray, problem: str) -> None:
+def _refuse(records: RecorderFile, lines: np.ndarray, problem: str) -> None:
     if len(lines):
         raise InputError(f"{records.file}:{lines[0]}: this record of the RCCL recording {problem}.")
 
 
-def _origin(records: Records) -> tuple[str | None, int | None]:
+def _origin(records: RecorderFile) -> tuple[str | None, int | None]:
     """Host and pid, from a name of the form `stem.PID.HOST.ext`."""
     pid = records.pid or "[0-9]{1,9}"
     found = re.search(rf"\.({pid})\.([^/]+?)(?:\.(?:json|bin|log|dat|out|gz|zst|xz|bz2))*$", records.file)
@@ -142,14 +147,14 @@ def _origin(records: Records) -> tuple[str | None, int | None]:
 
 
 def _calls(
-    records: Records, places: np.ndarray, handles: np.ndarray, groups: np.ndarray, tally: Remarks
+    records: RecorderFile, places: np.ndarray, handles: np.ndarray, groups: np.ndarray, remarks: Remarks
 ) -> pa.Table:
     rows = records.rows[places]
     func = _FUNCS[rows["type"]]
     count = rows["count"].astype(np.int64)
-    biased = rows["line"][rows["type"] == Type.AllReduceWithBias]
+    biased = rows["line"][rows["type"] == CallType.AllReduceWithBias]
     if len(biased):
-        tally.count(_BIAS, records.file, int(biased[0]), calls=len(biased))
+        remarks.count(_BIAS, records.file, int(biased[0]), calls=len(biased))
     uneven = func == Func.AllToAllv
     splits = [records.splits[line].astype(np.int64) for line in rows["line"][uneven]]
     count[uneven] = [max(own[0].sum(), own[2].sum()) for own in splits]
@@ -181,7 +186,7 @@ def _calls(
 
 def _residences(rows: np.ndarray) -> np.ndarray:
     """For each call with a PreMulSum, where its scalar was: 0 on the device, 1 on the host, else -1."""
-    creates = rows["type"] == Type.RedOpCreatePreMulSum
+    creates = rows["type"] == CallType.RedOpCreatePreMulSum
     residences = np.full(len(rows), -1)
     latest: dict[tuple[int, int], int] = {}
     for place in np.flatnonzero(creates | (communicates(rows) & (rows["op"] >= Op.premulsum))):

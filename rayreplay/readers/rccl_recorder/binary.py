@@ -4,7 +4,7 @@ import numpy as np
 
 from rayreplay import limits
 from rayreplay.errors import InputError
-from rayreplay.readers.rccl_recorder.records import RECORD, Records, Type, launched
+from rayreplay.readers.rccl_recorder.records import RECORD, CallType, RecorderFile, launched
 
 _SHORTEST_STRETCH = 64
 _SHARED_BYTES = 40
@@ -52,11 +52,11 @@ def _plausible(rows: np.ndarray, pid: int) -> np.ndarray:
         & (rows["captured"] >= -1)
         & (rows["captured"] <= 1)
         & (rows["type"] >= 0)
-        & (rows["type"] <= Type.OtherCall)
+        & (rows["type"] <= CallType.OtherCall)
     )
 
 
-def read_binary(file: str, data: bytes) -> Records:
+def read_binary(file: str, data: bytes) -> RecorderFile:
     """Read whichever layout fits the whole file."""
     misfits = []
     for layout in (_NEWER, _OLDER):
@@ -68,7 +68,7 @@ def read_binary(file: str, data: bytes) -> Records:
     raise InputError(f"{file}: record {furthest.line} of this RCCL recording {furthest.problem}.")
 
 
-def _read(file: str, data: bytes, layout: np.dtype) -> Records:
+def _read(file: str, data: bytes, layout: np.dtype) -> RecorderFile:
     pid = int.from_bytes(data[:4], "little")
     stretches: list[np.ndarray] = []
     splits = {}
@@ -82,9 +82,9 @@ def _read(file: str, data: bytes, layout: np.dtype) -> Records:
         for name in set(RECORD.names or ()) - {"line"}:
             rows[name] = raw[name]
         if layout is _OLDER:
-            rows["type"] += rows["type"] >= Type.AllReduceWithBias
-        has_splits = (rows["type"] == Type.AllToAllv) & ~launched(rows)
-        has_array = has_splits | ((rows["type"] == Type.CommInitAll) & (rows["sendbuff"] != 0))
+            rows["type"] += rows["type"] >= CallType.AllReduceWithBias
+        has_splits = (rows["type"] == CallType.AllToAllv) & ~launched(rows)
+        has_array = has_splits | ((rows["type"] == CallType.CommInitAll) & (rows["sendbuff"] != 0))
         kept = int(has_array.argmax()) + 1 if has_array.any() else len(rows)
         plausible = _plausible(raw[:kept], pid)
         if not plausible.all():
@@ -103,4 +103,4 @@ def _read(file: str, data: bytes, layout: np.dtype) -> Records:
             offset += size
     rows = np.concatenate(stretches)
     rows["line"] = np.arange(1, len(rows) + 1)
-    return Records(file=file, pid=pid, rows=rows, splits=splits)
+    return RecorderFile(file=file, pid=pid, rows=rows, splits=splits)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rayreplay.readers.rccl_recorder.records import Records, Type, communicates
+from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates
 from rayreplay.readers.remarks import Remark, Remarks
 
 _FIRST_CALLS = 16
-_LIFECYCLE = (Type.CommInitDev, Type.CommSplit, Type.CommDestroy, Type.CommAbort)
+_LIFECYCLE = (CallType.CommInitDev, CallType.CommSplit, CallType.CommDestroy, CallType.CommAbort)
 _GUESSED = Remark(
+    "guessed-split-child",
     "assumed",
     "note",
     "RCCL does not record which communicator a split returned, and several splits fit those of {calls}. "
@@ -21,7 +22,7 @@ _GUESSED = Remark(
 
 
 @dataclass(eq=False, kw_only=True)
-class Handle:
+class CommPointer:
     process: int
     file: str
     pointer: int
@@ -31,8 +32,8 @@ class Handle:
     comm_rank: int | None = None
     device: int | None = None
     identity: str | None = None
-    parent: "Handle | None" = None
-    splits: list["Split"] = field(default_factory=list)
+    parent: "CommPointer | None" = None
+    splits: list["CommSplit"] = field(default_factory=list)
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """Its communication records."""
     opening: list[tuple[int, ...]] = field(default_factory=list)
@@ -42,10 +43,10 @@ class Handle:
 
 
 @dataclass(eq=False, kw_only=True)
-class Split:
+class CommSplit:
     """One process's call of `ncclCommSplit`."""
 
-    parent: Handle
+    parent: CommPointer
     line: int
     colour: int
     key: int
@@ -54,17 +55,17 @@ class Split:
     """The child's size and this process's rank in it, if every member of the parent has a file."""
 
 
-def find_handles(process: int, records: Records) -> list[Handle]:
+def find_handles(process: int, records: RecorderFile) -> list[CommPointer]:
     """One process's handles. A pointer can be used again after its communicator is destroyed."""
     rows = records.rows
-    lives: dict[int, list[Handle]] = defaultdict(list)
+    lives: dict[int, list[CommPointer]] = defaultdict(list)
     ended: dict[int, int] = {}  # by pointer, while nothing lives there: the line of the last destruction
-    starts: dict[Handle, int] = {}
+    starts: dict[CommPointer, int] = {}
     seen: Counter[tuple[int, ...]] = Counter()
 
-    def current(pointer: int, line: int, *, new: bool = False) -> Handle:
+    def current(pointer: int, line: int, *, new: bool = False) -> CommPointer:
         if new or pointer in ended or not lives[pointer]:
-            lives[pointer].append(Handle(process=process, file=records.file, pointer=pointer, line=line))
+            lives[pointer].append(CommPointer(process=process, file=records.file, pointer=pointer, line=line))
             since = ended.pop(pointer, 0)
             starts[lives[pointer][-1]] = line if new else since
         return lives[pointer][-1]
@@ -73,15 +74,15 @@ def find_handles(process: int, records: Records) -> list[Handle]:
         line, pointer, comm_id, nranks, rank = (
             int(row[n]) for n in ("line", "comm", "comm_id", "nranks", "rank")
         )
-        if row["type"] == Type.CommInitDev:
+        if row["type"] == CallType.CommInitDev:
             handle = current(pointer, line, new=True)
             handle.nranks, handle.comm_rank, handle.device = nranks, rank, int(row["root"])
             # With NCCL_COMM_ID set, one ID makes communicator after communicator.
             handle.identity = f"{comm_id:x}:{nranks}:{seen[comm_id, nranks, handle.device]}"
             seen[comm_id, nranks, handle.device] += 1
-        elif row["type"] == Type.CommSplit:
+        elif row["type"] == CallType.CommSplit:
             parent = current(comm_id, line)
-            parent.splits.append(Split(parent=parent, line=line, colour=nranks, key=rank))
+            parent.splits.append(CommSplit(parent=parent, line=line, colour=nranks, key=rank))
         else:
             current(pointer, line)
             ended[pointer] = line
@@ -100,20 +101,20 @@ def find_handles(process: int, records: Records) -> list[Handle]:
     return sorted(handles, key=lambda handle: handle.line)
 
 
-def _give_rows(handle: Handle, rows: np.ndarray, own: np.ndarray) -> None:
+def _give_rows(handle: CommPointer, rows: np.ndarray, own: np.ndarray) -> None:
     first = rows[own[0]]
     handle.rows, handle.line = own, min(handle.line, int(first["line"]))
     if handle.identity is not None:
         return
     handle.nranks, handle.comm_rank, handle.device = (int(first[n]) for n in ("nranks", "rank", "device"))
-    p2p = np.isin(rows["type"][own], (Type.Send, Type.Recv))
+    p2p = np.isin(rows["type"][own], (CallType.Send, CallType.Recv))
     handle.opening = rows[own[~p2p][:_FIRST_CALLS]][["type", "count", "datatype"]].tolist()
     messages = rows[own[p2p][: 2 * _FIRST_CALLS * int(first["nranks"])]]
     for kind, peer, count, datatype in messages[["type", "root", "count", "datatype"]].tolist():
         handle.messages[kind, peer].append((count, datatype))
 
 
-def adopt_children(handles: Sequence[Handle], tally: Remarks) -> None:
+def adopt_children(handles: Sequence[CommPointer], remarks: Remarks) -> None:
     """Give identities to the communicators that were split off, a generation at a time.
 
     A split is recorded before its child exists. The child is a pointer that appears later with no Init
@@ -121,10 +122,10 @@ def adopt_children(handles: Sequence[Handle], tally: Remarks) -> None:
     """
     orphans = [handle for handle in handles if handle.identity is None]
     parents = [handle for handle in handles if handle.identity is not None]
-    members: dict[str, dict[int | None, Handle]] = defaultdict(dict)
-    free: dict[int, list[Split]] = defaultdict(list)
+    members: dict[str, dict[int | None, CommPointer]] = defaultdict(dict)
+    free: dict[int, list[CommSplit]] = defaultdict(list)
 
-    def adopt(child: Handle, *, guess: bool) -> bool:
+    def adopt(child: CommPointer, *, guess: bool) -> bool:
         scores = {split: _likeness(child, members[split.identity]) for split in _candidates(child, free)}
         best = sorted(
             scores, key=lambda split: (-scores[split], lacking.get(_claim(child, split), 0), split.line)
@@ -133,7 +134,7 @@ def adopt_children(handles: Sequence[Handle], tally: Remarks) -> None:
         if not best or not (guess or len(best) == 1 or scores[best[0]] > max(scores[best[1]], 0)):
             return False
         if len(best) > 1 and len(child.rows):
-            tally.count(_GUESSED, child.file, child.line, calls=len(child.rows))
+            remarks.count(_GUESSED, child.file, child.line, calls=len(child.rows))
         split = best[0]
         free[child.process].remove(split)
         child.identity, child.parent = split.identity, split.parent
@@ -157,9 +158,9 @@ def adopt_children(handles: Sequence[Handle], tally: Remarks) -> None:
             guess = not adopted
 
 
-def _identify_splits(parents: Sequence[Handle]) -> list[Split]:
+def _identify_splits(parents: Sequence[CommPointer]) -> list[CommSplit]:
     """The splits that made a child. The k-th split of a communicator is the same call on all its members."""
-    calls: dict[tuple[str | None, int], list[Split]] = defaultdict(list)
+    calls: dict[tuple[str | None, int], list[CommSplit]] = defaultdict(list)
     for parent in parents:
         for number, split in enumerate(parent.splits):
             calls[parent.identity, number].append(split)
@@ -177,7 +178,7 @@ def _identify_splits(parents: Sequence[Handle]) -> list[Split]:
     return made
 
 
-def _candidates(child: Handle, free: dict[int, list[Split]]) -> list[Split]:
+def _candidates(child: CommPointer, free: dict[int, list[CommSplit]]) -> list[CommSplit]:
     place = None if child.nranks is None else (child.nranks, child.comm_rank)
     return [
         split
@@ -188,11 +189,13 @@ def _candidates(child: Handle, free: dict[int, list[Split]]) -> list[Split]:
     ]
 
 
-def _claim(child: Handle, split: Split) -> tuple[object, ...]:
+def _claim(child: CommPointer, split: CommSplit) -> tuple[object, ...]:
     return split.identity, *child.opening[:1]
 
 
-def _lacking(orphans: Sequence[Handle], free: dict[int, list[Split]]) -> dict[tuple[object, ...], int]:
+def _lacking(
+    orphans: Sequence[CommPointer], free: dict[int, list[CommSplit]]
+) -> dict[tuple[object, ...], int]:
     """For each split and first collective, how many members have no child that could bear that out."""
     sizes = Counter(split.identity for splits in free.values() for split in splits)
     claims = {(split, _claim(child, split)) for child in orphans for split in _candidates(child, free)}
@@ -200,14 +203,14 @@ def _lacking(orphans: Sequence[Handle], free: dict[int, list[Split]]) -> dict[tu
     return {claim: sizes[split.identity] - backers[claim] for split, claim in claims}
 
 
-def _likeness(child: Handle, members: dict[int | None, Handle]) -> int:
+def _likeness(child: CommPointer, members: dict[int | None, CommPointer]) -> int:
     """How many of the child's first calls agree with the members found so far. -1 if the first differ."""
     if not members or child.comm_rank is None:
         return 0
     pairs: list[tuple[list[Any], list[Any]]] = [(child.opening, next(iter(members.values())).opening)]
     for (kind, peer), own in child.messages.items():
         if peer in members:
-            mirrored = Type.Recv if kind == Type.Send else Type.Send
+            mirrored = CallType.Recv if kind == CallType.Send else CallType.Send
             pairs.append((own, members[peer].messages.get((mirrored, child.comm_rank), [])))
     if any(own[:1] != other[:1] for own, other in pairs):
         return -1

@@ -4,18 +4,24 @@ import numpy as np
 
 from rayreplay.collectives import ITEM_BYTES
 from rayreplay.errors import InputError
-from rayreplay.readers.rccl_recorder.records import Records, Type, communicates, launched
+from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates, launched
 from rayreplay.readers.remarks import Remark, Remarks
 
-_SIMULATED = Remark("assumed", "note", "Left out {calls} of simulated groups, which never ran.")
-_UNLAUNCHED = Remark("assumed", "note", "Left out {calls} captured in graphs that were never launched.")
+_SIMULATED = Remark(
+    "simulated-group", "assumed", "note", "Left out {calls} of simulated groups, which never ran."
+)
+_UNLAUNCHED = Remark(
+    "unlaunched-graph", "assumed", "note", "Left out {calls} captured in graphs that were never launched."
+)
 _LAUNCHED = Remark(
+    "assumed-graph-order",
     "assumed",
     "note",
     "RCCL records a graph's calls as it runs, in no fixed order. For {calls}, each launch is taken to "
     "repeat the captured calls and groups, at the place of its first record.",
 )
 _DIRECT = Remark(
+    "direct-algorithm-messages",
     "assumed",
     "note",
     "Left out {calls} to Send and Recv that RCCL's direct AllGather or ReduceScatter made for itself.",
@@ -23,23 +29,23 @@ _DIRECT = Remark(
 _UNCAPTURED = "is from the launch of a graph whose capture is not in the file"
 
 
-def order_calls(records: Records, tally: Remarks) -> tuple[np.ndarray, np.ndarray]:
+def order_calls(records: RecorderFile, remarks: Remarks) -> tuple[np.ndarray, np.ndarray]:
     """The row and the group of each call. A group is negative where the file cannot tell."""
     rows = records.rows
     groups, simulated = _groups(rows)
     keep = communicates(rows)
     for remark, unwanted in ((_SIMULATED, keep & simulated), (_DIRECT, _direct_messages(rows, groups))):
         if unwanted.any():
-            tally.count(remark, records.file, int(rows["line"][unwanted][0]), calls=int(unwanted.sum()))
+            remarks.count(remark, records.file, int(rows["line"][unwanted][0]), calls=int(unwanted.sum()))
         keep &= ~unwanted
-    return _expand_graphs(records, keep & ~_bcast_twins(rows), groups, tally)
+    return _expand_graphs(records, keep & ~_bcast_twins(rows), groups, remarks)
 
 
 def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each record's outermost group, numbered by its first row, and whether that was only simulated."""
     groups = np.arange(len(rows))
-    step = (rows["type"] == Type.GroupStart).astype(np.int64)
-    step -= np.isin(rows["type"], (Type.GroupEnd, Type.GroupSimulatedEnd))
+    step = (rows["type"] == CallType.GroupStart).astype(np.int64)
+    step -= np.isin(rows["type"], (CallType.GroupEnd, CallType.GroupSimulatedEnd))
     # The text form's braces name no thread.
     anonymous = (rows["tid"][step != 0] == 0).any()
     threads = np.where(launched(rows), -1, 0 if anonymous else rows["tid"])
@@ -50,7 +56,7 @@ def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         groups[own] = np.maximum.accumulate(np.where(opens, own, 0))
     last = np.zeros(len(rows), np.int64)
     np.maximum.at(last, groups, np.arange(len(rows)))
-    simulated = rows["type"][last[groups]] == Type.GroupSimulatedEnd
+    simulated = rows["type"][last[groups]] == CallType.GroupSimulatedEnd
     if anonymous:
         calls = np.flatnonzero(communicates(rows) & ~launched(rows))
         mixed = (np.diff(groups[calls]) == 0) & (np.diff(rows["tid"][calls]) != 0)
@@ -73,7 +79,7 @@ def _calls_by_thread(rows: np.ndarray) -> np.ndarray:
 def _bcast_twins(rows: np.ndarray) -> np.ndarray:
     """`ncclBcast` records itself, then calls `ncclBroadcast`, which does too."""
     calls = _calls_by_thread(rows)
-    twin = (rows["type"][calls[:-1]] == Type.Bcast) & (rows["type"][calls[1:]] == Type.Broadcast)
+    twin = (rows["type"][calls[:-1]] == CallType.Bcast) & (rows["type"][calls[1:]] == CallType.Broadcast)
     for name in ("tid", "comm", "recvbuff", "count", "root"):
         twin &= rows[name][calls[:-1]] == rows[name][calls[1:]]
     twins = np.zeros(len(rows), bool)
@@ -87,12 +93,12 @@ def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     types = rows["type"][calls]
     direct = np.zeros(len(rows), bool)
     for place in np.flatnonzero(
-        np.isin(types[:-1], (Type.AllGather, Type.ReduceScatter)) & (types[1:] == Type.Send)
+        np.isin(types[:-1], (CallType.AllGather, CallType.ReduceScatter)) & (types[1:] == CallType.Send)
     ):
         call = rows[calls[place]]
         nranks, count = int(call["nranks"]), int(call["count"])
         shift = int(call["sendbuff"]) - int(call["recvbuff"])
-        in_place = call["type"] == Type.AllGather and shift == int(call["rank"]) * count * int(
+        in_place = call["type"] == CallType.AllGather and shift == int(call["rank"]) * count * int(
             ITEM_BYTES[call["datatype"]]
         )
         following = calls[place + 1 : place + 1 + 2 * (nranks - in_place)]
@@ -100,7 +106,7 @@ def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
         if (
             len(following) == 2 * (nranks - in_place) > 0
             and messages["recvbuff"][0] == call["sendbuff"]  # A Send's buffer is recorded as `recvbuff`.
-            and (messages["type"].reshape(-1, 2) == (Type.Send, Type.Recv)).all()
+            and (messages["type"].reshape(-1, 2) == (CallType.Send, CallType.Recv)).all()
             and (messages["count"] == count).all()
             and (messages["comm"] == call["comm"]).all()
             and np.ptp(groups[following]) == 0
@@ -110,7 +116,7 @@ def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _expand_graphs(
-    records: Records, keep: np.ndarray, groups: np.ndarray, tally: Remarks
+    records: RecorderFile, keep: np.ndarray, groups: np.ndarray, remarks: Remarks
 ) -> tuple[np.ndarray, np.ndarray]:
     """A captured call does not run then. It runs at each launch."""
     rows = records.rows
@@ -124,14 +130,14 @@ def _expand_graphs(
         if not len(captured):
             raise InputError(f"{records.file}:{rows['line'][graph[0]]}: this record {_UNCAPTURED}.")
         # The text form omits some Broadcasts after a Bcast, so count a launch's records without them.
-        counted = rows["type"][captured] != Type.Broadcast
+        counted = rows["type"][captured] != CallType.Broadcast
         if counted.any():
-            repeats = repeats[rows["type"][repeats] != Type.Broadcast]
+            repeats = repeats[rows["type"][repeats] != CallType.Broadcast]
         starts = repeats[:: counted.sum() or len(captured)]
         body = captured[keep[captured]]
         if len(body):
             remark = _LAUNCHED if len(starts) else _UNLAUNCHED
-            tally.count(
+            remarks.count(
                 remark, records.file, int(rows["line"][body[0]]), calls=len(body) * max(len(starts), 1)
             )
         places.append(np.repeat(starts, len(body)))

@@ -5,8 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-Type = IntEnum(
-    "Type",
+CallType = IntEnum(
+    "CallType",
     "Broadcast Reduce AllGather ReduceScatter AllReduce AllReduceWithBias Send Recv AllToAll AllToAllv "
     "Gather Scatter Bcast GroupStart GroupEnd GroupSimulatedEnd GetUniqueId CommInitDev CommInitRank "
     "CommInitAll CommInitRankConfig CommSplit CommFinalize CommDestroy CommAbort CommRegister "
@@ -23,7 +23,7 @@ RECORD = np.dtype(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Records:
+class RecorderFile:
     file: str
     pid: int | None
     rows: np.ndarray
@@ -32,7 +32,7 @@ class Records:
 
 
 def communicates(rows: np.ndarray) -> np.ndarray:
-    return rows["type"] <= Type.Bcast
+    return rows["type"] <= CallType.Bcast
 
 
 def launched(rows: np.ndarray) -> np.ndarray:

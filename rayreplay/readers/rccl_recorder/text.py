@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.errors import InputError
-from rayreplay.readers.rccl_recorder.records import RECORD, Records, Type
+from rayreplay.readers.rccl_recorder.records import RECORD, CallType, RecorderFile
 
 _BLOCK_BYTES = 1 << 24
 _HEADER = re.compile(rb"\s*\{\s*(?:hostname : \S+, )?version : [0-9]+,")
@@ -31,18 +31,18 @@ _CALL = (
 )
 _END = rf"comm : (?P<comm>{_POINTER}), "
 _FIELDS = {
-    tuple(Type)[: Type.Bcast + 1]: _CALL,
-    (Type.CommDestroy, Type.CommAbort): _END,
-    (Type.CommInitDev,): (
+    tuple(CallType)[: CallType.Bcast + 1]: _CALL,
+    (CallType.CommDestroy, CallType.CommAbort): _END,
+    (CallType.CommInitDev,): (
         rf"{_END}size : (?P<nranks>{_INT}), uniqueID : (?P<comm_id>{_SIZE}), rank : (?P<rank>{_INT}), "
         rf"dev : (?P<root>{_INT}), "
     ),
     # RCCL passes one argument too many here: `key` shows the colour, and `newcomm` the key.
-    (Type.CommSplit,): (
+    (CallType.CommSplit,): (
         rf"comm : (?P<comm_id>{_POINTER}), color : {_INT}, key : (?P<nranks>{_INT}), "
         rf"newcomm : (?P<rank>{_POINTER}), "
     ),
-    (Type.RedOpCreatePreMulSum,): (
+    (CallType.RedOpCreatePreMulSum,): (
         rf"scalar : [^,]*, datatype : {_INT}, op : (?P<op>{_INT}), residence : (?P<root>{_INT}), {_END}"
     ),
 }
@@ -51,18 +51,18 @@ _SPLITS = re.compile(
 )
 _IGNORED = r"^\s*(?:(?:hostname : \S+, )?version : [0-9]+,*|(?:[\w ]+ : \[.*\],?))?\s*$"
 _BRACES = {
-    Type.GroupStart: r"^\s+\{\s*$",
-    Type.GroupEnd: r"^\s+\},?\s*$",
-    Type.GroupSimulatedEnd: r"^\s+\}\[size : .*\],?\s*$",
+    CallType.GroupStart: r"^\s+\{\s*$",
+    CallType.GroupEnd: r"^\s+\},?\s*$",
+    CallType.GroupSimulatedEnd: r"^\s+\}\[size : .*\],?\s*$",
 }
-_NAMES = pa.array([member.name.encode() for member in Type], pa.binary())
+_NAMES = pa.array([member.name.encode() for member in CallType], pa.binary())
 
 
 def is_text(head: bytes) -> bool:
     return bool(_HEADER.match(head))
 
 
-def read_text(file: str, stream: BinaryIO) -> Records:
+def read_text(file: str, stream: BinaryIO) -> RecorderFile:
     """A file may end without its last brace: RCCL writes that only on a clean exit."""
     blocks = []
     splits: dict[int, np.ndarray] = {}
@@ -75,7 +75,7 @@ def read_text(file: str, stream: BinaryIO) -> Records:
         except (ValueError, OverflowError):
             raise InputError(f"{file}: a number after line {first_line} is damaged or too large.") from None
         first_line += len(lines)
-    return Records(file=file, pid=None, rows=np.concatenate(blocks), splits=splits)
+    return RecorderFile(file=file, pid=None, rows=np.concatenate(blocks), splits=splits)
 
 
 def _parse(file: str, lines: pa.Array, first_line: int, splits: dict[int, np.ndarray]) -> np.ndarray:
@@ -100,7 +100,7 @@ def _parse(file: str, lines: pa.Array, first_line: int, splits: dict[int, np.nda
         if not found.null_count:
             for field in found.type:
                 rows[field.name][chosen] = _numbers(field.name, found.field(field.name), kinds)
-    for place in np.flatnonzero(types == Type.AllToAllv):
+    for place in np.flatnonzero(types == CallType.AllToAllv):
         if found := _SPLITS.search(lines[place].as_py().decode("latin-1")):
             splits[first_line + int(place)] = np.array(
                 [text.split(",") for text in found.groups()], np.uint64
@@ -111,10 +111,10 @@ def _parse(file: str, lines: pa.Array, first_line: int, splits: dict[int, np.nda
     return rows
 
 
-def _numbers(name: str, texts: pa.Array, kinds: tuple[Type, ...]) -> np.ndarray:
+def _numbers(name: str, texts: pa.Array, kinds: tuple[CallType, ...]) -> np.ndarray:
     texts = pc.replace_substring(texts, "(nil)", "0").cast(pa.string())
     if name == "op_count":
         texts = pc.binary_join_element_wise("0x", texts, "")
-    if name == "rank" and kinds == (Type.CommSplit,):
+    if name == "rank" and kinds == (CallType.CommSplit,):
         return texts.cast(pa.uint64()).to_numpy().astype(np.int32)
     return texts.cast(pa.from_numpy_dtype(RECORD[name])).to_numpy()

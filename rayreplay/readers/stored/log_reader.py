@@ -15,7 +15,7 @@ from rayreplay.model.logs import LOSSES, ParsedLogs
 from rayreplay.readers import text
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
-from rayreplay.readers.stored.snapshot import check_version, decode_finding, decoding, only_source
+from rayreplay.readers.stored.metadata import check_version, decode_finding, decoding, only_source
 
 NAME = "converted log"
 
@@ -29,11 +29,11 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
     head = source.head().splitlines()
     with decoding(f"{source.name}:1"):
         check_version(int(head[0][len(HEADER) :]), source.name)
-    recording = text.read(sources)
-    processes = {(row["host"], row["pid"]): n for n, row in enumerate(recording.processes.to_pylist())}
-    handles = {(row["process"], row["pointer"]): n for n, row in enumerate(recording.handles.to_pylist())}
+    logs = text.read(sources)
+    processes = {(row["host"], row["pid"]): n for n, row in enumerate(logs.processes.to_pylist())}
+    handles = {(row["process"], row["pointer"]): n for n, row in enumerate(logs.handles.to_pylist())}
     findings, losses, warnings = [], [], []
-    call_lines = array(recording.calls, "line")
+    call_lines = array(logs.calls, "line")
     for line, kind, body in _notes(source):
         with decoding(f"{source.name}:{line}"):
             note: dict[str, Any] = json.loads(body)
@@ -49,10 +49,10 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
                 warnings.append(place | {"kind": LIBRARY_WARNING, "text": note["text"]})
     with decoding(source.name):
         return dataclasses.replace(
-            recording,
-            losses=pa.concat_tables([recording.losses, pa.Table.from_pylist(losses, LOSSES)]),
-            events=pa.concat_tables([recording.events, pa.Table.from_pylist(warnings, PROCESS_EVENTS)]),
-            findings=(*findings, *recording.findings),
+            logs,
+            losses=pa.concat_tables([logs.losses, pa.Table.from_pylist(losses, LOSSES)]),
+            events=pa.concat_tables([logs.events, pa.Table.from_pylist(warnings, PROCESS_EVENTS)]),
+            findings=(*findings, *logs.findings),
             guessed=GUESSED.encode() in head,
         )
 

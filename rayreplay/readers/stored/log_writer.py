@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from rayreplay.collectives import P2P, Func, in_place_shift
 from rayreplay.columns.tables import array, replace
-from rayreplay.readers.stored.snapshot import FORMAT_VERSION, Snapshot
+from rayreplay.model.job import Job
+from rayreplay.readers.stored.metadata import FORMAT_VERSION
 from rayreplay.units import printable
 
 HEADER = "# rayreplay log, format version "
@@ -24,9 +25,9 @@ _QUOTATION = re.compile(r"[NR](?=CCL (?:[A-Z]{4}|version))|o(?=pCount )|](?= str
 _NAMES = [func.name.replace("AllToAll", "AlltoAll") for func in Func]
 
 
-def write(snapshot: Snapshot, file: BinaryIO) -> None:
+def write(job: Job, file: BinaryIO) -> None:
     """The tasks must not include AllToAllv, which has no line."""
-    file.writelines(f"{line}\n".encode() for line in _Log(snapshot).lines())
+    file.writelines(f"{line}\n".encode() for line in _Log(job).lines())
 
 
 def _pointer(comm: int) -> int:
@@ -40,9 +41,9 @@ def _note(kind: str, content: dict[str, Any]) -> str:
 
 
 class _Log:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._ranks = [row for row in snapshot.ranks.to_pylist() if row["logged"]]
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ranks = [row for row in job.ranks.to_pylist() if row["logged"]]
         hosts = [re.sub(r"[^A-Za-z0-9_-]", "-", row["host"] or "unknown")[:63] for row in self._ranks]
         pids = [row["pid"] for row in self._ranks]
         if None in pids or len(set(zip(hosts, pids, strict=True))) < len(pids):
@@ -58,14 +59,14 @@ class _Log:
 
     def lines(self) -> Iterator[str]:
         yield f"{HEADER}{FORMAT_VERSION}"
-        if self._snapshot.guessed:
+        if self._job.guessed:
             yield GUESSED
-        for finding in self._snapshot.findings:
+        for finding in self._job.findings:
             yield _note("finding", finding.to_dict())
         yield from self._init_lines()
-        notes = [("lost", row) for row in self._snapshot.losses.to_pylist()]
-        notes += [("warning", row) for row in self._snapshot.events.to_pylist()]
-        tasks = self._snapshot.tasks
+        notes = [("lost", row) for row in self._job.losses.to_pylist()]
+        notes += [("warning", row) for row in self._job.events.to_pylist()]
+        tasks = self._job.tasks
         order = _input_order(tasks, [row for _, row in notes])
         calls = self._call_lines(order[order < len(tasks)])
         for row in order:
@@ -76,8 +77,8 @@ class _Log:
             if found := re.fullmatch(r"([NR]CCL) (\d\S*)", row["library"] or ""):
                 yield f"{self._info[row['rank']]} {found[1]} version {printable(found[2])}"
         # A world comes first, whether or not the job had one: it fixes the global ranks.
-        everyone = list(range(len(self._snapshot.ranks)))
-        members = [*self._snapshot.communicators["ranks"].to_pylist(), everyone]
+        everyone = list(range(len(self._job.ranks)))
+        members = [*self._job.communicators["ranks"].to_pylist(), everyone]
         world = members.index(everyone)
         held = [
             (rank, comm, comm_rank)
@@ -101,7 +102,7 @@ class _Log:
 
     def _call_lines(self, order: np.ndarray) -> Iterator[str]:
         """The lines of each task, as one string."""
-        table = _printed_columns(self._snapshot).take(order)
+        table = _printed_columns(self._job).take(order)
         for batch in table.to_batches(16384):
             yield from map(self._call, batch.to_pylist())
 
@@ -126,15 +127,15 @@ class _Log:
         return "\n".join(lines)
 
 
-def _printed_columns(snapshot: Snapshot) -> pa.Table:
-    tasks = snapshot.tasks
+def _printed_columns(job: Job) -> pa.Table:
+    tasks = job.tasks
     numbers = ("rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root", "stream")
     columns = {name: array(tasks, name, 0) for name in (*numbers, "op_count")}
     func, rank, group = columns["func"], columns["rank"], array(tasks, "group")
     shift = in_place_shift(func, columns["count"], columns["datatype"], columns["comm_rank"])
     send = _BUFFER + shift + np.where(array(tasks, "in_place", False), 0, _APART)
     edges = np.concatenate([[True], (rank[1:] != rank[:-1]) | (group[1:] != group[:-1]), [True]])
-    queued = np.full(len(tasks), -1) if snapshot.queued is None else snapshot.queued.fill_null(-1)
+    queued = np.full(len(tasks), -1) if job.queued is None else job.queued.fill_null(-1)
     columns |= {"sendbuff": np.where(P2P[func], 0, send), "group": group, "task": queued}
     return pa.table(columns | {"opens": edges[:-1], "closes": edges[1:]})
 

@@ -13,35 +13,34 @@ from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
 from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
-from rayreplay.model.job import COMMUNICATORS, RANKS
+from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
-from rayreplay.readers.stored.snapshot import (
+from rayreplay.readers.stored.metadata import (
     FORMAT_VERSION,
-    Snapshot,
     check_version,
     decode_finding,
     decoding,
     only_source,
 )
-from rayreplay.readers.stored.table import checked_tasks, from_table, to_recording
+from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
 NAME = "Parquet"
 _KEY = b"rayreplay.trace"
 _SIDE_TABLES = ("communicators", "ranks", "losses")
 
 
-def write(snapshot: Snapshot, file: BinaryIO) -> None:
+def write(job: Job, file: BinaryIO) -> None:
     import pyarrow.parquet as pq  # slow to import, and most inputs are logs
 
-    notes = {name: getattr(snapshot, name).to_pylist() for name in _SIDE_TABLES}
-    notes["warnings"] = snapshot.events.select(["rank", "text", "file", "line"]).to_pylist()
-    notes |= {"format_version": FORMAT_VERSION, "guessed": snapshot.guessed}
-    notes |= {"findings": [each.to_dict() for each in snapshot.findings]}
-    table = snapshot.tasks.drop_columns(["operation", "call"])
-    if snapshot.queued is not None:
-        table = table.append_column("task", snapshot.queued)
+    notes = {name: getattr(job, name).to_pylist() for name in _SIDE_TABLES}
+    notes["warnings"] = job.events.select(["rank", "text", "file", "line"]).to_pylist()
+    notes |= {"format_version": FORMAT_VERSION, "guessed": job.guessed}
+    notes |= {"findings": [each.to_dict() for each in job.findings]}
+    table = job.tasks.drop_columns(["operation", "call"])
+    if job.queued is not None:
+        table = table.append_column("task", job.queued)
     table = table.replace_schema_metadata({_KEY: json.dumps(notes)})
     pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
@@ -60,11 +59,11 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
     with decoding(source.name):
         notes = json.loads(stored)
         check_version(notes["format_version"], source.name)
-        recording = to_recording(checked_tasks(table, source.name))
+        logs = to_logs(checked_tasks(table, source.name))
         if "task" in table.column_names:
             queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
-            recording = dataclasses.replace(recording, calls=replace(recording.calls, task=queued))
-        return _with_notes(recording, notes)
+            logs = dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
+        return _with_notes(logs, notes)
 
 
 def holds_calls(source: Source) -> bool:
@@ -96,7 +95,7 @@ def _opened(source: Source) -> Iterator[Any]:
             raise InputError(f"{source.name} is damaged or cut short: {error}") from error
 
 
-def _with_notes(recording: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
+def _with_notes(logs: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
     """Add what rows cannot show: ranks and members without calls, damage, warnings and findings."""
     ranks = pa.Table.from_pylist(notes["ranks"], RANKS)
     communicators = pa.Table.from_pylist(notes["communicators"], COMMUNICATORS)
@@ -111,14 +110,14 @@ def _with_notes(recording: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
     rows: list[dict[str, Any]] = []
     handle_of = {}
     for comm, listed in enumerate(members):
-        present = [(seat, rank) for seat, rank in enumerate(listed) if rank in process_of]
-        for seat, rank in present:
+        present = [(comm_rank, rank) for comm_rank, rank in enumerate(listed) if rank in process_of]
+        for comm_rank, rank in present:
             handle_of[rank, comm] = len(rows)
-            row = {"process": process_of[rank], "rank": rank, "device": devices[rank], "comm_rank": seat}
+            row = {"process": process_of[rank], "rank": rank, "device": devices[rank], "comm_rank": comm_rank}
             row |= {"identity": str(comm), "nranks": len(listed), "name": names[comm]}
-            rows.append(row | {"members": listed if seat == present[0][0] else None})
+            rows.append(row | {"members": listed if comm_rank == present[0][0] else None})
     renumbered = []
-    for held in recording.handles.to_pylist():
+    for held in logs.handles.to_pylist():
         rank, comm = held["rank"], int(held["identity"])
         if members[comm][held["comm_rank"]] != rank or len(members[comm]) != held["nranks"]:
             raise ValueError(f"the rows of rank {rank} do not fit the stored members of communicator {comm}")
@@ -136,7 +135,7 @@ def _with_notes(recording: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
         row | {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])} for row in notes["warnings"]
     ]
     return ParsedLogs(
-        calls=replace(recording.calls, handle=np.array(renumbered)[array(recording.calls, "handle")]),
+        calls=replace(logs.calls, handle=np.array(renumbered)[array(logs.calls, "handle")]),
         processes=make_table(PROCESSES, {name: logged[name] for name in ("host", "pid", "library")}),
         handles=pa.Table.from_pylist(rows, HANDLES),
         losses=pa.Table.from_pylist(losses, LOSSES),

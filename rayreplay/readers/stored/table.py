@@ -15,7 +15,7 @@ from rayreplay.units import format_size
 def from_table(table: pa.Table, origin: str = "the table of tasks") -> ParsedLogs:
     """Check a user's tasks and fill in what they leave out. `operation` and `call` are not read."""
     tasks = checked_tasks(table, origin)
-    return to_recording(replace(tasks, group=_brackets(tasks)))
+    return to_logs(replace(tasks, group=_brackets(tasks)))
 
 
 def checked_tasks(table: pa.Table, origin: str) -> pa.Table:
@@ -28,7 +28,7 @@ def checked_tasks(table: pa.Table, origin: str) -> pa.Table:
     return make_table(TASKS, columns).take(np.argsort(identity["rank"], kind="stable"))
 
 
-def to_recording(tasks: pa.Table) -> ParsedLogs:
+def to_logs(tasks: pa.Table) -> ParsedLogs:
     """Checked tasks as one process for each rank, whose handles state their ranks."""
     rank, comm = array(tasks, "rank").astype(np.int64), array(tasks, "comm")
     ranks, first, counts = np.unique(rank, return_index=True, return_counts=True)

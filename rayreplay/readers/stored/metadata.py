@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, get_args
 
 import pyarrow as pa
@@ -13,23 +12,6 @@ from rayreplay.findings import Finding, FindingKind, Severity
 from rayreplay.readers.sources import Source
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    """One run once its ranks are known and before its calls are matched: the fields of a `Job`.
-
-    Storing evidence rather than conclusions lets a later version diagnose the file afresh.
-    """
-
-    tasks: pa.Table
-    communicators: pa.Table
-    ranks: pa.Table
-    queued: pa.Array | None
-    losses: pa.Table
-    events: pa.Table
-    findings: tuple[Finding, ...]
-    guessed: bool
 
 
 def only_source(sources: Sequence[Source]) -> Source:
