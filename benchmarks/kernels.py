@@ -15,8 +15,8 @@ import cupy
 import numpy as np
 
 from rayreplay.collectives import ITEM_BYTES, DataType, Func, Op
-from rayreplay.rank.data import BLOCK, KERNEL_SOURCE, VERDICT_WORDS, Regions, salt
-from rayreplay.rank.task import Task
+from rayreplay.model.task import Task
+from rayreplay.rank.data import BLOCK, CHECK_RESULT_WORDS, KERNEL_SOURCE, Regions, salt
 
 TARGET = 1.5
 LAUNCHES = 15
@@ -45,7 +45,7 @@ class Bench:
     def __init__(self, size_bytes):
         self.size_bytes = size_bytes
         self.pool = cupy.empty(size_bytes + 16, np.uint8)
-        self.verdict = cupy.zeros(VERDICT_WORDS, np.uint64)
+        self.check_result = cupy.zeros(CHECK_RESULT_WORDS, np.uint64)
         self.helpers = cupy.RawModule(code=HELPERS)
         self.kernels = cupy.RawModule(code=KERNEL_SOURCE)
 
@@ -84,9 +84,9 @@ class Bench:
         fill_us = self.time_us(self.launcher("fill_regions", regions.fill_grid, regions.fill_table))
         # Filling from the check's table writes what the collective would have.
         self.launcher("fill_regions", regions.check_grid, regions.check_table)()
-        check = self.launcher("check_regions", regions.check_grid, regions.check_table, self.verdict)
+        check = self.launcher("check_regions", regions.check_grid, regions.check_table, self.check_result)
         check_us = self.time_us(check)
-        if self.verdict.get().any():
+        if self.check_result.get().any():
             sys.exit(f"the check failed on right data: {tasks[0]}")
         return fill_us, check_us
 

@@ -5,8 +5,8 @@ from functools import reduce
 import numpy as np
 
 from rayreplay.collectives import ITEM_BYTES, DataType, Func, Op
+from rayreplay.model.task import Task, Uneven
 from rayreplay.rank.data import Regions, numpy_dtype, premul_scalar
-from rayreplay.rank.task import Task, Uneven
 
 REDUCTIONS = (Func.AllReduce, Func.Reduce, Func.ReduceScatter)
 COPIES = (Func.Broadcast, Func.AllGather, Func.Gather, Func.Scatter, Func.AllToAll, Func.AllToAllv, Func.Send)
@@ -129,8 +129,8 @@ class Simulation:
             regions.fill(pool, salt)
 
     def wrong(self, rank, salt):
-        verdict = self.regions[rank].check(self.pools[rank], salt)
-        return self.regions[rank].explain(verdict, salt) if verdict.any() else None
+        check_result = self.regions[rank].check(self.pools[rank], salt)
+        return self.regions[rank].explain(check_result, salt) if check_result.any() else None
 
     def wrong_ranks(self, salt):
         return [rank for rank in range(self.nranks) if self.wrong(rank, salt)]

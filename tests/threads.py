@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from rayreplay.rank.contract import Membership, Settings, Stopped
 from rayreplay.rank.cpu import CpuBackend
+from rayreplay.rank.cpu_library import CpuLibrary
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import Schedule
 
@@ -51,7 +52,7 @@ class Ranks:
         self.schedule = Schedule(plan, include_faulty=include_faulty)
         count = len(plan.ranks)
         self.network = Network(count, tight)
-        self.backends = [CpuBackend(self.network) for _ in range(count)]
+        self.backends = [CpuBackend(CpuLibrary(self.network)) for _ in range(count)]
         self.runners = [Runner(rank, backend) for rank, backend in enumerate(self.backends)]
         for comm in self.schedule.communicators.to_pylist():
             for comm_rank, rank in enumerate(comm["ranks"]):

@@ -18,8 +18,8 @@ from rayreplay.cluster.barrier import ClusterBarrier, Seat
 from rayreplay.cluster.rendezvous import RayTransport
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
-from rayreplay.rank.backend import Backend
 from rayreplay.rank.contract import Membership, Position, Settings, Stopped
+from rayreplay.rank.loading import open_backend
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
 
@@ -144,7 +144,7 @@ class RankActor:
             self._seated = True
             self._set_variables(role)
         self._close_runner()
-        self._backend = self._make_backend(role, transport)
+        self._backend = open_backend(role.rank, self._device, role.library, transport)
         self._runner = Runner(role.rank, self._backend)
         return {**self._backend.describe(), "environment": self._recorded}
 
@@ -158,15 +158,6 @@ class RankActor:
             # Ray would prefix the lines, fold those that look alike and lose the last. We carry them whole.
             self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
             os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{self._debug.fileno()}"
-
-    def _make_backend(self, role: Role, transport: RayTransport) -> Backend:
-        if self._device is None:
-            from rayreplay.rank.cpu import CpuBackend
-
-            return CpuBackend(transport)
-        from rayreplay.rank.gpu import GpuBackend
-
-        return GpuBackend(self._device, role.library)
 
     def _new_output(self) -> str:
         if self._debug is None:

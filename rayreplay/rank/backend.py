@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rayreplay.model.task import Task
 from rayreplay.rank.contract import Membership, Memory
 from rayreplay.rank.data import Fp8, Regions
-from rayreplay.rank.task import Task
 
 MAIN = -1
 """The stream that fills, checks and holds the gate. The mirrors of logged streams are numbered from 0."""
 
 TICKETS = 4096
-"""How many verdicts can await collection."""
+"""How many check results can await collection."""
 
 Issue = Callable[[int, int], None]
 """Enqueues one group: `(base, stream)`, where `base` is added to its tasks' offsets."""
@@ -25,7 +25,7 @@ class Checker(Protocol):
     def fill(self, base: int, salt: int) -> None: ...
 
     def check(self, base: int, salt: int, ticket: int) -> None:
-        """Write the verdict to row `ticket % TICKETS` of `Backend.verdicts`, the ticket last."""
+        """Write the check result to row `ticket % TICKETS` of `Backend.check_results`, the ticket last."""
 
 
 class Backend(Protocol):
@@ -35,8 +35,8 @@ class Backend(Protocol):
     """
 
     fp8: Fp8
-    verdicts: np.ndarray
-    """`TICKETS` rows of uint64: a ticket, then the words of its verdict. Any thread may read them."""
+    check_results: np.ndarray
+    """`TICKETS` rows of uint64: a ticket, then the words of its check result. Any thread may read them."""
 
     def describe(self) -> dict[str, Any]:
         """`gpu`, `library`, `versions` and `free_bytes` (the pool counts as free)."""

@@ -14,12 +14,12 @@ import numpy as np
 
 from rayreplay.collectives import Func
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.model.task import Task, as_transfers
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
-from rayreplay.rank.contract import Membership, Memory, Stopped, Transport
+from rayreplay.rank.contract import Membership, Memory, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
-from rayreplay.rank.data import VERDICT_WORDS, Fp8, Regions
+from rayreplay.rank.data import CHECK_RESULT_WORDS, Regions
 from rayreplay.rank.host import free_host_bytes
-from rayreplay.rank.task import Task, as_transfers
 from rayreplay.units import format_size
 
 _GATE_PATIENCE_S = 60.0
@@ -28,11 +28,11 @@ _GATE_PATIENCE_S = 60.0
 class CpuBackend:
     """See `Backend`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self.fp8: Fp8 = "ocp"
-        self.verdicts = np.zeros((TICKETS, 1 + VERDICT_WORDS), np.uint64)
+    def __init__(self, library: CpuLibrary) -> None:
+        self.fp8 = library.fp8
+        self.check_results = np.zeros((TICKETS, 1 + CHECK_RESULT_WORDS), np.uint64)
         self.pool = np.zeros(0, np.uint8)
-        self._library = CpuLibrary(transport, self.fp8)
+        self._library = library
         self._streams: defaultdict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
         self._events: dict[int, Future] = {}
         self._held, self._released = threading.Event(), threading.Event()
@@ -76,7 +76,7 @@ class CpuBackend:
         return issue
 
     def checker(self, regions: Regions) -> Checker:
-        return _Checker(self, regions)
+        return _CpuChecker(self, regions)
 
     def submit(self, stream: int, work: Callable[[], Any]) -> Future:
         """Enqueue work. After a failure on any stream nothing more runs, and the waits raise it."""
@@ -110,7 +110,7 @@ class CpuBackend:
         return self._gate is not None and self._gate.done() and not self._gate.result()
 
     def line_up(self) -> None:
-        """Nothing: a trip through the transport would part the ranks as much as the barrier did."""
+        """Nothing: a trip through the transport would add as much skew as the barrier did."""
 
     def follow(self, stream: int, leader: int) -> None:
         self.submit(stream, self.submit(leader, time.perf_counter).result)
@@ -145,7 +145,7 @@ class CpuBackend:
             raise self._error
 
 
-class _Checker:
+class _CpuChecker:
     def __init__(self, backend: CpuBackend, regions: Regions) -> None:
         self._backend = backend
         self._regions = regions
@@ -155,7 +155,7 @@ class _Checker:
 
     def check(self, base: int, salt: int, ticket: int) -> None:
         def check() -> None:
-            row = self._backend.verdicts[ticket % TICKETS]
+            row = self._backend.check_results[ticket % TICKETS]
             row[1:] = self._regions.check(self._backend.pool[base:], salt)
             row[0] = ticket
 

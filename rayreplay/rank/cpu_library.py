@@ -11,17 +11,17 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, Func, Op
+from rayreplay.model.task import Task
 from rayreplay.rank.contract import Membership, Post, Transport
 from rayreplay.rank.data import Fp8, numpy_dtype, premul_scalar
-from rayreplay.rank.task import Task
 
 _COMBINE = {Op.prod: np.multiply, Op.max: np.maximum, Op.min: np.minimum}
 
 
 class CpuLibrary:
-    def __init__(self, transport: Transport, fp8: Fp8) -> None:
+    def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._fp8 = fp8
+        self.fp8: Fp8 = "ocp"
         self._ids: dict[int, bytes] = {}
         self._made: Counter[Hashable] = Counter()
 
@@ -58,10 +58,10 @@ class CpuLibrary:
             return None
         size_bytes = task.count * int(ITEM_BYTES[task.datatype]) * (task.nranks if facts.wide_send else 1)
         payload = pool[task.send : task.send + size_bytes].copy()
-        values = payload.view(numpy_dtype(task.datatype, self._fp8))
+        values = payload.view(numpy_dtype(task.datatype, self.fp8))
         with np.errstate(all="ignore"):
             if task.op == Op.premulsum:
-                values *= np.frombuffer(premul_scalar(task.datatype, task.comm_rank, self._fp8), values.dtype)
+                values *= np.frombuffer(premul_scalar(task.datatype, task.comm_rank, self.fp8), values.dtype)
             elif task.op == Op.avg and values.dtype.kind not in "iu":
                 values *= np.array(1 / task.nranks, values.dtype)
         return payload
@@ -73,7 +73,7 @@ class CpuLibrary:
             payloads = [payload[task.comm_rank * block :][:block] for payload in payloads]
         if not facts.reduces:
             return np.concatenate(payloads)
-        dtype = numpy_dtype(task.datatype, self._fp8)
+        dtype = numpy_dtype(task.datatype, self.fp8)
         with np.errstate(all="ignore"):
             total = functools.reduce(_COMBINE.get(task.op, np.add), (part.view(dtype) for part in payloads))
         if task.op == Op.avg and dtype.kind in "iu":

@@ -25,11 +25,11 @@ extern "C" __global__ void gate(volatile Word* flags, Word token, long long pati
   }
 }
 
-// Hands a check's verdict to the host, the ticket last, and clears it for the next check.
-extern "C" __global__ void publish(Word* verdict, long long words, volatile Word* row, Word ticket) {
+// Hands a check's check result to the host, the ticket last, and clears it for the next check.
+extern "C" __global__ void publish(Word* check_result, long long words, volatile Word* row, Word ticket) {
   for (int word = 0; word < words; word++) {
-    row[1 + word] = verdict[word];
-    verdict[word] = 0;
+    row[1 + word] = check_result[word];
+    check_result[word] = 0;
   }
   __threadfence_system();
   row[0] = ticket;

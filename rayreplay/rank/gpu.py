@@ -13,12 +13,12 @@ import numpy as np
 
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import ReplayError
+from rayreplay.model.task import Task
 from rayreplay.rank import data
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
 from rayreplay.rank.contract import LINE_UP_COMM, Membership, Memory
 from rayreplay.rank.device import Allocation, Device, Launch, fp8_encoding
-from rayreplay.rank.nccl import Call, Library
-from rayreplay.rank.task import Task
+from rayreplay.rank.nccl import Library, LibraryCall
 
 _RELEASED, _ARRIVED, _GAVE_UP = range(3)  # the gate's flags
 _GATE_PATIENCE_CYCLES = 500_000_000  # about a quarter of a second
@@ -51,21 +51,21 @@ class GpuBackend:
         self._flags_array = self._device.shared_words(3)
         self._flags, self._flags_address = self._flags_array.data, self._flags_array.ctypes.data
         self._token = 0
-        self.verdicts = self._device.shared_words(TICKETS, 1 + data.VERDICT_WORDS)
-        self._verdict = cupy.asarray(np.zeros(data.VERDICT_WORDS, np.uint64))
+        self.check_results = self._device.shared_words(TICKETS, 1 + data.CHECK_RESULT_WORDS)
+        self._check_result = cupy.asarray(np.zeros(data.CHECK_RESULT_WORDS, np.uint64))
         self._scratch = cupy.asarray(np.zeros(1, np.int32))
         self._pool = Allocation(0, 0, "coarse")
 
         self._comms: dict[int, int] = {}
         self._comms_lock = threading.Lock()
         self._premulsums: dict[tuple[int, DataType, bool], tuple[int, Any]] = {}
-        self._line_up: Call | None = None
+        self._line_up: LibraryCall | None = None
         self._aborted = False
 
         # A kernel's first launch loads it, which can wait for every kernel that is running, a gate too.
         self.hold()
         self.release()
-        self._publish(self._verdict.data.ptr, data.VERDICT_WORDS, self.verdicts.ctypes.data, 0)
+        self._publish(self._check_result.data.ptr, data.CHECK_RESULT_WORDS, self.check_results.ctypes.data, 0)
 
     def describe(self) -> dict[str, Any]:
         own = self._pool.size_bytes if self._pool.memory in ("coarse", "fine") else 0
@@ -102,7 +102,7 @@ class GpuBackend:
         return lambda base, stream: call(pool + base, streams[stream].ptr)
 
     def checker(self, regions: data.Regions) -> Checker:
-        return _Checker(self, regions)
+        return _GpuChecker(self, regions)
 
     def hold(self) -> None:
         self._token += 1
@@ -244,7 +244,7 @@ class GpuBackend:
             self._device.free(pool)
 
 
-class _Checker:
+class _GpuChecker:
     def __init__(self, backend: GpuBackend, regions: data.Regions) -> None:
         self._fill = backend._launcher("fill_regions", regions.fill_grid, data.BLOCK, arity=3)
         self._check = backend._launcher("check_regions", regions.check_grid, data.BLOCK, arity=4)
@@ -253,13 +253,13 @@ class _Checker:
         self._fill_table = self._tables.data.ptr
         self._check_table = self._fill_table + regions.fill_table.nbytes
         self._pool = backend._pool.address
-        self._verdict = backend._verdict.data.ptr
-        self._rows, self._row_bytes = backend.verdicts.ctypes.data, backend.verdicts.strides[0]
+        self._check_result = backend._check_result.data.ptr
+        self._rows, self._row_bytes = backend.check_results.ctypes.data, backend.check_results.strides[0]
 
     def fill(self, base: int, salt: int) -> None:
         self._fill(self._pool + base, self._fill_table, salt)
 
     def check(self, base: int, salt: int, ticket: int) -> None:
-        self._check(self._pool + base, self._check_table, salt, self._verdict)
+        self._check(self._pool + base, self._check_table, salt, self._check_result)
         row = self._rows + ticket % TICKETS * self._row_bytes
-        self._publish(self._verdict, data.VERDICT_WORDS, row, ticket)
+        self._publish(self._check_result, data.CHECK_RESULT_WORDS, row, ticket)

@@ -2,6 +2,7 @@
 
 After the barrier a rank enqueues fill, gate, start event, call and end event. Only when every rank's
 device stands at its gate are the gates opened, so the two events enclose the call and nothing else.
+The gate is a small kernel that holds the stream until the host releases it.
 """
 
 import functools
@@ -30,12 +31,12 @@ def warm_up(replay: RankReplay) -> None:
     for repeat, graph in enumerate(passes, -len(passes)):
         for row in rows:
             call = replay.calls[row] if row >= 0 else -1
-            replay.watch.position = Position("warmup", repeat, call)
+            replay.state.position = Position("warmup", repeat, call)
             replay.meet()
             if row >= 0:
                 program = replay.program(replay.shapes[row])
                 program.checker.fill(0, data.salt(repeat, call))
-                replay.watch.position = Position("warmup", repeat, call, True)
+                replay.state.position = Position("warmup", repeat, call, True)
                 if graph:
                     replay.graph(replay.shapes[row], functools.partial(_burst, replay, program))()
                 else:
@@ -64,7 +65,7 @@ def _rows(replay: RankReplay, steps: np.ndarray, wanted: np.ndarray) -> list[int
 
 
 def _stand_by(replay: RankReplay, repeat: int) -> None:
-    replay.watch.position = Position("replay", repeat)
+    replay.state.position = Position("replay", repeat)
     replay.meet()
     if replay.barrier.tight:
         replay.meet()
@@ -76,7 +77,7 @@ def _stand_by(replay: RankReplay, repeat: int) -> None:
 def _take_part(replay: RankReplay, repeat: int, row: int) -> None:
     backend, settings, tight = replay.backend, replay.settings, replay.barrier.tight
     call, shape = replay.calls[row], replay.shapes[row]
-    replay.watch.position = Position("replay", repeat, call)
+    replay.state.position = Position("replay", repeat, call)
     program, salt = replay.program(shape), data.salt(repeat, call)
     graph = replay.graph(shape, functools.partial(_burst, replay, program)) if settings.graph else None
     gated = replay.warm[row] and (graph is not None or program.launches * settings.burst <= GATED_LAUNCHES)
@@ -84,7 +85,7 @@ def _take_part(replay: RankReplay, repeat: int, row: int) -> None:
         program.checker.fill(0, salt)
     wait_us = replay.meet()
 
-    replay.watch.position = Position("replay", repeat, call, True)
+    replay.state.position = Position("replay", repeat, call, True)
     if gated:
         backend.hold()
     if not tight:
@@ -104,12 +105,12 @@ def _take_part(replay: RankReplay, repeat: int, row: int) -> None:
 
     ticket, checked = 0, None
     if settings.validate:
-        ticket, checked = replay.ledger.ticket(), (program.regions, salt, replay.operations, row)
+        ticket, checked = replay.collector.ticket(), (program.regions, salt, replay.operations, row)
         program.checker.check(0, salt, ticket)
     replay.wait(_END)
     time_us = backend.elapsed_us(_START, _END) / settings.burst
     host_bound = not gated or backend.gave_up()
-    replay.ledger.add((call, repeat, start_us, time_us, wait_us, host_bound), ticket, checked)
+    replay.collector.add((call, repeat, start_us, time_us, wait_us, host_bound), ticket, checked)
 
 
 def _burst(replay: RankReplay, program: Program) -> None:

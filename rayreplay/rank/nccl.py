@@ -10,9 +10,9 @@ from typing import Any
 
 from rayreplay.collectives import FACTS, DataType, Func
 from rayreplay.errors import ReplayError
-from rayreplay.rank.task import Task, as_transfers
+from rayreplay.model.task import Task, as_transfers
 
-Call = Callable[[int, int], None]
+LibraryCall = Callable[[int, int], None]
 """One bound call: `(address of the pool, stream)`."""
 
 _IN_PROGRESS = 7
@@ -106,7 +106,7 @@ class Library:
         self._call("ncclRedOpCreatePreMulSum", byref(op), scalar, datatype, int(not on_device), comm)
         return op.value
 
-    def bind(self, task: Task, comm: int, op: int) -> Call:
+    def bind(self, task: Task, comm: int, op: int) -> LibraryCall:
         """The task, with all that does not change from call to call worked out."""
         names, _ = _COLLECTIVES[task.func]
         name = next((name for name in names if name in self._functions), names[0])
@@ -137,7 +137,7 @@ class Library:
 
         return call
 
-    def group(self, calls: list[Call]) -> Call:
+    def group(self, calls: list[LibraryCall]) -> LibraryCall:
         if len(calls) == 1:
             return calls[0]
 

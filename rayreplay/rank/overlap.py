@@ -27,7 +27,7 @@ def run(replay: RankReplay) -> None:
     window_shapes = array(schedule.steps, "window_shape")[step].tolist()
     logged = array(schedule.calls, "logged").tolist()
     for repeat, first in replay.rounds():
-        replay.watch.position = Position("replay", repeat)
+        replay.state.position = Position("replay", repeat)
         wait_us = replay.meet()
         for _, members in itertools.groupby(np.flatnonzero(calls >= first).tolist(), windows.__getitem__):
             rows = list(members)
@@ -55,7 +55,7 @@ class _Window:
 
     def run(self, order: list[int], shape: int | None) -> None:
         replay, backend = self._replay, self._replay.backend
-        replay.watch.position = Position("replay", self._repeat, self._calls[0])
+        replay.state.position = Position("replay", self._repeat, self._calls[0])
         graph = replay.graph(shape, lambda: self._issue(order)) if replay.settings.graph else None
         if replay.settings.validate:
             for program, base, salt in zip(self._programs, self._bases, self._salts, strict=False):
@@ -77,7 +77,7 @@ class _Window:
 
         reported = 0
         for index, call in enumerate(self._calls):
-            replay.watch.position = Position("replay", self._repeat, call, True)
+            replay.state.position = Position("replay", self._repeat, call, True)
             _, end = _events(index)
             if not backend.wait(end, _PATIENCE_S):
                 self._report(range(reported, index), origin_us, host_bound)
@@ -92,7 +92,7 @@ class _Window:
         for stream in streams:
             replay.backend.follow(stream, MAIN)
         for index in order:
-            replay.watch.position = Position("replay", self._repeat, self._calls[index], True)
+            replay.state.position = Position("replay", self._repeat, self._calls[index], True)
             self._programs[index].issue_mirrored(self._bases[index], *_events(index))
         if replay.settings.graph:  # a capture must end on the stream where it began
             for stream in streams:
@@ -104,10 +104,10 @@ class _Window:
             program, salt, (start, end) = self._programs[index], self._salts[index], _events(index)
             ticket, checked = 0, None
             if replay.settings.validate:
-                ticket = replay.ledger.ticket()
+                ticket = replay.collector.ticket()
                 checked = (program.regions, salt, replay.operations, self._rows[index])
                 program.checker.check(self._bases[index], salt, ticket)
             start_us = origin_us + backend.elapsed_us(_ORIGIN, start)
             wait_us = 0.0 if index else self._wait_us
             timing = (self._calls[index], self._repeat, start_us, backend.elapsed_us(start, end), wait_us)
-            replay.ledger.add((*timing, host_bound), ticket, checked)
+            replay.collector.add((*timing, host_bound), ticket, checked)

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.columns.tables import array
+from rayreplay.model.task import Task, Uneven
 from rayreplay.rank.backend import MAIN, Backend
 from rayreplay.rank.data import Regions
-from rayreplay.rank.task import Task, Uneven
 
 _KEPT = 4096  # keeps memory flat on a trace whose sizes never repeat
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rayreplay.columns.tables import array
 from rayreplay.rank.backend import MAIN, Backend
+from rayreplay.rank.collector import RowCollector
 from rayreplay.rank.contract import Barrier, Position, Settings, Stopped
-from rayreplay.rank.ledger import Ledger
 from rayreplay.rank.program import programs
 from rayreplay.rank.schedule import RankSchedule
 
@@ -19,7 +19,7 @@ POLL_S = 0.05
 _GRAPHS_KEPT = 256
 
 
-class Watch:
+class RankState:
     """What other threads see of a rank, and how they stop it."""
 
     def __init__(self) -> None:
@@ -34,15 +34,15 @@ class RankReplay:
         settings: Settings,
         backend: Backend,
         barrier: Barrier,
-        ledger: Ledger,
-        watch: Watch,
+        collector: RowCollector,
+        state: RankState,
     ) -> None:
         self.schedule = schedule
         self.settings = settings
         self.backend = backend
         self.barrier = barrier
-        self.ledger = ledger
-        self.watch = watch
+        self.collector = collector
+        self.state = state
         self.pool_bytes = schedule.pool_bytes(settings)
         self.program = programs(schedule.tasks, backend)
         self.calls: list[int] = array(schedule.calls, "call").tolist()
@@ -81,15 +81,15 @@ class RankReplay:
     def wait(self, event: int) -> None:
         """Wait for the device. The supervisor owns the deadline, and ends the wait by stopping the rank."""
         while not self.backend.wait(event, POLL_S):
-            self.heed_stop()
-        self.heed_stop()  # an aborted call reaches its event too
+            self.raise_if_stopped()
+        self.raise_if_stopped()  # an aborted call reaches its event too
 
     def wait_held(self) -> None:
         while not self.backend.wait_held(POLL_S):
-            self.heed_stop()
+            self.raise_if_stopped()
 
-    def heed_stop(self) -> None:
-        if self.watch.stop.is_set():
+    def raise_if_stopped(self) -> None:
+        if self.state.stop.is_set():
             raise Stopped
 
     def finish(self) -> None:

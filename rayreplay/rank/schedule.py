@@ -15,9 +15,9 @@ from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, largest, runs, runs_within, scramble
 from rayreplay.columns.tables import array, take_rows
 from rayreplay.model.plan import Plan
+from rayreplay.model.task import Uneven
+from rayreplay.rank.buffers import ALIGNMENT, place, separate_blocks
 from rayreplay.rank.contract import Settings
-from rayreplay.rank.layout import ALIGNMENT, part_blocks, place
-from rayreplay.rank.task import Uneven
 from rayreplay.results.schema import FAULTY
 
 WINDOW_BYTES = 1 << 30
@@ -59,7 +59,7 @@ class Schedule:
         # From here on the rows are sorted by rank and call. A *part* is one rank's run of them in a call.
         logged = np.flatnonzero(np.isin(array(plan.tasks, "call"), self._numbers))
         logged = logged[np.lexsort((array(plan.tasks, "call")[logged], array(plan.tasks, "rank")[logged]))]
-        tasks = part_blocks(take_rows(plan.tasks, logged))
+        tasks = separate_blocks(take_rows(plan.tasks, logged))
         rank, call = array(tasks, "rank"), np.searchsorted(self._numbers, array(tasks, "call"))
         opens_part = changes(rank, call)
         starts, part = np.flatnonzero(opens_part), runs(opens_part)

@@ -12,7 +12,7 @@ import ray
 
 from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
-from rayreplay.cluster import actor_group as crew
+from rayreplay.cluster import actor_group
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.results.files import read_run
 from rayreplay.results.folder import Folder
@@ -47,16 +47,18 @@ def test_a_killed_actor_is_replaced_and_every_call_recorded_once(tmp_path):
     assert (0, 0) < (restart["repeat"], restart["call"]) <= (3, 29)
 
 
-def test_a_killed_hub_is_replaced_in_overlap_mode_too(tmp_path):
-    def kill_hub():
+def test_a_killed_rendezvous_actor_is_replaced_in_overlap_mode_too(tmp_path):
+    def kill_rendezvous():
         eventually(lambda: list(tmp_path.glob("parts/*.parquet")), "the first results")
         actors = ray._private.state.actors().values()
         (pid,) = [
-            actor["Pid"] for actor in actors if (actor["ActorClassName"], actor["State"]) == ("Hub", "ALIVE")
+            actor["Pid"]
+            for actor in actors
+            if (actor["ActorClassName"], actor["State"]) == ("Rendezvous", "ALIVE")
         ]
         os.kill(pid, signal.SIGKILL)
 
-    threading.Thread(target=kill_hub).start()
+    threading.Thread(target=kill_rendezvous).start()
     slow = fault("delay", rank=0, seconds=0.02)
     results = replay(all_reduces(calls=10), backend="cpu", mode="overlap", repeat=10, env=slow, out=tmp_path)
     assert results.ok and len(read_run(tmp_path)["restarts"]) == 1
@@ -83,8 +85,8 @@ def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):
 
 
 def test_a_frozen_process_is_named_and_killed(monkeypatch):
-    monkeypatch.setattr(crew, "_ROLL_CALL_S", 3)
-    monkeypatch.setattr(crew, "_PARTING_S", 1)
+    monkeypatch.setattr(actor_group, "_ROLL_CALL_S", 3)
+    monkeypatch.setattr(actor_group, "_PARTING_S", 1)
     frozen = fault("signal", name="SIGSTOP", rank=1, after=2)
     results = replay(all_reduces(), backend="cpu", timeout=3, env=frozen)
     (finding,) = [finding for finding in results.findings if finding.kind == "stuck"]
@@ -94,9 +96,9 @@ def test_a_frozen_process_is_named_and_killed(monkeypatch):
 
 def test_set_up_has_a_deadline_of_its_own(monkeypatch):
     # Shorten it only once the actors are up, which a busy machine may be slow about.
-    supervise = crew.ActorGroup._supervise
+    supervise = actor_group.ActorGroup._supervise
     monkeypatch.setattr(
-        crew.ActorGroup,
+        actor_group.ActorGroup,
         "_supervise",
         lambda self, busy, limit_s: supervise(self, busy, 3 if self.facts else limit_s),
     )

@@ -10,12 +10,12 @@ static void atomicMax(unsigned long long* at, unsigned long long value) { *at = 
 
 #include "kernels.cu"
 
-// Runs the blocks from `first` up to `end`: checks if there is a verdict to write, and otherwise fills.
+// Runs the blocks from `first` up to `end`: checks if there is a check result to write, and otherwise fills.
 extern "C" void launch(unsigned first, unsigned end, unsigned threads, char* pool, const Region* table,
-                       unsigned long long salt, unsigned long long* verdict) {
+                       unsigned long long salt, unsigned long long* check_result) {
   for (blockIdx.x = first; blockIdx.x < end; blockIdx.x++) {
     for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {
-      if (verdict) check_regions(pool, table, salt, verdict);
+      if (check_result) check_regions(pool, table, salt, check_result);
       else fill_regions(pool, table, salt);
     }
   }

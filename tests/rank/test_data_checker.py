@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from rayreplay.collectives import DataType, Func, Op
+from rayreplay.model.task import Uneven
 from rayreplay.rank.data import Regions, numpy_dtype, salt
 from rayreplay.rank.data.patterns import AVERAGE_ULPS
-from rayreplay.rank.task import Uneven
 from tests.simulation import (
     BACKGROUND,
     COPIES,
@@ -192,9 +192,9 @@ def test_the_first_wrong_element_of_a_group_is_explained_without_the_pool():
     sent, received = pool[large.send :].view(np.float64).reshape(2, -1)
     received[:] = sent
     received[[20_000, 45_000]] = -1 / 3
-    expected, verdict = sent[20_000], regions.check(pool, SALT)
+    expected, check_result = sent[20_000], regions.check(pool, SALT)
     pool[:] = 0
-    wrong = regions.explain(verdict, SALT)
+    wrong = regions.explain(check_result, SALT)
     assert wrong == (
         3,
         20_000,

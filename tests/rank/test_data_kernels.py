@@ -1,4 +1,4 @@
-"""The kernels and their NumPy twin agree bit for bit: compiled for the CPU, and on a GPU."""
+"""The kernels and their NumPy version agree bit for bit: compiled for the CPU, and on a GPU."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import pytest
 
 import rayreplay.rank
 from rayreplay.collectives import ITEM_BYTES, DataType, Func, Op
-from rayreplay.rank.data import BLOCK, KERNEL_SOURCE, VERDICT_WORDS, Regions, salt, table, twin
+from rayreplay.rank.data import BLOCK, CHECK_RESULT_WORDS, KERNEL_SOURCE, Regions, numpy_kernels, salt, table
 from tests.gpu import needs_gpu
 from tests.simulation import BACKGROUND, COPIES, ENCODING_IDS, ENCODINGS, NEVER_IN_PLACE, REDUCTIONS, tasks_of
 
@@ -27,17 +27,17 @@ class HostKernels:
         self._launch = ctypes.CDLL(str(library)).launch
         self._launch.argtypes = [ctypes.c_uint] * 3 + [ctypes.c_uint64] * 4
 
-    def _run(self, grid, blocks, pool, rows, verdict):
+    def _run(self, grid, blocks, pool, rows, check_result):
         first = grid[0] - blocks if blocks else 0
-        self._launch(first, grid[0], BLOCK, pool.ctypes.data, rows.ctypes.data, SALT, verdict)
+        self._launch(first, grid[0], BLOCK, pool.ctypes.data, rows.ctypes.data, SALT, check_result)
 
     def fill(self, regions, pool, blocks=None):
         self._run(regions.fill_grid, blocks, pool, regions.fill_table, 0)
 
     def check(self, regions, pool, blocks=None):
-        verdict = np.zeros(VERDICT_WORDS, np.uint64)
-        self._run(regions.check_grid, blocks, pool, regions.check_table, verdict.ctypes.data)
-        return verdict
+        check_result = np.zeros(CHECK_RESULT_WORDS, np.uint64)
+        self._run(regions.check_grid, blocks, pool, regions.check_table, check_result.ctypes.data)
+        return check_result
 
 
 class GpuKernels:
@@ -61,9 +61,11 @@ class GpuKernels:
             on_device.get(out=pool)
 
     def check(self, regions, pool):
-        verdict = self.cupy.zeros(VERDICT_WORDS, np.uint64)
-        self._run("check_regions", regions.check_grid, self.cupy.asarray(pool), regions.check_table, verdict)
-        return verdict.get()
+        check_result = self.cupy.zeros(CHECK_RESULT_WORDS, np.uint64)
+        self._run(
+            "check_regions", regions.check_grid, self.cupy.asarray(pool), regions.check_table, check_result
+        )
+        return check_result.get()
 
 
 @pytest.fixture(scope="module")
@@ -112,16 +114,16 @@ def assert_agreement(kernels, regions, size, rng):
     assert np.array_equal(kernels.check(regions, ours), poisoned)
 
     rows = regions.check_table.view(table.ROW)
-    twin.fill(ours, rows, SALT)
+    numpy_kernels.fill(ours, rows, SALT)
     assert not kernels.check(regions, ours).any()
 
     # One bit in every region, from the last to the first, so that the first wrong element moves.
     for some in np.array_split(rows, 3)[::-1]:
         inside = rng.integers(some["size"].astype(np.int64)).astype(np.uint64)
         ours[some["offset"] + inside] ^= 1 << rng.integers(8, size=len(some), dtype=np.uint8)
-        verdict = regions.check(ours, SALT)
-        assert verdict.all()
-        assert np.array_equal(kernels.check(regions, ours), verdict)
+        check_result = regions.check(ours, SALT)
+        assert check_result.all()
+        assert np.array_equal(kernels.check(regions, ours), check_result)
 
 
 def assert_agreement_on_type(kernels, datatype, fp8, monkeypatch):
@@ -139,13 +141,13 @@ def assert_agreement_on_type(kernels, datatype, fp8, monkeypatch):
 
 
 @pytest.mark.parametrize(("datatype", "fp8"), ENCODINGS, ids=ENCODING_IDS)
-def test_kernels_compiled_for_the_cpu_agree_with_the_twin(host, datatype, fp8, monkeypatch):
+def test_kernels_compiled_for_the_cpu_agree_with_numpy(host, datatype, fp8, monkeypatch):
     assert_agreement_on_type(host, datatype, fp8, monkeypatch)
 
 
 @needs_gpu
 @pytest.mark.parametrize(("datatype", "fp8"), ENCODINGS, ids=ENCODING_IDS)
-def test_kernels_on_a_gpu_agree_with_the_twin(gpu, datatype, fp8, monkeypatch):
+def test_kernels_on_a_gpu_agree_with_numpy(gpu, datatype, fp8, monkeypatch):
     assert_agreement_on_type(gpu, datatype, fp8, monkeypatch)
 
 
@@ -165,7 +167,9 @@ def test_the_last_blocks_of_a_huge_buffer_find_their_place(host):
     regions, region, size = huge_call(DataType.uint8)
     pool = np.zeros(size, np.uint8)  # Only the pages that are touched take memory.
     host.fill(regions, pool, blocks=3)
-    assert np.array_equal(pool[size - 70_000 : -8], twin.contents(region, SALT, HUGE - 70_000, 69_992))
+    assert np.array_equal(
+        pool[size - 70_000 : -8], numpy_kernels.contents(region, SALT, HUGE - 70_000, 69_992)
+    )
     assert not host.check(regions, pool, blocks=3).any()
     pool[size - 100] ^= 1
     wrong = regions.explain(host.check(regions, pool, blocks=3), SALT)
@@ -182,7 +186,7 @@ def test_more_than_2_to_the_32_elements_on_a_gpu(gpu, datatype):
     gpu.fill(regions, pool)
     for at in (0, 2**31 - 4096, 2**32 - 4096, region.size - 8192):
         window = pool[region.offset + at : region.offset + at + 8192].get()
-        assert np.array_equal(window, twin.contents(region, SALT, at, 8192))
+        assert np.array_equal(window, numpy_kernels.contents(region, SALT, at, 8192))
     assert not gpu.check(regions, pool).any()
     for elements, index in enumerate([HUGE - 1, 2**32 + 9, 2**31 + 1], start=1):
         pool[region.offset + index * region.item_bytes] ^= 1

@@ -5,7 +5,7 @@ import pytest
 
 import rayreplay
 from rayreplay.errors import InputError
-from rayreplay.rank import ledger, schedule
+from rayreplay.rank import collector, schedule
 from rayreplay.rank.contract import Settings, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from tests import TRACES
@@ -131,10 +131,10 @@ def test_overlap_stays_within_its_pool(monkeypatch):
     assert list(ranks.schedule.memory_bytes(Settings(mode="overlap"))) == [8192, 8192]
 
 
-def test_no_verdict_is_lost_when_nobody_collects(library):
+def test_no_check_result_is_lost_when_nobody_collects(library):
     library.instead = lambda *arguments: None
-    rows = Ranks(repeated(100, ranks=1, count=4)).run(repeat=ledger.TICKETS // 100 + 5, mode="overlap")
-    assert len(rows) > ledger.TICKETS
+    rows = Ranks(repeated(100, ranks=1, count=4)).run(repeat=collector.TICKETS // 100 + 5, mode="overlap")
+    assert len(rows) > collector.TICKETS
     assert {row["wrong"] for row in rows} == {4}
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import ReplayError
+from rayreplay.model.task import Task, Uneven
 from rayreplay.rank.device import fp8_encoding
 from rayreplay.rank.nccl import Library
-from rayreplay.rank.task import Task, Uneven
 from tests import stand_ins
 from tests.stand_ins import notes
 

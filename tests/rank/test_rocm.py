@@ -10,6 +10,7 @@ import pytest
 import rayreplay
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import ReplayError
+from rayreplay.model.task import Task
 from rayreplay.rank import device, probe, replay
 from rayreplay.rank.backend import MAIN
 from rayreplay.rank.contract import Membership, Settings, Stopped
@@ -18,7 +19,6 @@ from rayreplay.rank.gpu import GpuBackend
 from rayreplay.rank.nccl import Library
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import Schedule
-from rayreplay.rank.task import Task
 from tests.cases import Tasks
 from tests.stand_ins import NOT_READY, Kernel, build, fake_cupy, needs_cc, notes
 from tests.threads import Network

@@ -1,6 +1,6 @@
 """The data of a replay: inputs that no reduction order rounds, and the means to fill and check them.
 
-`patterns` chooses the numbers, `layout` says where a task's go, and `kernels.cu` and `twin` compute
+`patterns` chooses the numbers, `contents` says where a task's go, and `kernels.cu` and `numpy_kernels` compute
 them, on the device and in NumPy. docs/validation.md explains the method.
 """
 
@@ -9,14 +9,14 @@ from pathlib import Path
 from rayreplay.rank.data.elements import Fp8, numpy_dtype
 from rayreplay.rank.data.patterns import premul_scalar
 from rayreplay.rank.data.regions import Regions, Wrong, salt
-from rayreplay.rank.data.table import BLOCK, VERDICT_WORDS
+from rayreplay.rank.data.table import BLOCK, CHECK_RESULT_WORDS
 
 KERNEL_SOURCE = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")
 
 __all__ = [
     "BLOCK",
+    "CHECK_RESULT_WORDS",
     "KERNEL_SOURCE",
-    "VERDICT_WORDS",
     "Fp8",
     "Regions",
     "Wrong",

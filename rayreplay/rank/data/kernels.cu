@@ -1,5 +1,5 @@
-// Fills and checks all the regions of a group call, in one launch each. twin.py is the same in NumPy,
-// and table.py describes the table and the verdict.
+// Fills and checks all the regions of a group call, in one launch each. numpy_kernels.py is the same in NumPy,
+// and table.py describes the table and the check result.
 //
 // No headers, warp intrinsics or floating point, so that NVRTC and hipRTC build the same thing.
 // To keep up with the memory, 16 bytes may cost about 100 instructions: hence no division, no loop
@@ -260,7 +260,7 @@ INLINE void check_element(const Region& region, const Stream& s, const char* dat
 }
 
 // The rare work, element by element: a region's edges, and vectors that are not bit for bit right.
-INLINE void check_elements(const char* pool, const Region& region, u64 salt, bool vectors_too, u64* verdict) {
+INLINE void check_elements(const char* pool, const Region& region, u64 salt, bool vectors_too, u64* check_result) {
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
   const char* data = pool + region.offset;
@@ -274,20 +274,20 @@ INLINE void check_elements(const char* pool, const Region& region, u64 salt, boo
     }
   }
   if (tally.count == 0) return;
-  atomicAdd(verdict, tally.count);
+  atomicAdd(check_result, tally.count);
   const u64 key = (LAST_POSITION - region.position - tally.first_at / region.item_bytes) << 16;
   for (u32 part = 0; part < 4; part++) {
-    atomicMax(verdict + 1 + part, key | (tally.first_bits >> 16 * part & 0xFFFF));
+    atomicMax(check_result + 1 + part, key | (tally.first_bits >> 16 * part & 0xFFFF));
   }
 }
 
 extern "C" __global__ void check_regions(const char* pool, const Region* table, unsigned long long salt,
-                                         unsigned long long* verdict) {
+                                         unsigned long long* check_result) {
   const Region& region = region_of_block(table);
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
   const bool has_edge = tile.edge < region.size;
   Compare compare = {(const Vector*)(pool + region.offset + tile.at), 0};
   specialised(compare, s, tile);
-  if (compare.difference || has_edge) check_elements(pool, region, salt, compare.difference != 0, verdict);
+  if (compare.difference || has_edge) check_elements(pool, region, salt, compare.difference != 0, check_result);
 }

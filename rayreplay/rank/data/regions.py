@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.rank.data import twin
+from rayreplay.model.task import Task
+from rayreplay.rank.data import numpy_kernels
+from rayreplay.rank.data.contents import layout
 from rayreplay.rank.data.elements import Fp8, numpy_dtype, show
-from rayreplay.rank.data.layout import layout
 from rayreplay.rank.data.table import pack, unpack
-from rayreplay.rank.task import Task
 
 
 def salt(repeat: int, call: int) -> int:
     """64 bits that make the data of this run of this call its own. Warm-up has a negative `repeat`."""
-    return twin.mix(int(repeat) % (1 << 32) << 32 | int(call) % (1 << 32))
+    return numpy_kernels.mix(int(repeat) % (1 << 32) << 32 | int(call) % (1 << 32))
 
 
 class Wrong(NamedTuple):
@@ -53,21 +53,23 @@ class Regions:
 
     def fill(self, pool: np.ndarray, salt: int) -> None:
         """Write the inputs into a pool of bytes, and poison the outputs."""
-        twin.fill(pool, self._before, salt)
+        numpy_kernels.fill(pool, self._before, salt)
 
     def check(self, pool: np.ndarray, salt: int) -> np.ndarray:
-        """The verdict on a pool of bytes: all zero when every element is right."""
-        return twin.check(pool, self._after, salt)
+        """The check result on a pool of bytes: all zero when every element is right."""
+        return numpy_kernels.check(pool, self._after, salt)
 
-    def explain(self, verdict: np.ndarray, salt: int) -> Wrong:
-        """What a verdict that is not zero means. The pool may have been reused since."""
-        position, actual = twin.first_wrong(verdict)
+    def explain(self, check_result: np.ndarray, salt: int) -> Wrong:
+        """What a check result that is not zero means. The pool may have been reused since."""
+        position, actual = numpy_kernels.first_wrong(check_result)
         row = int(np.searchsorted(self._after["position"], position, "right")) - 1
         ((first, region),) = unpack(self._after[row : row + 1])
         at = (position - first) * region.item_bytes
-        expected = int.from_bytes(twin.contents(region, salt, at, region.item_bytes).tobytes(), "little")
+        expected = int.from_bytes(
+            numpy_kernels.contents(region, salt, at, region.item_bytes).tobytes(), "little"
+        )
         number = int(np.searchsorted(self._rows_through_task, row, "right"))
         task = self._tasks[number]
         dtype = numpy_dtype(task.datatype, self._fp8)
         index = (region.offset + at - task.recv) // region.item_bytes
-        return Wrong(number, index, show(expected, dtype), show(actual, dtype), int(verdict[0]))
+        return Wrong(number, index, show(expected, dtype), show(actual, dtype), int(check_result[0]))

@@ -1,4 +1,4 @@
-"""What the host and the kernels exchange: a table of regions, and a verdict. kernels.cu mirrors it."""
+"""What the host and the kernels exchange: a table of regions, and a check result. kernels.cu mirrors it."""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -11,7 +11,7 @@ BLOCK = 256
 VECTOR_BYTES = 16
 """What a thread reads or writes at once. The pool must start at a multiple of it."""
 
-VERDICT_WORDS = 5
+CHECK_RESULT_WORDS = 5
 """The number of wrong elements, then four keys that each hold 16 bits of the first one's value.
 
 A key is `(LAST_POSITION - position) << 16 | bits`, so an atomic maximum keeps the first element's.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayreplay.rank.data.elements import ALL_BITS, WORD_BYTES, Lanes, lanes
-from rayreplay.rank.data.table import LAST_POSITION, VERDICT_WORDS, Formula, Pattern, Region, unpack
+from rayreplay.rank.data.table import CHECK_RESULT_WORDS, LAST_POSITION, Formula, Pattern, Region, unpack
 
 _CHUNK_BYTES = 1 << 17
 """Small enough for a formula's temporary arrays to stay in the cache."""
@@ -145,21 +145,21 @@ def fill(pool: np.ndarray, table: np.ndarray, salt: int) -> None:
 
 
 def check(pool: np.ndarray, table: np.ndarray, salt: int) -> np.ndarray:
-    verdict = np.zeros(VERDICT_WORDS, np.uint64)
+    check_result = np.zeros(CHECK_RESULT_WORDS, np.uint64)
     for position, region, held, right in _chunks(pool, table, salt):
         if np.array_equal(held, right):
             continue
         actual, expected = held.view(f"u{region.item_bytes}"), right.view(f"u{region.item_bytes}")
         wrong = np.maximum(actual, expected) - np.minimum(actual, expected) > region.pattern.tolerance
-        if not verdict[0] and wrong.any():
+        if not check_result[0] and wrong.any():
             first = int(wrong.argmax())
             key, bits = (LAST_POSITION - position - first) << 16, int(actual[first])
-            verdict[1:] = [key | (bits >> at) & 0xFFFF for at in range(0, 64, 16)]
-        verdict[0] += np.uint64(np.count_nonzero(wrong))
-    return verdict
+            check_result[1:] = [key | (bits >> at) & 0xFFFF for at in range(0, 64, 16)]
+        check_result[0] += np.uint64(np.count_nonzero(wrong))
+    return check_result
 
 
-def first_wrong(verdict: np.ndarray) -> tuple[int, int]:
+def first_wrong(check_result: np.ndarray) -> tuple[int, int]:
     """The position and the bits of the first wrong element."""
-    keys = verdict[1:].tolist()
+    keys = check_result[1:].tolist()
     return LAST_POSITION - (keys[0] >> 16), sum((key & 0xFFFF) << 16 * at for at, key in enumerate(keys))

@@ -46,7 +46,7 @@ def place(tasks: pa.Table, starts: np.ndarray) -> tuple[dict[str, np.ndarray], n
     return columns, np.add.reduceat(sizes, starts)
 
 
-def part_blocks(tasks: pa.Table) -> pa.Table:
+def separate_blocks(tasks: pa.Table) -> pa.Table:
     """Pack the blocks of an AllToAllv side by side where they overlap, since each carries its own data."""
     rows = np.flatnonzero(array(tasks, "func") == Func.AllToAllv)
     for side in ("send", "recv") if len(rows) else ():

@@ -1,4 +1,4 @@
-"""Joins a rank's timings with their verdicts, which the device delivers later, into result rows."""
+"""Joins a rank's timings with their check results, which the device delivers later, into result rows."""
 
 import threading
 from typing import Any
@@ -13,17 +13,17 @@ from rayreplay.results.schema import RANK_ROWS
 Timing = tuple[int, int, float, float, float, bool]
 """`call`, `repeat`, `start_us`, `time_us`, `wait_us` and `host_bound`."""
 Checked = tuple[Regions, int, pa.Array, int]
-"""What explains a verdict: the regions, the salt, each call's `operations`, and this call's row there."""
+"""What explains a check result: the regions, the salt, each call's `operations`, and this call's row."""
 
 _TIMING = ("call", "repeat", "start_us", "time_us", "wait_us", "host_bound")
 
 
-class Ledger:
+class RowCollector:
     """One thread adds rows while any other collects them, with no call to the device."""
 
-    def __init__(self, rank: int, verdicts: np.ndarray) -> None:
+    def __init__(self, rank: int, check_results: np.ndarray) -> None:
         self._rank = rank
-        self._verdicts = verdicts
+        self._check_results = check_results
         self._lock = threading.Lock()
         self._pending: list[tuple[Timing, int, Checked | None]] = []
         self._ready: list[pa.Table] = []
@@ -36,7 +36,7 @@ class Ledger:
 
     def add(self, timing: Timing, ticket: int, checked: Checked | None) -> None:
         self._pending.append((timing, ticket, checked))
-        # Of the rows pending, only the last window's can still lack their verdicts.
+        # Of the rows pending, only the last window's can still lack their check results.
         if len(self._pending) >= TICKETS // 2:
             self._settle()
 
@@ -51,14 +51,16 @@ class Ledger:
         with self._lock:
             pending = self._pending[:]
             tickets = np.array([ticket for _, ticket, _ in pending], np.int64)
-            delivered = (tickets == 0) | (self._verdicts[tickets % TICKETS, 0] == tickets.astype(np.uint64))
+            delivered = (tickets == 0) | (
+                self._check_results[tickets % TICKETS, 0] == tickets.astype(np.uint64)
+            )
             complete = len(pending) if delivered.all() else int(delivered.argmin())
             if complete:
-                verdicts = self._verdicts[tickets[:complete] % TICKETS, 1:]
-                self._ready.append(self._rows(pending[:complete], verdicts))
+                check_results = self._check_results[tickets[:complete] % TICKETS, 1:]
+                self._ready.append(self._rows(pending[:complete], check_results))
                 del self._pending[:complete]
 
-    def _rows(self, entries: list[tuple[Timing, int, Checked | None]], verdicts: np.ndarray) -> pa.Table:
+    def _rows(self, entries: list[tuple[Timing, int, Checked | None]], check_results: np.ndarray) -> pa.Table:
         timings, _, checks = zip(*entries, strict=True)
         columns: dict[str, Any] = {name: [None] * len(entries) for name in RANK_ROWS.names}
         columns |= dict(zip(_TIMING, zip(*timings, strict=True), strict=True))
@@ -66,10 +68,10 @@ class Ledger:
         columns["checked"] = [check[0].checked if check else 0 for check in checks]
         columns["weak"] = [bool(check and check[0].weak) for check in checks]
         columns["wrong"] = np.zeros(len(entries), np.int64)
-        for row in np.flatnonzero(verdicts.any(axis=1)):
+        for row in np.flatnonzero(check_results.any(axis=1)):
             if checks[row]:
                 regions, salt, operations, index = checks[row]
-                wrong = regions.explain(verdicts[row], salt)
+                wrong = regions.explain(check_results[row], salt)
                 columns["wrong"][row] = wrong.elements
                 columns["wrong_operation"][row] = operations[index].as_py()[wrong.task]
                 columns["wrong_index"][row] = wrong.index

@@ -4,11 +4,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, Func
+from rayreplay.model.task import Task, Uneven
 from rayreplay.rank.data.elements import ALL_BITS, Fp8
+from rayreplay.rank.data.numpy_kernels import mix
 from rayreplay.rank.data.patterns import reduction
 from rayreplay.rank.data.table import Pattern, Region
-from rayreplay.rank.data.twin import mix
-from rayreplay.rank.task import Task, Uneven
 
 _NOISE = Pattern()
 # Stand-ins for a stream's source or target, beyond any comm_rank.

@@ -1,0 +1,98 @@
+"""Backends with planted faults. Test clusters name `open_backend` in `RAYREPLAY_BACKEND_FACTORY`.
+
+A test describes the fault in a variable that it passes to the ranks: see `tests.clusters.fault`.
+"""
+
+import itertools
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from rayreplay.errors import ReplayError
+from rayreplay.rank.cpu import CpuBackend
+from rayreplay.rank.cpu_library import CpuLibrary
+from rayreplay.rank.loading import built_in_backend
+
+
+def open_backend(rank, device, library, transport):
+    fault = json.loads(os.environ.get("RCCL_TEST_FAULT", "{}"))
+    if fault.get("kind") == "logical_gpu" and device is not None:
+        return LogicalGpuBackend(CpuLibrary(transport), library, fault)
+    if fault.get("rank") != rank:
+        return built_in_backend(rank, device, library, transport)
+    if fault["kind"] == "late":
+        return LateBackend(CpuLibrary(transport), fault["seconds"])
+    return CpuBackend(FaultyLibrary(transport, fault))
+
+
+class FaultyLibrary(CpuLibrary):
+    """Plants one of `no_connection`, `delay`, `signal`, `error` and `corrupt`."""
+
+    def __init__(self, transport, fault):
+        super().__init__(transport)
+        self.fault, self.groups = fault, itertools.count()
+
+    def connect(self, membership):
+        if self.fault["kind"] == "no_connection":
+            time.sleep(3600)
+        super().connect(membership)
+
+    def run(self, group, posts, pool):
+        kind = self.fault["kind"] if self._due() else None
+        if kind == "delay":
+            time.sleep(self.fault["seconds"])
+        if kind == "signal":
+            os.kill(os.getpid(), signal.Signals[self.fault["name"]])
+        if kind == "error":
+            raise ReplayError(self.fault["text"])
+        super().run(group, posts, pool)
+        if kind == "corrupt" and group[0].recv >= 0 and group[0].count:
+            pool[group[0].recv] ^= 1
+
+    def _due(self):
+        """From the `after`-th group on; with a `marker`, only until some rank has written its pid there."""
+        if next(self.groups) < self.fault.get("after", 0):
+            return False
+        if "marker" not in self.fault:
+            return True
+        marker = self.fault["marker"]
+        if Path(marker).exists():
+            return False
+        Path(marker + ".new").write_text(str(os.getpid()))
+        os.replace(marker + ".new", marker)
+        return True
+
+
+class LateBackend(CpuBackend):
+    """Its host is slow to fill the buffers, so the rank comes late to each call."""
+
+    def __init__(self, library, seconds):
+        super().__init__(library)
+        self.seconds = seconds
+
+    def checker(self, regions):
+        checker = super().checker(regions)
+        fill = checker.fill
+        checker.fill = lambda *arguments: (time.sleep(self.seconds), fill(*arguments))
+        return checker
+
+
+class LogicalGpuBackend(CpuBackend):
+    """Stands in for the gpu backend on Ray's logical GPUs, and tells what it was given."""
+
+    def __init__(self, library, path, fault):
+        super().__init__(library)
+        self.path, self.fault = path, fault
+
+    def describe(self):
+        seen = json.dumps({name: os.environ.get(name) for name in self.fault.get("report", ())})
+        free_bytes = self.fault.get("free_bytes", 1 << 30)
+        return {**super().describe(), "gpu": seen, "library": self.path, "free_bytes": free_bytes}
+
+    def connect(self, membership):
+        super().connect(membership)
+        if path := os.environ.get("NCCL_DEBUG_FILE"):
+            with open(path, "a") as log:
+                print(f"NCCL INFO comm {membership.comm} rank {membership.comm_rank}", file=log)
