@@ -1,4 +1,4 @@
-"""What every reader yields (`ParsedLogs`)."""
+"""`ParsedLogs`: the whole input as tables, whatever its format."""
 
 from dataclasses import dataclass, field
 
@@ -15,14 +15,14 @@ def required(name: str, type: pa.DataType) -> pa.Field:
     return pa.field(name, type, nullable=False)
 
 
-# The columns that pass unchanged from a recording's calls to the table of tasks.
+# The columns that pass unchanged from `ParsedLogs.calls` to the table of tasks.
 CALL_FIELDS = [
     required("func", CODE),
     required("count", pa.int64()),  # as passed to the library
     required("datatype", CODE),
     pa.field("op", CODE),  # null unless the function reduces
     pa.field("root", pa.int32()),  # a comm_rank: the root, or the peer of a Send or Recv; else null
-    pa.field("in_place", pa.bool_()),  # null in a recording: derive it from the pointers
+    pa.field("in_place", pa.bool_()),  # may be null in `CALLS`: the pointers then show it
     pa.field("scalar_on_device", pa.bool_()),  # where PreMulSum's scalar was held
     pa.field("send_counts", _COUNTS),  # these four: AllToAllv only, in elements, by comm_rank
     pa.field("send_displs", _COUNTS),
@@ -82,7 +82,7 @@ HANDLES = pa.schema(
         pa.field("line", pa.int64()),
     ]
 )
-"""One process's hold on one communicator, calls or none. Each process's rows are in order of creation."""
+"""A row for each `ncclComm_t` of each process, used or not. A process's rows are in order of creation."""
 
 LOSSES = pa.schema(
     [
@@ -101,12 +101,14 @@ LOSSES = pa.schema(
 class ParsedLogs:
     """An input as it was read, before processes are matched to ranks and communicators."""
 
-    calls: pa.Table
-    processes: pa.Table
-    handles: pa.Table
+    calls: pa.Table = field(default_factory=CALLS.empty_table)
+    processes: pa.Table = field(default_factory=PROCESSES.empty_table)
+    handles: pa.Table = field(default_factory=HANDLES.empty_table)
     losses: pa.Table = field(default_factory=LOSSES.empty_table)
     events: pa.Table = field(default_factory=PROCESS_EVENTS.empty_table)
     findings: tuple[Finding, ...] = ()
     """What reading showed: `damaged`, `unsupported`, `assumed`. Locations may lack their rank."""
     guessed: bool = False
     """The ranks that it states are an earlier reading's guess, which a converted file keeps."""
+    why_no_calls: str = ""
+    """If `calls` is empty, a message for the user: why that is, and how to capture some."""

@@ -3,58 +3,57 @@
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, cast
 
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers import flight_recorder, kineto, text
-from rayreplay.readers import rccl_recorder as recorder
+from rayreplay.readers import flight_recorder, kineto, rccl_recorder, text
+from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source, expand
 from rayreplay.readers.stored import log_reader, parquet
 
 
-class Format(Protocol):
-    """A module that reads one format."""
-
-    NAME: str
-
-    def recognises(self, head: bytes) -> bool: ...
-
-    def read(self, sources: Sequence[Source]) -> ParsedLogs: ...
+def _bridge(module: Any) -> Format[Any]:
+    """A reader that still has only `read(sources)`."""
+    if hasattr(module, "FORMAT"):
+        return cast(Format[Any], module.FORMAT)
+    format: Format[Source] = Format(
+        name=module.NAME,
+        recognises=module.recognises,
+        parse=lambda source: Fragment(format=format, calls=source),
+        combine=lambda fragments: module.read([fragment.calls for fragment in fragments]),
+        holds_calls=getattr(module, "holds_calls", None),
+    )
+    return format
 
 
 # The first that recognises a file gets it. Text comes last, since any format may quote a log line.
-FORMATS: list[Format] = [
-    parquet,
-    kineto,
-    recorder,  # Before the pickles: its files begin with a pid, which can look like the start of one.
-    flight_recorder,
-    log_reader,
-    text,
+FORMATS: list[Format[Any]] = [
+    _bridge(parquet),
+    _bridge(kineto),
+    _bridge(rccl_recorder),  # Its files begin with a pid, which can look like the start of a pickle.
+    _bridge(flight_recorder),
+    _bridge(log_reader),
+    text.FORMAT,
 ]
 
 
-# These formats' files also turn up beside a trace, with other content.
-_HOLDS_CALLS: dict[Format, Callable[[Source], bool]] = {
-    parquet: parquet.holds_calls,
-    flight_recorder: flight_recorder.holds_calls,
-    text: text.holds_calls,
-}
-
-
 def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
-    """Read files, folders, globs, URIs or `-`, all in one format, which is recognised from the content."""
+    """Read files, folders, globs, URIs or `-`. They must be in one format, and hold at least one call."""
     sources = expand(inputs)
-    reader, chosen = _choose(sources)
+    format, chosen = _choose(sources)
     try:
-        recording = reader.read(chosen)
+        logs = merge(_parse(format, format.select(chosen)))
+        if not len(logs.calls):
+            raise InputError(logs.why_no_calls or f"no calls in {chosen[0].name}")
     except InputError as error:
         causes = "".join(f" ({_describe_break(source)})" for source in chosen if source.broken)
         raise InputError(f"{error}{causes}") from None
     cut = [
         Finding(
+            rule="broken-archive",
             kind="damaged",
             severity="warning",
             message=f"{_describe_break(source)}. "
@@ -64,29 +63,33 @@ def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
         for source in sources
         if source.broken
     ]
-    return dataclasses.replace(recording, findings=(*cut, *recording.findings))
+    return dataclasses.replace(logs, findings=(*cut, *logs.findings))
+
+
+def _parse(format: Format[Any], sources: Sequence[Source]) -> list[Fragment[Any]]:
+    return [format.parse_run(sources)] if format.parse_run else [format.parse(source) for source in sources]
 
 
 def _describe_break(source: Source) -> str:
     return f"{source.name} is a truncated or corrupt archive: {source.broken}"
 
 
-def _choose(sources: list[Source]) -> tuple[Format, list[Source]]:
+def _choose(sources: list[Source]) -> tuple[Format[Any], list[Source]]:
     """The one format among the sources, and the files to read in it."""
-    found: dict[Format, list[Source]] = defaultdict(list)
+    found: dict[Format[Any], list[Source]] = defaultdict(list)
     other_text: list[Source] = []
     refusals = []
     for source in sources:
         head = source.head()
         if fault := _archive_fault(source, head):
             refusal = fault
-        elif reader := next((reader for reader in FORMATS if reader.recognises(head)), None):
-            found[reader].append(source)
+        elif format := next((format for format in FORMATS if format.recognises(head)), None):
+            found[format].append(source)
             continue
         elif text.is_binary(head):
             refusal = f"{source.name} is a binary file in no format that rayreplay reads"
         else:
-            (found[text] if source.named or text.holds_records(source) else other_text).append(source)
+            (found[text.FORMAT] if source.named or text.holds_records(source) else other_text).append(source)
             continue
         if source.named and head:
             raise InputError(refusal)
@@ -94,21 +97,21 @@ def _choose(sources: list[Source]) -> tuple[Format, list[Source]]:
     if found:
         return _sole_format(found)
     if other_text:
-        return text, other_text  # which says how to capture a log
+        return text.FORMAT, other_text  # which says how to capture a log
     others = f", and none of the other {len(refusals) - 1} files can be read" if refusals[1:] else ""
     raise InputError(refusals[0] + others)
 
 
-def _sole_format(found: dict[Format, list[Source]]) -> tuple[Format, list[Source]]:
+def _sole_format(found: dict[Format[Any], list[Source]]) -> tuple[Format[Any], list[Source]]:
     """Passes over a format that a folder brought in, if none of its files has a call."""
     if len(found) > 1:
         found = {
-            reader: files
-            for reader, files in found.items()
-            if reader not in _HOLDS_CALLS or any(file.named or _HOLDS_CALLS[reader](file) for file in files)
+            format: files
+            for format, files in found.items()
+            if not format.holds_calls or any(file.named or format.holds_calls(file) for file in files)
         } or found
     if len(found) > 1:
-        listed = " and ".join(f"{reader.NAME} ({files[0].name})" for reader, files in found.items())
+        listed = " and ".join(f"{format.name} ({files[0].name})" for format, files in found.items())
         raise InputError(f"the input mixes formats: {listed}. Name the files of one format")
     return found.popitem()
 

@@ -17,6 +17,7 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.logs import CALLS, ParsedLogs
+from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import HEAD_BYTES, Source
 from rayreplay.readers.text.damage import Damage
 from rayreplay.readers.text.endings import settle_endings
@@ -30,8 +31,6 @@ from rayreplay.readers.text.processes import assign_processes, process_table
 from rayreplay.readers.text.scan import scan
 from rayreplay.readers.text.screening import Screen
 from rayreplay.readers.text.tuning import tuning_columns
-
-NAME = "debug log"
 
 _RECORD = re.compile(r"NCCL (?:INFO|WARN|CALL) |: opCount ")
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]|\x00+")
@@ -57,6 +56,22 @@ def is_binary(head: bytes) -> bool:
     """Whether the start of a file is anything but text. A run of NUL bytes counts once: logs have holes."""
     decoded = head.decode(encoding(head), errors="replace")
     return head != bytes(HEAD_BYTES) and len(_NOT_TEXT.findall(decoded)) * 20 > len(decoded.replace(HOLE, ""))
+
+
+TextCalls = Sequence[Source]
+
+
+def parse(source: Source) -> Fragment[TextCalls]:
+    return Fragment(format=FORMAT, calls=[source])
+
+
+def combine(fragments: Sequence[Fragment[TextCalls]]) -> ParsedLogs:
+    return read([source for fragment in fragments for source in fragment.calls])
+
+
+FORMAT: Format[TextCalls] = Format(
+    name="debug log", recognises=recognises, parse=parse, combine=combine, holds_calls=holds_calls
+)
 
 
 def read(sources: Sequence[Source]) -> ParsedLogs:

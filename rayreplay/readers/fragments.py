@@ -1,0 +1,96 @@
+"""What a reader has to provide (`Format`), what it makes of one file (`Fragment`), and the one `merge`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreplay.model.events import EVENTS, PROCESS_EVENTS
+from rayreplay.model.logs import ParsedLogs
+from rayreplay.readers.sources import Source
+
+_Calls = TypeVar("_Calls")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fragment(Generic[_Calls]):
+    """What one source says by itself. It can be pickled, so that sources can be parsed in other processes."""
+
+    format: "Format[_Calls]"
+    calls: _Calls
+    """The calls in the reader's own form, such as a decoded dump. Only `format.combine` looks inside."""
+    events: pa.Table = field(default_factory=EVENTS.empty_table)
+
+
+def events_only(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
+    """The fragments' events, tied to no process. A format without calls uses this as its `combine`."""
+    events = pa.concat_tables(fragment.events for fragment in fragments)
+    process = PROCESS_EVENTS.field("process")
+    return ParsedLogs(events=events.append_column(process, pa.nulls(len(events), process.type)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(Generic[_Calls]):
+    """One input format. Its functions are defined at the top level of a module, so that it can be pickled."""
+
+    name: str
+    recognises: Callable[[bytes], bool]
+    """Whether a file that starts with these bytes is in this format."""
+    parse: Callable[[Source], Fragment[_Calls]]
+    """Reads one source and looks at no other. Finding no calls in it is not an error."""
+    combine: Callable[[Sequence[Fragment[_Calls]]], ParsedLogs]
+    """Does what takes several sources, such as lining up the ranks' dumps. It keeps their events."""
+    parse_run: Callable[[Sequence[Source]], Fragment[_Calls]] | None = None
+    """Reads consecutive sources into one fragment, if that is faster than `parse` on many small files."""
+    holds_calls: Callable[[Source], bool] | None = None
+    """For a format whose files also turn up in a job's folder with other content, such as Parquet."""
+    select: Callable[[Sequence[Source]], Sequence[Source]] = list
+    """Picks the files to parse from those that were recognised: the dumps, say, but not a checkpoint."""
+
+
+def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
+    """Fragments of any formats, given in the order of the input, as one `ParsedLogs`."""
+    by_format: dict[Format[Any], list[Fragment[Any]]] = defaultdict(list)
+    for fragment in fragments:
+        by_format[fragment.format].append(fragment)
+    logs, *others = (format.combine(own) for format, own in by_format.items())
+    if not others:
+        return logs
+    for other in others:
+        logs = _append(logs, other)
+    # Each format's events are together now. Put them back in the order of the files.
+    files = pa.concat_tables(fragment.events for fragment in fragments)["file"].unique()
+    return replace(logs, events=logs.events.take(pc.sort_indices(pc.index_in(logs.events["file"], files))))
+
+
+def _append(first: ParsedLogs, second: ParsedLogs) -> ParsedLogs:
+    """The rows of `second` after those of `first`. Columns that hold row numbers move with the rows."""
+    offsets = {
+        "process": len(first.processes),
+        "handle": len(first.handles),
+        "parent": len(first.handles),
+        "before": len(first.calls),
+        "group": (pc.max(first.calls["group"]).as_py() or 0) + 1,
+    }
+
+    def join(top: pa.Table, bottom: pa.Table) -> pa.Table:
+        columns = [
+            pc.add(column, pa.scalar(offsets[name], column.type)) if name in offsets else column
+            for name, column in zip(bottom.column_names, bottom.columns, strict=True)
+        ]
+        moved = pa.table(columns, schema=bottom.schema)
+        return pa.concat_tables([top, moved]).unify_dictionaries().combine_chunks()
+
+    return ParsedLogs(
+        calls=join(first.calls, second.calls),
+        processes=join(first.processes, second.processes),
+        handles=join(first.handles, second.handles),
+        losses=join(first.losses, second.losses),
+        events=join(first.events, second.events),
+        findings=first.findings + second.findings,
+        guessed=first.guessed or second.guessed,
+        why_no_calls=first.why_no_calls or second.why_no_calls,
+    )
