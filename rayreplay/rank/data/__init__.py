@@ -1,7 +1,7 @@
 """The data of a replay: inputs that no reduction order rounds, and the means to fill and check them.
 
-`patterns` chooses the numbers, `contents` says where a task's go, and `kernels.cu` and `numpy_kernels` compute
-them, on the device and in NumPy. docs/validation.md explains the method.
+`patterns` chooses the numbers and `contents` places them in a task's buffers. `kernels.cu` computes them on
+the device, and `numpy_kernels` on the host. docs/validation.md explains the method.
 """
 
 from pathlib import Path
