@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import msgspec
 from typing_extensions import Self
 
 FindingKind = Literal[
@@ -49,29 +50,29 @@ class Finding:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
-        return cls(
-            rule=data.get("rule", UNKNOWN_RULE),
-            kind=data["kind"],
-            severity=data["severity"],
-            message=data["message"],
-            culprits=tuple(data["culprits"]),
-            waiting=tuple(data["waiting"]),
-            locations=tuple(Location(**location) for location in data["locations"]),
-            details=tuple(data["details"]),
-        )
+        """The inverse of `to_dict`. Raises `ValueError`, naming the key, if a value has the wrong type."""
+        return msgspec.convert(data, cls)
+
+
+def without_repeats(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Each finding once, where it first appears. A copy with a rule replaces one that was stored without."""
+    kept: dict[Finding, Finding] = {}
+    for finding in findings:
+        if finding not in kept or kept[finding].rule == UNKNOWN_RULE:
+            kept[finding] = finding
+    return tuple(kept.values())
 
 
 def rank_ranges(ranks: Iterable[int], *, most: int = 12) -> str:
     """Ranks as `0-3, 7`, cut after `most` ranges."""
-    runs: list[list[int]] = []
+    ranges: list[list[int]] = []
     for rank in sorted(set(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
+        if ranges and ranges[-1][1] == rank - 1:
+            ranges[-1][1] = rank
         else:
-            runs.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
-    more = sum(last - first + 1 for first, last in runs[most:])
+            ranges.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges[:most])
+    more = sum(last - first + 1 for first, last in ranges[most:])
     return f"{text} and {more:,} more" if more else text
 
 
