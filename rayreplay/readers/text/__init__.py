@@ -98,7 +98,7 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
     calls = damage.lose_calls(calls, settle_endings(calls, notes.texts, holds, processes), torn=True)
     simulated = assign_groups(calls, notes, traced, damaged=bool(damage))
     message = "Left out {calls} in groups that ncclGroupSimulateEnd closed: the job did not run them."
-    screen.report(calls, simulated, "unsupported", "note", message)
+    screen.report(calls, simulated, "simulated-group", "unsupported", "note", message)
     calls = take(calls, ~simulated)
 
     bind(calls, holds)
@@ -112,10 +112,10 @@ def read(sources: Sequence[Source]) -> ParsedLogs:
         "The log begins in the middle of the job: opCount shows earlier calls. A call near its start that "
         "other ranks lack is put down to that, and so a fault there will not show."
     )
-    screen.report(calls, late, "assumed", "note", message)
+    screen.report(calls, late, "late-start", "assumed", "note", message)
     calls = screen.drop_doubles(calls, notes)
     message = "{calls} to ncclAllReduceWithBias will be replayed as plain AllReduce, without the bias."
-    screen.report(calls, calls["bias"], "unsupported", "note", message)
+    screen.report(calls, calls["bias"], "bias-dropped", "unsupported", "note", message)
 
     process_rows, process_row = process_table(processes, handles["process"], calls, notes)
     handle_rows, handle_row = handle_table(handles, holds, process_row, lines)

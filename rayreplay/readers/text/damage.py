@@ -228,6 +228,7 @@ class Damage:
         )
         return [
             Finding(
+                rule="torn-lines",
                 kind="damaged",
                 severity="warning",
                 message=" ".join([message, *advice]),

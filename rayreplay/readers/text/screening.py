@@ -28,6 +28,7 @@ class Screen:
         self,
         rows: Rows,
         which: np.ndarray,
+        rule: str,
         kind: FindingKind,
         severity: Severity,
         message: str,
@@ -40,6 +41,7 @@ class Screen:
         places = zip(*(rows[name][picked[:_LOCATIONS]].tolist() for name in ("process", "line")), strict=True)
         self.findings.append(
             Finding(
+                rule=rule,
                 kind=kind,
                 severity=severity,
                 message=message.format(calls=plural(len(picked), "call"), lines=plural(len(picked), "line")),
@@ -57,12 +59,15 @@ class Screen:
             messages.MessageKind.OBSOLETE_CALL: "Left out {calls} in the format of NCCL 2.3.5 or of "
             "AllToAllv in ROCm 3.10 to 4.1: the log lacks the function or the counts.",
         }.items():
-            self.report(rows, rows["kind"] == kind, "unsupported", "warning", message)
+            rule = "dda-fast-path" if kind == messages.MessageKind.FAST_PATH else "obsolete-format"
+            self.report(rows, rows["kind"] == kind, rule, "unsupported", "warning", message)
         message = (
             "Ignored {lines} creating a communicator whose rank is outside it, or whose nranks is not "
             f"between 1 and the limit of {limits.MAX_RANKS:,}."
         )
-        self.report(rows, np.isin(rows["position"], absurd_inits), "damaged", "warning", message)
+        self.report(
+            rows, np.isin(rows["position"], absurd_inits), "invalid-init", "damaged", "warning", message
+        )
 
     def report_guesses(self, holds: list[CommHandle]) -> None:
         """The holds whose Init lines fit more than one communicator."""
@@ -71,7 +76,7 @@ class Screen:
             "Several communicators print the same identity, as splits with one colour do before version "
             "2.24. Who shares which of them was inferred, and may differ from the job."
         )
-        self.report(rows, np.ones(len(holds), bool), "assumed", "note", message)
+        self.report(rows, np.ones(len(holds), bool), "ambiguous-split", "assumed", "note", message)
 
     def keep_known(self, calls: Rows, names: list[str]) -> Rows:
         """The calls whose function can be replayed, with `func` and `p2p` in place of `name`."""
@@ -80,19 +85,29 @@ class Screen:
         for code in np.unique(calls["name"][func < 0]).tolist():
             if reason := UNREPLAYABLE.get(names[code]):
                 message = f"Left out {{calls}} to {names[code]}: {reason}."
-                self.report(calls, calls["name"] == code, "unsupported", "warning", message)
+                self.report(
+                    calls, calls["name"] == code, "unreplayable-function", "unsupported", "warning", message
+                )
             else:
                 unknown.append(code)
         listed = ", ".join(names[code][:60] for code in unknown[:_NAMES]) + ", ..." * (len(unknown) > _NAMES)
         # Text from the log belongs in the details, which anonymizing drops.
         message = "Left out {calls} to functions that rayreplay does not know."
-        self.report(calls, np.isin(calls["name"], unknown), "unsupported", "warning", message, listed)
+        self.report(
+            calls,
+            np.isin(calls["name"], unknown),
+            "unknown-function",
+            "unsupported",
+            "warning",
+            message,
+            listed,
+        )
         unsized = (func >= 0) & (calls["nranks"] < 0)
         message = (
             "Left out {calls} known only from CALL lines, on communicators whose creation is not in the "
             "log. Capture with NCCL_DEBUG_SUBSYS=INIT,COLL,CALL."
         )
-        self.report(calls, unsized, "unsupported", "warning", message)
+        self.report(calls, unsized, "unknown-nranks", "unsupported", "warning", message)
         del calls["name"]
         return take(calls | {"func": func, "p2p": P2P[func]}, (func >= 0) & ~unsized)
 
@@ -111,11 +126,18 @@ class Screen:
         }
         absurd = np.zeros(len(func), bool)
         for fault, found in faults.items():
-            self.report(calls, found & ~absurd, "damaged", "warning", f"Left out {{calls}} whose {fault}.")
+            self.report(
+                calls,
+                found & ~absurd,
+                "invalid-argument",
+                "damaged",
+                "warning",
+                f"Left out {{calls}} whose {fault}.",
+            )
             absurd |= found
         untyped = (datatype >= len(ITEM_BYTES)) & ~absurd
         message = "Left out {calls} with a datatype that rayreplay does not know (it knows 0 to 11)."
-        self.report(calls, untyped, "unsupported", "warning", message)
+        self.report(calls, untyped, "unknown-datatype", "unsupported", "warning", message)
         return absurd | untyped
 
     def drop_doubles(self, calls: Rows, notes: messages.Notes) -> Rows:
@@ -148,7 +170,7 @@ class Screen:
             "Left out {calls} to Send and Recv that carry out RCCL's direct ReduceScatter. The library logs "
             "the ReduceScatter as well, and that is replayed."
         )
-        self.report(calls, doubled, "assumed", "note", message)
+        self.report(calls, doubled, "direct-reduce-scatter", "assumed", "note", message)
         return take(calls, ~doubled)
 
 
