@@ -33,7 +33,7 @@ _TOKEN = secrets.token_hex(32)  # one for all clusters, since a process keeps th
 
 
 def fault(kind, **details):
-    """The `env` that makes tests/sabotage plant a fault."""
+    """The `env` that makes tests/faulty_backend.py plant a fault."""
     return {"RCCL_TEST_FAULT": json.dumps({"kind": kind, **details}, default=str)}
 
 
@@ -87,7 +87,7 @@ def _listens(port):
 
 
 def _free_port():
-    """One below those that the kernel hands out, so that no other socket takes it before Ray does."""
+    """A free port below the range that the kernel hands out, so that nothing takes it before Ray does."""
     while True:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", next(_PORTS)))
@@ -121,10 +121,14 @@ class _Cluster:
         self.scratch = make_scratch()
         self.env = {**os.environ, **quiet_environment(self.scratch), "RAY_AUTH_TOKEN": _TOKEN, **(env or {})}
         self.env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(_ROOT / "tests" / "sabotage"), str(_ROOT), os.environ.get("PYTHONPATH")])
+            filter(None, [str(_ROOT / "tests" / "ray_site"), str(_ROOT), os.environ.get("PYTHONPATH")])
         )
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        self.env.setdefault("RAYREPLAY_BACKEND_FACTORY", "tests.faulty_backend:open_backend")
         self.env["RAY_agent_register_timeout_ms"] = str(1000 * PATIENCE_S)
+        # Ray Client's proxy forks a server for each client while its gRPC threads are busy. With gRPC's fork
+        # support on, the child can abort before it reaches exec. See docs/notebook.md.
+        self.env["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         self.env.pop("RAY_ADDRESS", None)
 
     def __enter__(self):
@@ -169,13 +173,14 @@ class _Cluster:
 
     def assert_clean(self):
         with contextlib.nullcontext() if ray.is_initialized() else self.joined():
-            with contextlib.suppress(AssertionError):
-                eventually(lambda: not self.leftovers(), "", patience_s=60)
-            assert self.leftovers() == []
+            deadline = time.monotonic() + 60
+            while (leftovers := self.leftovers()) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            assert leftovers == []
 
 
 class LocalCluster(_Cluster):
-    """A head from `ray start`. `arguments` makes more of those from the cluster."""
+    """A head from `ray start`. `arguments(cluster)` returns more flags for that command."""
 
     def __init__(self, *, cpus=2, dashboard=False, arguments=lambda cluster: (), env=None):
         super().__init__(env)

@@ -7,7 +7,6 @@ from pathlib import Path
 import jsonschema
 import pytest
 import ray
-import tomllib
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -64,6 +63,7 @@ def test_a_worker_gets_rocm_whenever_its_driver_comes_up(config):
 
 
 def test_the_mounted_files_are_what_the_package_is_built_from(config):
+    tomllib = pytest.importorskip("tomllib", reason="it comes with Python 3.11")
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = ["pyproject.toml", settings["project"]["readme"], *packages]

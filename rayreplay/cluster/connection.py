@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import inspect
 import logging
 import os
 import secrets
@@ -24,10 +25,11 @@ from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
 from rayreplay.errors import InputError, ReplayError
 
-_KNOCK_S = 10.0
-_LONGEST_TEMP_DIR = 20  # Ray puts sockets some 70 characters below it, and their paths end at 107
-# It lets the processes that name the folder end first: a worker that is still starting would make it again.
-_JANITOR = """
+_CONNECT_TIMEOUT_S = 10.0
+_LONGEST_TEMP_DIR = 20  # Ray adds about 70 characters for its sockets, whose paths may have 107
+# Removes $SCRATCH once its standard input closes. It first waits up to 90 s until no process has the folder
+# on its command line, because a Ray worker that is still starting would create the folder again.
+_CLEANUP_SCRIPT = """
 read -r _
 for _ in $(seq 30); do sleep 3; grep -qsF -- "$SCRATCH" /proc/[0-9]*/cmdline || break; done
 rm -rf -- "$SCRATCH"
@@ -36,18 +38,18 @@ rm -rf -- "$SCRATCH"
 
 def quiet_environment(scratch: Path) -> dict[str, str]:
     """The variables under which Ray's processes contact nothing, and write only below `scratch`."""
-    # A head asks the clouds' metadata services where it runs, unless its home has this file.
+    # A Ray head queries the metadata addresses of Azure, GCP and AWS, unless its home has this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(scratch),
         "RAY_TMPDIR": str(scratch),
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # means loopback only, on Linux too
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # not a URL, so even the notice of having opted out is not sent
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: loopback only, on Linux too
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_worker_niceness": "0",  # by default any other process takes the core from a rank
-        # These two would move with the home.
+        "RAY_worker_niceness": "0",  # by default workers run at low priority, which disturbs timings
+        # These two default to places under HOME, and should stay under the user's real one.
         "CUPY_CACHE_DIR": os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
@@ -60,12 +62,15 @@ def make_scratch() -> Path:
 
 
 class Connection:
-    """This process's link to Ray. It ends when its last user lets go, unless the caller had made it."""
+    """This process's connection to Ray, shared by all open sessions.
+
+    The last `release` closes it, unless the caller had called `ray.init()` themselves.
+    """
 
     _current: "Connection | None" = None
 
     def __init__(self) -> None:
-        self._address: str | None = None  # None: the caller made the link
+        self._address: str | None = None  # None if the caller had called `ray.init()`
         self._users = 0
         self._driver: tuple[str, str] | None = None
         self._cleanup = contextlib.ExitStack()
@@ -80,6 +85,7 @@ class Connection:
                     address = address or os.environ.get("RAY_ADDRESS") or internals.local_cluster()
                     connection._open(address or "local", workers)
                 connection._driver = _this_driver()
+                internals.node_mask()  # if the ranks will lack this, the note should appear on the driver
             except BaseException:
                 connection._cleanup.close()
                 raise
@@ -94,12 +100,12 @@ class Connection:
 
     @property
     def private(self) -> bool:
-        """rayreplay started this Ray."""
+        """Whether rayreplay started this Ray."""
         return self._address == "local"
 
     @property
     def alone(self) -> bool:
-        """This process started the Ray, so there is no autoscaler and no node to wait for."""
+        """Whether this process started the Ray, so that there is no autoscaler and no node to wait for."""
         return self.private or internals.started_here()
 
     @property
@@ -119,23 +125,30 @@ class Connection:
         self._address = address
         self._cleanup.enter_context(internals.no_uv_hook())
         if address == "local":
-            with deferred():  # an interrupt in the middle would leave Ray's processes without an owner
+            with deferred():  # after an interrupt in the middle, nothing would stop Ray's processes
                 self._start(workers)
         else:
-            _knock(address)
+            _check_reachable(address)
             self._init(f"cannot join the Ray cluster at {address}", address=address)
 
     def _start(self, workers: int) -> None:
-        self._cleanup.enter_context(internals.quiet_head())
+        self._cleanup.enter_context(internals.loopback_head())
         scratch = self._cleanup.enter_context(_scratch())
         withheld = dict.fromkeys([*library_settings(os.environ), "RAY_ADDRESS"])
         with _environment({**withheld, **quiet_environment(scratch)}):
-            # Ray starts a worker for each CPU ahead of time, and the ranks take those over.
-            self._init("cannot start Ray", address="local", include_dashboard=False, num_cpus=workers)
+            self._init(
+                "cannot start Ray",
+                address="local",
+                include_dashboard=False,
+                num_cpus=workers,  # Ray prestarts a worker process for each CPU, and the ranks use those
+                # Otherwise Ray takes any /dev/accel* or /dev/vfio/N for a TPU, and asks Google's metadata
+                # address about it.
+                resources={"TPU": 0},
+            )
 
     def _init(self, failure: str, **arguments: Any) -> None:
         self._cleanup.callback(self._shut_down)
-        handler = signal.getsignal(signal.SIGTERM)
+        handler = signal.getsignal(signal.SIGTERM)  # `ray.init` replaces it
         try:
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **arguments)
         except Exception as error:  # Ray raises built-in errors of many kinds, and bare `Exception`
@@ -146,7 +159,8 @@ class Connection:
 
     def _shut_down(self) -> None:
         if self._driver is None or self.alive:
-            ray.shutdown(wait_for_processes=True)
+            can_wait = "wait_for_processes" in inspect.signature(ray.shutdown).parameters  # not in Ray 2.55
+            ray.shutdown(**({"wait_for_processes": True} if can_wait else {}))
 
 
 def _this_driver() -> tuple[str, str]:
@@ -154,7 +168,7 @@ def _this_driver() -> tuple[str, str]:
     return context.get_node_id(), context.get_job_id()
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Fail at once where nothing listens: Ray itself would retry for many minutes."""
     if address == "auto":
         return
@@ -171,7 +185,7 @@ def _knock(address: str) -> None:
     if not parts.hostname or not port:
         raise InputError(f"{address!r} is not a Ray address: write HOST:PORT, ray://HOST:PORT, auto or local")
     try:
-        socket.create_connection((parts.hostname, port), _KNOCK_S).close()
+        socket.create_connection((parts.hostname, port), _CONNECT_TIMEOUT_S).close()
     except OSError as error:
         raise ReplayError(
             f"no Ray cluster answers at {address} ({error.strerror or error}). "
@@ -181,31 +195,31 @@ def _knock(address: str) -> None:
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
-    """A folder that is removed even if this process is killed: a shell waits for its pipe to close."""
+    """A temporary folder. If this process is killed, a shell sees its pipe close and removes the folder."""
     scratch = make_scratch()
-    env = {**os.environ, "SCRATCH": str(scratch)}  # as an argument, the shell would find itself using it
+    env = {**os.environ, "SCRATCH": str(scratch)}  # not an argument, or the script would wait for itself
     with Popen(
-        _JANITOR, shell=True, env=env, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
-    ) as janitor:
+        _CLEANUP_SCRIPT, shell=True, env=env, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    ) as cleaner:
         try:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            janitor.kill()
+            cleaner.kill()
 
 
 @contextlib.contextmanager
 def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
     """Set variables, or unset those given as None, and put the whole environment back afterwards."""
     before = dict(os.environ)
-    _become({name: value for name, value in {**before, **changes}.items() if value is not None})
+    _set_environment({name: value for name, value in {**before, **changes}.items() if value is not None})
     try:
         yield
     finally:
-        _become(before)
+        _set_environment(before)
 
 
-def _become(wanted: Mapping[str, str]) -> None:
+def _set_environment(wanted: Mapping[str, str]) -> None:
     for name in set(os.environ) - set(wanted):
         del os.environ[name]
     os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})

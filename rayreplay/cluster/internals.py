@@ -1,11 +1,12 @@
-"""Every use of Ray's private parts, which any release may change.
+"""Every use of Ray's private names, which any release may change.
 
-Each is looked up only when it is needed. Where one is gone, a convenience is done without, and anything
-that safety rests on is refused with the way around it.
+Each name is looked up only when it is needed. If one is missing, rayreplay works without it and logs what
+is lost. The one exception is a private Ray, which is not started unless it can be kept on loopback.
 """
 
 import contextlib
 import importlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,29 +14,35 @@ import ray
 
 from rayreplay.errors import ReplayError
 
-_GONE = (ImportError, AttributeError, TypeError)
-_KNOWN_RAY = "2.61"
+_MISSING = (ImportError, AttributeError, TypeError)
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def quiet_head() -> Iterator[None]:
-    """Until this ends, a Ray that this process starts is on loopback, with a token of its own."""
+def loopback_head() -> Iterator[None]:
+    """While this is open, `ray.init()` starts a Ray that is on loopback and makes no outside calls."""
     with contextlib.ExitStack() as stack:
-        with _needed_to("start a Ray that stays on loopback", "Use `ray start --head` and --address auto"):
-            # Ray read this from the environment when it was imported.
+        try:
+            # Ray read this from the environment at import. While it is true, Ray takes the address of the
+            # interface that leads to 8.8.8.8, and listens on every interface.
             _replace(stack, _private("ray_constants"), "ENABLE_RAY_CLUSTER", False)
-            # Ray keeps the first token that it reads. Ours must not mix with the caller's, before or after.
-            forget_token = (
-                importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache
-            )
-            forget_token()
-            stack.callback(forget_token)
-            # The API server is what queries the clouds' metadata addresses, even with no dashboard.
             node = _private("node").Node
+            # The API server sends usage reports and queries cloud metadata addresses, even with no dashboard.
             _replace(stack, node, "start_api_server", lambda *_, **__: None)
-        for name in ("start_monitor", "start_log_monitor"):  # these two only cost time
-            with contextlib.suppress(*_GONE):
+        except _MISSING as error:
+            raise ReplayError(
+                f"cannot start a Ray that stays on loopback with Ray {ray.__version__} ({error}). "
+                "Use `ray start --head` and --address auto, upgrade rayreplay, or install Ray 2.61"
+            ) from None
+        for name in ("start_monitor", "start_log_monitor"):  # not needed here, and slow to start
+            with contextlib.suppress(*_MISSING):
                 _replace(stack, node, name, lambda *_, **__: None)
+        # Ray caches the first token that it reads. The private Ray has its own token, so the cache is
+        # cleared before and after. Old versions of Ray have no tokens.
+        with contextlib.suppress(*_MISSING):
+            tokens = importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance()
+            tokens.reset_cache()
+            stack.callback(tokens.reset_cache)
         yield
 
 
@@ -43,32 +50,38 @@ def quiet_head() -> Iterator[None]:
 def no_uv_hook() -> Iterator[None]:
     """Under `uv run`, Ray would upload the current folder and build an environment for the workers."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_MISSING):  # Ray 2.44 does not do this
             _replace(stack, _private("ray_constants"), "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         yield
 
 
 def local_cluster() -> str | None:
-    """The address that `ray start` left on this machine, if that cluster still runs."""
-    with _needed_to("look for a cluster on this machine", "Give --address auto or --address local"):
+    """The address of the cluster that `ray start` runs on this machine, if there is one."""
+    with _optional("look for a cluster on this machine", "Starting a private Ray; --address auto joins one"):
         services = _private("services")
         address = services.find_bootstrap_address(None)
-        return address if address and address in services.find_gcs_addresses() else None
+        if address and address in services.find_gcs_addresses():  # the file outlives the cluster
+            return address
+    return None
 
 
 def started_here() -> bool:
-    """`ray.init()` in this process started the Ray, rather than joining one."""
-    with contextlib.suppress(*_GONE):
+    """Whether `ray.init()` in this process started the Ray, rather than joining one."""
+    with contextlib.suppress(*_MISSING):
         return bool(_private("worker")._global_node.is_head())
     return False
 
 
-def node_mask() -> tuple[str, str | None]:
-    """In an actor: the variable with which Ray hides GPUs, and the value that the node gave it."""
-    with _needed_to("let a rank see its node's other GPUs", "Rehearse with --backend cpu"):
+def node_mask() -> tuple[str, str | None] | None:
+    """The variable with which Ray hides GPUs from an actor, and the value that the node itself gave it.
+
+    For example `("HIP_VISIBLE_DEVICES", None)` on a node that Ray may use whole. None if Ray does not tell.
+    """
+    with _optional("show a rank its node's other GPUs", "Peer-to-peer transfers may be slow or fail"):
         vendor = _private("accelerators").get_accelerator_manager_for_resource("GPU")
         mask = _private("worker").global_worker.original_visible_accelerator_ids.get("GPU")
         return vendor.get_visible_accelerator_ids_env_var(), None if mask is None else ",".join(mask)
+    return None
 
 
 def _private(module: str) -> Any:
@@ -81,11 +94,8 @@ def _replace(stack: contextlib.ExitStack, owner: object, name: str, value: objec
 
 
 @contextlib.contextmanager
-def _needed_to(purpose: str, way_around: str) -> Iterator[None]:
+def _optional(purpose: str, consequence: str) -> Iterator[None]:
     try:
         yield
-    except _GONE as error:
-        raise ReplayError(
-            f"cannot {purpose} with Ray {ray.__version__} ({error}). "
-            f"{way_around}, upgrade rayreplay, or install Ray {_KNOWN_RAY}"
-        ) from None
+    except _MISSING as error:
+        _log.warning("note: cannot %s with Ray %s (%s). %s.", purpose, ray.__version__, error, consequence)

@@ -1,4 +1,4 @@
-"""Imports Ray, which looks for GPUs as it loads and can fail at that. Import this before Ray."""
+"""Import this before Ray. Ray looks for GPUs as it loads, and this turns a failure into a clear error."""
 
 from rayreplay.errors import ReplayError
 

@@ -31,7 +31,8 @@ seen, before = {}, dict(os.environ)
 with Session(all_reduces()) as session:
     results = session.replay()
     family = psutil.Process().children(recursive=True)
-    sockets = [one for process in [psutil.Process(), *living(family)] for one in process.net_connections()]
+    pids = {os.getpid(), *(process.pid for process in family)}
+    sockets = [socket for socket in psutil.net_connections() if socket.pid in pids]
     ends = [end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end]
     seen["addresses"] = sorted({ip.removeprefix("::ffff:") for ip in ends})
     actor = ray.get(ray.remote(num_cpus=0)(lambda: dict(os.environ)).remote())
