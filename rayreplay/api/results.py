@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from rayreplay.api.findings import Findings
 from rayreplay.findings import Finding
-from rayreplay.report import comparison, overview
-from rayreplay.report.notebook import cells_html, findings_html, paragraph_html
+from rayreplay.report import comparison as comparison_report
+from rayreplay.report import overview
+from rayreplay.report.notebook import findings_html, paragraph_html, text_table_html
 from rayreplay.results import files
-from rayreplay.results.comparison import Contrast, contrast
+from rayreplay.results.comparison import RunComparison, compare_runs
 from rayreplay.results.folder import Folder
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import Stragglers, find_stragglers
@@ -22,24 +23,25 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Path = str | os.PathLike[str]
-_MOST_ROWS = 10
+_MAX_ROWS = 10
 
 
 class Results:
     """What a replay measured and found. `replay`, `Session.replay` and `load_results` make one."""
 
-    def __init__(self, record: RunResult) -> None:
-        self._record = record
+    def __init__(self, result: RunResult) -> None:
+        self._result = result
+        self._record = result  # TEMPORARY
 
     @property
     def calls(self) -> pa.Table:
         """A row for each group call and repetition. Its `time_us` is the longest among its ranks."""
-        return self._record.calls
+        return self._result.calls
 
     @property
     def ranks(self) -> pa.Table:
         """A row for each rank of each row of `calls`."""
-        return self._record.ranks
+        return self._result.ranks
 
     @cached_property
     def statistics(self) -> pa.Table:
@@ -49,12 +51,12 @@ class Results:
     @property
     def ok(self) -> bool:
         """The replay finished with no wrong data and, if it was `strict`, with nothing skipped."""
-        return self._record.ok
+        return self._result.ok
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The trace's findings and the replay's own, errors first."""
-        return Findings(self._record.findings)
+        return Findings(self._result.findings)
 
     @property
     def slow_ranks(self) -> tuple[int, ...]:
@@ -63,7 +65,7 @@ class Results:
 
     @cached_property
     def _stragglers(self) -> Stragglers:
-        return find_stragglers(self._record)
+        return find_stragglers(self._result)
 
     def save(self, out: Path | None = None) -> str:
         """Write the files to a folder or URI (by default a new, time-stamped folder), and return its name.
@@ -72,15 +74,15 @@ class Results:
         """
         folder = Folder(default_folder() if out is None else out)
         with folder.claimed():
-            files.begin(folder, self._record)
-            files.end(folder, self._record)
+            files.begin(folder, self._result)
+            files.end(folder, self._result)
         return folder.location
 
     def save_html(self, file: Path) -> None:
         """Write the page of `rayreplay report --html`."""
         from rayreplay.report.page import write_page
 
-        write_page(self._record, file)
+        write_page(self._result, file)
 
     def plot_costs(self) -> "Figure":
         """Where the time goes, by collective and size."""
@@ -106,22 +108,22 @@ class Results:
         # Imported here because matplotlib takes longer to load than many replays take to run.
         from rayreplay.report.plots import PLOTS
 
-        return PLOTS[name](self._record)
+        return PLOTS[name](self._result)
 
     def __repr__(self) -> str:
-        _, title, sentence = overview.verdict(self._record)
+        _, title, sentence = overview.status_line(self._result)
         return f"<Results: {title}. {sentence}>"
 
     def _repr_html_(self) -> str:
-        record = self._record
-        level, title, sentence = overview.verdict(record)
-        notes = [record.caveat, *overview.event_lines(record)]
+        result = self._result
+        level, title, sentence = overview.status_line(result)
+        notes = [result.info.caveat, *overview.event_lines(result)]
         if self._stragglers.ranks:
-            notes += overview.straggler_lines(record, self._stragglers)
+            notes += overview.straggler_lines(result, self._stragglers)
         parts = [
-            paragraph_html(f"{sentence} {overview.headline(record)}.", f"{title}:", level),
-            findings_html(record.findings),
-            cells_html(overview.size_cells(record, _MOST_ROWS)),
+            paragraph_html(f"{sentence} {overview.headline(result)}.", f"{title}:", level),
+            findings_html(result.findings),
+            text_table_html(overview.size_table(result, _MAX_ROWS)),
             *(paragraph_html(note) for note in notes if note),
         ]
         return f"<div>{''.join(parts)}</div>"
@@ -130,55 +132,55 @@ class Results:
 class Comparison:
     """Run B against the reference run A. A positive percentage means that B takes longer."""
 
-    def __init__(self, contrast: Contrast) -> None:
-        self._contrast = contrast
+    def __init__(self, comparison: RunComparison) -> None:
+        self._comparison = comparison
 
     @property
     def verdict(self) -> str:
         """What B is: `slower`, `faster`, `no detectable change`, or `inconclusive` (repeat more)."""
-        return self._contrast.total.verdict
+        return self._comparison.total.conclusion
 
     @property
     def change_pct(self) -> float:
         """How much more time the whole trace takes in B than in A."""
-        return self._contrast.total.change_pct
+        return self._comparison.total.change_pct
 
     @property
     def interval_pct(self) -> tuple[float, float]:
         """The 95% confidence interval of `change_pct`, drift between runs included."""
-        return self._contrast.total.low_pct, self._contrast.total.high_pct
+        return self._comparison.total.low_pct, self._comparison.total.high_pct
 
     @property
     def rows(self) -> pa.Table:
         """The same figures by collective, size, type and communicator."""
-        return self._contrast.rows
+        return self._comparison.rows
 
     @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
         """The library, settings and nodes that differed, each with its value in A and in B."""
-        return {what: (a, b) for what, a, b in self._contrast.differences}
+        return {what: (a, b) for what, a, b in self._comparison.differences}
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """Reasons to read the verdict with care, such as different traces."""
-        return tuple(self._contrast.warnings)
+        return tuple(self._comparison.warnings)
 
     def regressed(self, *, fail_over: float = 0.0) -> bool:
         """B is detectably slower, by over `fail_over` percent; or it alone hung, failed or was wrong."""
-        return self._contrast.regressed(fail_over)
+        return self._comparison.regressed(fail_over)
 
     def __repr__(self) -> str:
-        _, title, sentence = comparison.verdict(self._contrast)
-        marks = "" if self._contrast.same_trace else " of different traces"
+        _, title, sentence = comparison_report.status_line(self._comparison)
+        marks = "" if self._comparison.same_trace else " of different traces"
         return f"<Comparison{marks}, A the first argument and B the second. {title}: {sentence}>"
 
     def _repr_html_(self) -> str:
-        return comparison.comparison_html(self._contrast)
+        return comparison_report.comparison_html(self._comparison)
 
 
 def load_results(folder: Path) -> Results:
     """Read a result folder or URI, also one whose replay was cut off or is still running."""
-    return Results(_record(folder))
+    return Results(_as_result(folder))
 
 
 def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = None) -> Comparison:
@@ -187,8 +189,8 @@ def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = No
     `drift` is the percentage by which equal runs may differ: 5 by default, and 50 if either run used
     the cpu backend or shared a GPU. Raises `InputError` if the runs have no call in common.
     """
-    return Comparison(contrast(_record(a), _record(b), drift))
+    return Comparison(compare_runs(_as_result(a), _as_result(b), drift))
 
 
-def _record(source: Results | Path) -> RunResult:
-    return source._record if isinstance(source, Results) else files.load(source)
+def _as_result(source: Results | Path) -> RunResult:
+    return source._result if isinstance(source, Results) else files.load(source)

@@ -8,77 +8,77 @@ import numpy as np
 from rich.console import Console
 
 from rayreplay.columns.tables import array
-from rayreplay.report.cells import (
+from rayreplay.report.notebook import paragraph_html, text_table_html
+from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, StatusLine
+from rayreplay.report.text_table import (
     Column,
     TextTable,
     column,
     format_time,
     left_out,
-    print_cells,
     print_line,
+    print_table,
     tabulate,
 )
-from rayreplay.report.notebook import cells_html, paragraph_html
-from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, RunStatus
-from rayreplay.results.comparison import TIMER_US, Contrast
+from rayreplay.results.comparison import TIMER_US, RunComparison
 from rayreplay.results.result import RunResult
 from rayreplay.units import plural
 
-_MOST_ROWS = 25
+_MAX_ROWS = 25
 _SHORT = {"no detectable change": "none seen", "inconclusive": "unclear"}
 
 
-def verdict(contrast: Contrast) -> RunStatus:
-    total = contrast.total
+def status_line(comparison: RunComparison) -> StatusLine:
+    total = comparison.total
     figures = (
         f"B takes {total.change_pct:+.1f}% time against A (95% interval {total.low_pct:+.1f}% to "
         f"{total.high_pct:+.1f}%): {format_time(total.b_us)} against {format_time(total.a_us)} for the trace."
     )
-    if changed := int(_changed(contrast).sum()):
-        figures += f" Changed on their own: {changed:,} of {plural(len(contrast.rows), 'kind')} of call."
-    if contrast.broke:
-        return RunStatus("error", contrast.broke, f"Speed: {total.verdict}. {figures}")
-    if total.verdict == "slower":
-        return RunStatus("error", "B is slower than A", figures)
-    if total.verdict == "faster":
-        return RunStatus("good", "B is faster than A", figures)
-    if total.verdict == "inconclusive":
-        repeat = max(20, 4 * min(contrast.a.repetitions, contrast.b.repetitions))
+    if changed := int(_changed(comparison).sum()):
+        figures += f" Changed on their own: {changed:,} of {plural(len(comparison.rows), 'kind')} of call."
+    if comparison.failure:
+        return StatusLine("error", comparison.failure, f"Speed: {total.conclusion}. {figures}")
+    if total.conclusion == "slower":
+        return StatusLine("error", "B is slower than A", figures)
+    if total.conclusion == "faster":
+        return StatusLine("good", "B is faster than A", figures)
+    if total.conclusion == "inconclusive":
+        repeat = max(20, 4 * min(comparison.a.repetitions, comparison.b.repetitions))
         advice = f"The timings are too few or too noisy: run both with more repetitions (--repeat {repeat})."
-        return RunStatus("warning", "Cannot tell", f"{figures} {advice}")
-    return RunStatus("good", "RunStatus", f"no detectable change. {figures}")
+        return StatusLine("warning", "Cannot tell", f"{figures} {advice}")
+    return StatusLine("good", "Verdict", f"no detectable change. {figures}")
 
 
-def _changed(contrast: Contrast) -> np.ndarray:
-    return np.isin(contrast.rows["verdict"].to_pylist(), ["slower", "faster"])
+def _changed(comparison: RunComparison) -> np.ndarray:
+    return np.isin(comparison.rows["verdict"].to_pylist(), ["slower", "faster"])
 
 
-def _label(record: RunResult) -> str:
-    started = f"started {record.run['started']}, " if "started" in record.run else ""
-    return f"{record.folder or 'unsaved results'} ({started}{plural(record.repetitions, 'repetition')})"
+def _label(result: RunResult) -> str:
+    repetitions = plural(result.repetitions, "repetition")
+    return f"{result.folder or 'unsaved results'} (started {result.info.started}, {repetitions})"
 
 
-def _sides(contrast: Contrast) -> list[str]:
-    return [f"A, the reference: {_label(contrast.a)}", f"B, judged against it: {_label(contrast.b)}"]
+def _sides(comparison: RunComparison) -> list[str]:
+    return [f"A, the reference: {_label(comparison.a)}", f"B, judged against it: {_label(comparison.b)}"]
 
 
-def _assumption(contrast: Contrast) -> str:
+def _assumption(comparison: RunComparison) -> str:
     return (
-        f"Assumed: equal runs differ by up to {contrast.drift_pct:g}%, or by {TIMER_US:g} us a call. "
+        f"Assumed: equal runs differ by up to {comparison.drift_pct:g}%, or by {TIMER_US:g} us a call. "
         "Repetitions within a run cannot show that drift; set it with --drift."
     )
 
 
-def _difference_cells(contrast: Contrast) -> TextTable:
-    rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in contrast.differences]
+def _difference_table(comparison: RunComparison) -> TextTable:
+    rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in comparison.differences]
     heads = {"what": "what differed", "a": "A", "b": "B"}
     return tabulate(rows, [column(head, key, left=True) for key, head in heads.items()])
 
 
-def _row_cells(contrast: Contrast) -> TextTable:
+def _row_table(comparison: RunComparison) -> TextTable:
     """The rows that changed, then those that weigh most."""
-    rows = contrast.rows
-    shown = np.sort(np.lexsort((-array(rows, "share_pct"), ~_changed(contrast)))[:_MOST_ROWS])
+    rows = comparison.rows
+    shown = np.sort(np.lexsort((-array(rows, "share_pct"), ~_changed(comparison)))[:_MAX_ROWS])
     columns = [
         COLLECTIVE,
         column("comm", "comm"),
@@ -97,60 +97,62 @@ def _row_cells(contrast: Contrast) -> TextTable:
     return tabulate(rows.take(shown).to_pylist(), columns, more, spare=("type", "ranks", "calls", "A", "B"))
 
 
-def _why_it_passes(contrast: Contrast, fail_over_pct: float) -> str | None:
-    """Where the verdict alone might suggest another exit status."""
-    total = contrast.total
-    if contrast.regressed(fail_over_pct):
+def _why_it_passes(comparison: RunComparison, fail_over_pct: float) -> str | None:
+    """Why the exit status is 0 although B is, or may be, slower. Otherwise None."""
+    total = comparison.total
+    if comparison.regressed(fail_over_pct):
         return None
-    if total.verdict == "slower":
+    if total.conclusion == "slower":
         return f"Exit status 0: the slowdown is within --fail-over {fail_over_pct:g}."
-    if total.verdict == "inconclusive" and total.high_pct > fail_over_pct:
+    if total.conclusion == "inconclusive" and total.high_pct > fail_over_pct:
         return f"Exit status 0: a slowdown of over {fail_over_pct:g}% is neither shown nor ruled out."
     return None
 
 
-def print_comparison(console: Console, contrast: Contrast, fail_over_pct: float) -> None:
+def print_comparison(console: Console, comparison: RunComparison, fail_over_pct: float) -> None:
     say = partial(print_line, console)
-    for line in _sides(contrast):
+    for line in _sides(comparison):
         say(line, "bold", whole=True)
     console.print()
-    print_cells(console, _difference_cells(contrast))
-    print_cells(console, _row_cells(contrast))
-    if not contrast.differences:
+    print_table(console, _difference_table(comparison))
+    print_table(console, _row_table(comparison))
+    if not comparison.differences:
         say("The runs had the same library, settings and nodes.")
-    for line in contrast.warnings:
+    for line in comparison.warnings:
         say(line, "yellow")
-    say(_assumption(contrast))
-    level, title, sentence = verdict(contrast)
+    say(_assumption(comparison))
+    level, title, sentence = status_line(comparison)
     say(f"{title}: {sentence}", STYLES[level])
-    if reason := _why_it_passes(contrast, fail_over_pct):
+    if reason := _why_it_passes(comparison, fail_over_pct):
         say(reason, "yellow")
 
 
-def comparison_html(contrast: Contrast) -> str:
-    level, title, sentence = verdict(contrast)
+def comparison_html(comparison: RunComparison) -> str:
+    level, title, sentence = status_line(comparison)
     parts = [
         paragraph_html(sentence, f"{title}:", level),
-        *map(paragraph_html, _sides(contrast)),
-        *(paragraph_html(line, "Note:", "warning") for line in contrast.warnings),
-        cells_html(_difference_cells(contrast)),
-        cells_html(_row_cells(contrast)),
-        paragraph_html(_assumption(contrast)),
+        *map(paragraph_html, _sides(comparison)),
+        *(paragraph_html(line, "Note:", "warning") for line in comparison.warnings),
+        text_table_html(_difference_table(comparison)),
+        text_table_html(_row_table(comparison)),
+        paragraph_html(_assumption(comparison)),
     ]
     return f"<div>{''.join(parts)}</div>"
 
 
-def comparison_json(contrast: Contrast, fail_over_pct: float) -> dict[str, Any]:
-    _, title, sentence = verdict(contrast)
+def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str, Any]:
+    _, title, sentence = status_line(comparison)
+    total = dataclasses.asdict(comparison.total)
     return {
-        "a": contrast.a.folder,
-        "b": contrast.b.folder,
-        **dataclasses.asdict(contrast.total),
-        "regression": contrast.regressed(fail_over_pct),
+        "a": comparison.a.folder,
+        "b": comparison.b.folder,
+        "verdict": total.pop("conclusion"),
+        **total,
+        "regression": comparison.regressed(fail_over_pct),
         "message": f"{title}: {sentence}",
-        "drift_pct": contrast.drift_pct,
-        "same_trace": contrast.same_trace,
-        "differences": [difference._asdict() for difference in contrast.differences],
-        "warnings": contrast.warnings,
-        "rows": contrast.rows.to_pylist(),
+        "drift_pct": comparison.drift_pct,
+        "same_trace": comparison.same_trace,
+        "differences": [difference._asdict() for difference in comparison.differences],
+        "warnings": comparison.warnings,
+        "rows": comparison.rows.to_pylist(),
     }

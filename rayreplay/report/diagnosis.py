@@ -12,12 +12,12 @@ from rayreplay.collectives import FACTS, Func
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.model.plan import Plan
-from rayreplay.report.cells import TextTable, column, one_line, print_cells, tabulate
 from rayreplay.report.findings import file_and_line
+from rayreplay.report.text_table import TextTable, column, one_line, print_table, tabulate
 from rayreplay.units import format_size, plural
 
-_MOST_COMMUNICATORS = 12
-_MOST_HOSTS = 4
+_MAX_COMMUNICATORS = 12
+_MAX_HOSTS = 4
 
 
 def summary_json(plan: Plan) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
     console.print(Text(headline(plan), "bold"))
     hosts = _ranks_by(plan, "host")
     if hosts:
-        shown = list(hosts.items())[: None if verbose else _MOST_HOSTS]
+        shown = list(hosts.items())[: None if verbose else _MAX_HOSTS]
         listed = ", ".join(f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in shown)
         more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
         console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}{more}"))
@@ -62,8 +62,8 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
         named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
         console.print(one_line(", ".join(named if len(libraries) > 1 else libraries)))
     console.print()
-    print_cells(console, _communicators(plan, verbose))
-    print_cells(console, _traffic(plan))
+    print_table(console, _communicators(plan, verbose))
+    print_table(console, _traffic(plan))
 
 
 def print_verdict(console: Console, plan: Plan) -> None:
@@ -131,7 +131,7 @@ def _communicators(plan: Plan, verbose: bool) -> TextTable:
     comms = array(plan.communicators, "comm")
     sizes = array(plan.communicators, "nranks")
     tasks = np.bincount(np.searchsorted(comms, array(plan.tasks, "comm")), minlength=len(comms))
-    if verbose or len(comms) <= _MOST_COMMUNICATORS:
+    if verbose or len(comms) <= _MAX_COMMUNICATORS:
         rows = [
             [str(row["comm"]), f"{row['nranks']:,}", f"{number:,}", _members(row["ranks"]), row["name"] or ""]
             for row, number in zip(plan.communicators.to_pylist(), tasks, strict=True)
@@ -140,7 +140,7 @@ def _communicators(plan: Plan, verbose: bool) -> TextTable:
     rows = []
     for size in np.unique(sizes)[::-1]:
         alike = np.flatnonzero(sizes == size)
-        listed = plan.communicators["ranks"].take(alike[:_MOST_COMMUNICATORS]).to_pylist()
+        listed = plan.communicators["ranks"].take(alike[:_MAX_COMMUNICATORS]).to_pylist()
         examples = list(dict.fromkeys(map(_members, listed)))
         shown = " | ".join(examples[:2] + ["..."] * (len(examples) > 2 or len(listed) < len(alike)))
         rows.append([f"{len(alike):,}", f"{size:,}", f"{tasks[alike].sum():,}", shown])

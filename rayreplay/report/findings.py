@@ -6,16 +6,16 @@ from rich.console import Console
 from rich.text import Text
 
 from rayreplay.findings import Finding, Location, name_ranks
-from rayreplay.report.cells import one_line
+from rayreplay.report.text_table import one_line
 from rayreplay.units import plural, printable
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_MOST_FINDINGS, _MOST_DETAILS, _MOST_LOCATIONS = 10, 16, 4
+_MAX_FINDINGS, _MAX_DETAILS, _MAX_LOCATIONS = 10, 16, 4
 
 
 def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bool = False) -> None:
     """Each finding with its ranks, evidence and places. Unless `verbose`, long lists are cut."""
-    shown = findings if verbose else findings[:_MOST_FINDINGS]
+    shown = findings if verbose else findings[:_MAX_FINDINGS]
     for finding in shown:
         title = Text.assemble((f"{finding.severity} [{finding.kind}]", _STYLES[finding.severity]), " ")
         console.print(title + Text(printable(finding.message)))
@@ -37,7 +37,7 @@ def finding_lines(finding: Finding, verbose: bool) -> list[str]:
         lines.append(f"waiting: {name_ranks(finding.waiting)}")
     details = [line for detail in finding.details for line in detail.split("\n")]
     places = [f"at {_place(at)}" for at in finding.locations if at.file or at.line or at.host]
-    for items, most, noun in ((details, _MOST_DETAILS, "line"), (places, _MOST_LOCATIONS, "place")):
+    for items, most, noun in ((details, _MAX_DETAILS, "line"), (places, _MAX_LOCATIONS, "place")):
         if verbose or len(items) <= most + 1:
             lines += items
         else:

@@ -13,10 +13,10 @@ from rayreplay.report.style import (
     MUTED,
     Plot,
     colour,
-    dress,
+    empty_plot,
     new_plot,
-    nothing,
     rank_ticks,
+    style_axes,
     ticks,
     time_ticks,
 )
@@ -25,31 +25,31 @@ from rayreplay.results.tables import positions
 from rayreplay.results.traffic import traffic_matrix
 from rayreplay.units import format_size
 
-_MOST_ROWS, _COLUMNS = 256, 1000
+_MAX_ROWS, _COLUMNS = 256, 1000
 _CLOSE_UP_STEPS = 120
 _GAPPED_RANKS = 32
 
 
-def _block(record: RunResult) -> tuple[int, int]:
+def _block(result: RunResult) -> tuple[int, int]:
     """How many consecutive ranks share a row, and the number of rows."""
-    world = record.run["trace"]["world"]
-    block = -(-world // _MOST_ROWS)
+    world = result.info.trace.world
+    block = -(-world // _MAX_ROWS)
     return block, -(-world // block)
 
 
-def timeline(record: RunResult) -> Plot:
+def timeline(result: RunResult) -> Plot:
     """The first repetition. In lockstep its steps are laid end to end, without the replay's own work."""
-    repeat = array(record.ranks, "repeat")
-    rows = record.ranks.slice(0, int((repeat == repeat.min(initial=2**31 - 1)).sum()))
+    repeat = array(result.ranks, "repeat")
+    rows = result.ranks.slice(0, int((repeat == repeat.min(initial=2**31 - 1)).sum()))
     time_us = array(rows, "time_us")
     if not time_us.any():
-        return nothing(record, "No call was timed.")
-    calls = record.group_calls.select(["name", "step"]).take(
-        positions(record.group_calls, array(rows, "call"))
+        return empty_plot(result, "No call was timed.")
+    calls = result.group_calls.select(["name", "step"]).take(
+        positions(result.group_calls, array(rows, "call"))
     )
     names = calls["name"].cast(pa.string()).combine_chunks().dictionary_encode()
     _, step = np.unique(array(calls, "step"), return_inverse=True)
-    if record.run.get("mode") == "overlap":
+    if result.info.mode == "overlap":
         start_us, clock = array(rows, "start_us"), "time since the first call"
     else:
         lengths = np.zeros(step.max() + 1)
@@ -58,14 +58,14 @@ def timeline(record: RunResult) -> Plot:
     views = {"": step >= 0}
     if step.max() >= 3 * _CLOSE_UP_STEPS:
         views = {"The whole trace": views[""], "Its beginning": step < _CLOSE_UP_STEPS}
-    height = min(3.0, 0.75 + 0.25 * record.run["trace"]["world"])
-    figure = new_plot(record, 0.6 + height * len(views))
+    height = min(3.0, 0.75 + 0.25 * result.info.trace.world)
+    figure = new_plot(result, 0.6 + height * len(views))
     labels = names.dictionary.to_pylist()
     for place, (title, shown) in enumerate(views.items(), 1):
         axes = figure.add_subplot(len(views), 1, place)
         spans = array(rows, "rank")[shown], start_us[shown], (start_us + time_us)[shown]
-        _draw_spans(axes, record, *spans, names.indices.to_numpy()[shown], labels)
-        dress(axes, x=clock, y="rank", title=title)
+        _draw_spans(axes, result, *spans, names.indices.to_numpy()[shown], labels)
+        style_axes(axes, x=clock, y="rank", title=title)
     figure.legend(
         handles=[Patch(color=colour(name), label=name) for name in sorted(labels)],
         loc="outside lower center",
@@ -80,7 +80,7 @@ def timeline(record: RunResult) -> Plot:
 
 def _draw_spans(
     axes: Axes,
-    record: RunResult,
+    result: RunResult,
     rank: np.ndarray,
     start_us: np.ndarray,
     end_us: np.ndarray,
@@ -88,7 +88,7 @@ def _draw_spans(
     names: list[str],
 ) -> None:
     """Each pixel has the colour of the collective that fills most of it, and is paler the idler it is."""
-    block, height = _block(record)
+    block, height = _block(result)
     total_us = max(end_us.max(), 1e-3)
     start, end = (np.maximum(edge, 0) * _COLUMNS / total_us for edge in (start_us, end_us))
     end = np.where(end - start > 4, end - 1, end)  # a hairline between calls that are wide enough
@@ -113,13 +113,13 @@ def _draw_spans(
     axes.yaxis.set_major_locator(rank_ticks(height * block))
 
 
-def traffic(record: RunResult) -> Plot:
+def traffic(result: RunResult) -> Plot:
     """Bytes from each rank to each other rank in one repetition."""
-    block, side = _block(record)
-    matrix = traffic_matrix(record.traffic, record.communicators, record.run["trace"]["world"], block)
+    block, side = _block(result)
+    matrix = traffic_matrix(result.traffic, result.communicators, result.info.trace.world, block)
     if not (matrix >= 1).any():
-        return nothing(record, "No rank has data for another.")
-    figure = new_plot(record, 4.6 if side <= 16 else 6, 6 if side <= 16 else 7.4, timed=False)
+        return empty_plot(result, "No rank has data for another.")
+    figure = new_plot(result, 4.6 if side <= 16 else 6, 6 if side <= 16 else 7.4, timed=False)
     axes = figure.subplots()
     # The scale spans at least a factor of four, so that near-equal traffic looks it.
     high = np.ceil(np.log2(matrix.max()))
@@ -139,10 +139,10 @@ def traffic(record: RunResult) -> Plot:
             axes.text(destination, source, format_size(size), ha="center", va="center", size=8.5, color=shade)
     axes.xaxis.set_major_locator(rank_ticks(side * block))
     axes.yaxis.set_major_locator(rank_ticks(side * block))
-    dress(axes, x="to rank", y="from rank")
+    style_axes(axes, x="to rank", y="from rank")
     marks = FixedLocator((2 ** np.arange(high, max(low, 0) - 1, -np.ceil((high - low) / 6))).tolist())
     scale = figure.colorbar(image, ticks=marks, format=ticks(format_size), shrink=0.8)
     scale.ax.yaxis.set_minor_locator(NullLocator())
     scale.ax.spines["outline"].set_visible(False)
-    dress(scale.ax, y=f"between blocks of {block} ranks" if block > 1 else "")
+    style_axes(scale.ax, y=f"between blocks of {block} ranks" if block > 1 else "")
     return figure

@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from rayreplay.findings import Finding
-from rayreplay.report.cells import TextTable, column, format_number, left_out, one_line, tabulate
 from rayreplay.report.findings import finding_lines
+from rayreplay.report.text_table import TextTable, column, format_number, left_out, one_line, tabulate
 from rayreplay.units import plural
 
-_MOST_ROWS, _MOST_FINDINGS, _MOST_ITEMS = 10, 10, 8
+_MAX_ROWS, _MAX_FINDINGS, _MAX_ITEMS = 10, 10, 8
 _COLOURS = {"error": "#d1393e", "warning": "#b7791f", "note": "#2b7bba", "good": "#2f8f5b"}
 # Jupyter typesets whatever lies between two dollar signs, unless an element has these classes.
 _NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
@@ -28,20 +28,20 @@ def paragraph_html(text: str, title: str = "", level: str = "note") -> str:
     return f"<p {_NO_MATH}>{lead}{text_html(text)}</p>"
 
 
-def cells_html(cells: TextTable) -> str:
-    if not cells.rows:
+def text_table_html(table: TextTable) -> str:
+    if not table.rows:
         return ""
 
     def row_html(tag: str, row: list[str]) -> str:
         return "".join(
             f'<{tag} style="text-align:{"left" if left else "right"}">{text_html(cell)}</{tag}>'
-            for cell, left in zip(row, cells.left, strict=True)
+            for cell, left in zip(row, table.left, strict=True)
         )
 
-    body = "".join(f"<tr>{row_html('td', row)}</tr>" for row in cells.rows)
-    more = f"<p><small>{text_html(cells.more)}</small></p>" if cells.more else ""
+    body = "".join(f"<tr>{row_html('td', row)}</tr>" for row in table.rows)
+    more = f"<p><small>{text_html(table.more)}</small></p>" if table.more else ""
     return (
-        f"<table {_NO_MATH}><thead><tr>{row_html('th', cells.heads)}</tr></thead>"
+        f"<table {_NO_MATH}><thead><tr>{row_html('th', table.heads)}</tr></thead>"
         f"<tbody>{body}</tbody></table>{more}"
     )
 
@@ -52,20 +52,20 @@ def table_html(table: pa.Table) -> str:
         column(field.name, field.name, _value, left=not pa.types.is_primitive(field.type))
         for field in table.schema
     ]
-    rows = table.slice(0, _MOST_ROWS).to_pylist()
-    return cells_html(tabulate(rows, columns, left_out(_MOST_ROWS, len(table), "first rows")))
+    rows = table.slice(0, _MAX_ROWS).to_pylist()
+    return text_table_html(tabulate(rows, columns, left_out(_MAX_ROWS, len(table), "first rows")))
 
 
 def _value(value: Any) -> str:
-    if isinstance(value, list) and len(value) > _MOST_ITEMS:
-        return f"{str(value[:_MOST_ITEMS])[:-1]}, ...]"
+    if isinstance(value, list) and len(value) > _MAX_ITEMS:
+        return f"{str(value[:_MAX_ITEMS])[:-1]}, ...]"
     return format_number(value) if isinstance(value, float) else str(value)
 
 
 def findings_html(findings: Sequence[Finding]) -> str:
     """Each finding's message over its evidence, which is folded away unless it is an error."""
     parts = []
-    for finding in findings[:_MOST_FINDINGS]:
+    for finding in findings[:_MAX_FINDINGS]:
         colour = _COLOURS[finding.severity]
         head = f'<b style="color:{colour}">{text_html(f"{finding.severity} [{finding.kind}]")}</b> '
         head += text_html(finding.message)
@@ -74,6 +74,6 @@ def findings_html(findings: Sequence[Finding]) -> str:
             head = f"<details{state}><summary>{head}</summary><pre>{lines}</pre></details>"
         style = f"border-left:3px solid {colour};padding:2px 10px;margin:8px 0"
         parts.append(f'<div {_NO_MATH} style="{style}">{head}</div>')
-    if len(findings) > _MOST_FINDINGS:
-        parts.append(paragraph_html(f"And {plural(len(findings) - _MOST_FINDINGS, 'more finding')}."))
+    if len(findings) > _MAX_FINDINGS:
+        parts.append(paragraph_html(f"And {plural(len(findings) - _MAX_FINDINGS, 'more finding')}."))
     return "".join(parts)

@@ -13,25 +13,25 @@ from rayreplay.columns.grouped import GroupedValues, label_rows
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks
 from rayreplay.report import overview
-from rayreplay.report.cells import format_time, left_out, one_line
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
+from rayreplay.report.text_table import format_time, left_out, one_line
 from rayreplay.results.differences import settings
 from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
 
-_MOST_FINDINGS, _MOST_ROWS, _MOST_SIZES, _MOST_NODES, _MOST_INPUTS = 40, 12, 200, 512, 3
+_MAX_FINDINGS, _MAX_ROWS, _MAX_SIZES, _MAX_NODES, _MAX_INPUTS = 40, 12, 200, 512, 3
 _LONGEST_TEXT = 2000
 
 
-def write_page(record: RunResult, file: str | os.PathLike[str]) -> None:
+def write_page(result: RunResult, file: str | os.PathLike[str]) -> None:
     """Write the page to a file or URI."""
     parent, name = posixpath.split(path_text(file))
-    Folder(parent or ".").write_in_place(name, render_page(record).encode())
+    Folder(parent or ".").write_in_place(name, render_page(result).encode())
 
 
-def render_page(record: RunResult) -> str:
+def render_page(result: RunResult) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rayreplay.report"),
         autoescape=True,
@@ -39,35 +39,35 @@ def render_page(record: RunResult) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["text"] = partial(_text, folders=_private_folders(record))
-    stragglers = find_stragglers(record)
+    environment.filters["text"] = partial(_text, folders=_private_folders(result))
+    stragglers = find_stragglers(result)
     return environment.get_template("page.html").render(
-        record=record,
-        inputs=_inputs(record),
-        verdict=overview.verdict(record),
-        headline=overview.headline(record),
-        figures=_figures(record),
-        events=overview.event_lines(record),
-        findings=[(finding, finding_lines(finding, False)) for finding in record.findings[:_MOST_FINDINGS]],
-        more_findings=left_out(_MOST_FINDINGS, len(record.findings), "first findings"),
-        calls=overview.call_cells(record, _MOST_ROWS),
-        has_recorded=record.calls["recorded_us"].null_count < len(record.calls),
-        communicators=overview.communicator_cells(record, _MOST_ROWS),
-        sizes=overview.size_cells(record, _MOST_SIZES),
-        tuning=overview.tuning_cells(record, 2 * _MOST_ROWS),
+        result=result,
+        inputs=_inputs(result),
+        status=overview.status_line(result),
+        headline=overview.headline(result),
+        figures=_figures(result),
+        events=overview.event_lines(result),
+        findings=[(finding, finding_lines(finding, False)) for finding in result.findings[:_MAX_FINDINGS]],
+        more_findings=left_out(_MAX_FINDINGS, len(result.findings), "first findings"),
+        calls=overview.call_table(result, _MAX_ROWS),
+        has_recorded=result.calls["recorded_us"].null_count < len(result.calls),
+        communicators=overview.communicator_table(result, _MAX_ROWS),
+        sizes=overview.size_table(result, _MAX_SIZES),
+        tuning=overview.tuning_table(result, 2 * _MAX_ROWS),
         stragglers=stragglers,
         slow=name_ranks(one.rank for one in stragglers.ranks),
-        straggler_lines=overview.straggler_lines(record, stragglers),
-        layout=overview.layout_cells(record, _MOST_NODES),
-        settings=_settings(record),
-        plot=lambda name: _plot_uri(name, record),
+        straggler_lines=overview.straggler_lines(result, stragglers),
+        layout=overview.layout_table(result, _MAX_NODES),
+        settings={**settings(result), **_durations(result)}.items(),
+        plot=lambda name: _plot_uri(name, result),
     )
 
 
-def _private_folders(record: RunResult) -> list[str]:
+def _private_folders(result: RunResult) -> list[str]:
     """What lies above the inputs, longest first. It may name a user or a customer, or hold a URI's key."""
     folders = set()
-    for name in map(str, record.run.get("inputs", [])):
+    for name in result.info.inputs:
         above, last = posixpath.split(name.rstrip("/"))
         if not ("." in last or "://" in name):  # a folder's own name, such as `logs`, says too little
             above = posixpath.dirname(above)
@@ -85,38 +85,33 @@ def _text(text: object, folders: list[str]) -> str:
     return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
 
 
-def _plot_uri(name: str, record: RunResult) -> str:
+def _plot_uri(name: str, result: RunResult) -> str:
     image = io.BytesIO()
-    PLOTS[name](record).savefig(image, format="svg", metadata={"Date": None})
+    PLOTS[name](result).savefig(image, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
-def _inputs(record: RunResult) -> str:
-    inputs = [str(name) for name in record.run.get("inputs", [])]
-    more = f" and {len(inputs) - _MOST_INPUTS:,} more" if len(inputs) > _MOST_INPUTS else ""
-    return ", ".join(inputs[:_MOST_INPUTS]) + more or "a table of tasks"
+def _inputs(result: RunResult) -> str:
+    inputs = result.info.inputs
+    more = f" and {len(inputs) - _MAX_INPUTS:,} more" if len(inputs) > _MAX_INPUTS else ""
+    return ", ".join(inputs[:_MAX_INPUTS]) + more or "a table of tasks"
 
 
-def _figures(record: RunResult) -> list[tuple[str, str, bool]]:
-    """The tiles under the verdict: label, value, and whether it is bad news."""
-    steps, _ = label_rows(record.calls, ["repeat", "step"])  # the calls of one step run side by side
-    in_calls_us = GroupedValues(steps, array(record.calls, "time_us")).percentile(100).sum() / max(
-        record.repetitions, 1
+def _figures(result: RunResult) -> list[tuple[str, str, bool]]:
+    """The tiles under the status line: label, value, and whether it is bad news."""
+    steps, _ = label_rows(result.calls, ["repeat", "step"])  # the calls of one step run side by side
+    in_calls_us = GroupedValues(steps, array(result.calls, "time_us")).percentile(100).sum() / max(
+        result.repetitions, 1
     )
     return [
-        ("executed", f"{record.executed:,}", False),
-        ("skipped", f"{record.skipped:,}", record.skipped > 0),
-        ("failed", f"{record.failed:,}", record.failed > 0),
-        ("repetitions", f"{record.repetitions:,}", False),
+        ("executed", f"{result.executed:,}", False),
+        ("skipped", f"{result.skipped:,}", result.skipped > 0),
+        ("failed", f"{result.failed:,}", result.failed > 0),
+        ("repetitions", f"{result.repetitions:,}", False),
         ("call time per repetition", format_time(in_calls_us), False),
     ]
 
 
-def _settings(record: RunResult) -> list[tuple[str, str]]:
-    rows = list(settings(record).items())
-    rows += [
-        (label, format_time(record.run[key] * 1e6))
-        for label, key in (("set-up", "setup_s"), ("execution", "execution_s"))
-        if key in record.run
-    ]
-    return rows
+def _durations(result: RunResult) -> dict[str, str]:
+    info = result.info
+    return {"set-up": format_time(info.setup_s * 1e6), "execution": format_time(info.execution_s * 1e6)}

@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
 from rayreplay.columns.tables import array
-from rayreplay.report.cells import format_time
 from rayreplay.report.maps import timeline, traffic
 from rayreplay.report.overview import size_range
 from rayreplay.report.style import (
@@ -20,31 +19,32 @@ from rayreplay.report.style import (
     NEUTRAL,
     Plot,
     colour,
-    dress,
+    empty_plot,
     new_plot,
-    nothing,
     rank_ticks,
+    style_axes,
     ticks,
     time_ticks,
 )
+from rayreplay.report.text_table import format_time
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers, typical_delays
 from rayreplay.results.tables import costliest, per_size, statistics
 from rayreplay.units import format_size, plural
 
-_MOST_BARS, _MOST_POINTS, _PANELS_ACROSS = 10, 60, 3
+_MAX_BARS, _MAX_POINTS, _PANELS_ACROSS = 10, 60, 3
 _MARKERS = "osD^"
 
 
-def costs(record: RunResult) -> Plot:
+def costs(result: RunResult) -> Plot:
     """The share of the time that each collective and size takes."""
-    sizes = array(record.calls, "size_bytes")
+    sizes = array(result.calls, "size_bytes")
     # Where nearly every call has a size of its own, single sizes would each show a sliver.
-    band = np.ceil(np.log2(sizes + 1) / 3) if len(np.unique(sizes)) > 3 * _MOST_BARS else sizes
-    table = statistics(record.calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
+    band = np.ceil(np.log2(sizes + 1) / 3) if len(np.unique(sizes)) > 3 * _MAX_BARS else sizes
+    table = statistics(result.calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
     if not (total := array(table, "total_us").sum()):
-        return nothing(record, "No call was timed.")
-    rows = costliest(table, _MOST_BARS).to_pylist()
+        return empty_plot(result, "No call was timed.")
+    rows = costliest(table, _MAX_BARS).to_pylist()
     labels = [f"{row['name']}, {size_range(row)}, {plural(row['nranks'], 'rank')}" for row in rows]
     shares = [row["total_us"] / total for row in rows]
     notes = [f"{plural(row['calls'], 'call')} of {format_time(row['median_us'])}" for row in rows]
@@ -54,12 +54,12 @@ def costs(record: RunResult) -> Plot:
         shares.append(1 - sum(shares))
         notes.append("")
         colours.append("#c5ccd6")
-    figure = new_plot(record, 0.7 + 0.3 * len(labels))
+    figure = new_plot(result, 0.7 + 0.3 * len(labels))
     axes = figure.subplots()
     bars = axes.barh(range(len(labels)), shares, color=colours, height=0.68)
     texts = [f"{share:.1%}   {note}" for share, note in zip(shares, notes, strict=True)]
     axes.bar_label(bars, texts, padding=6, size=9, color=MUTED)
-    dress(axes)
+    style_axes(axes)
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.tick_params(axis="y", length=0, labelcolor=INK)
     axes.set(xticks=[], xlim=(0, max(shares) * 1.4), ylim=(len(labels) - 0.5, -0.5))
@@ -67,17 +67,17 @@ def costs(record: RunResult) -> Plot:
     return figure
 
 
-def bandwidth(record: RunResult) -> Plot:
+def bandwidth(result: RunResult) -> Plot:
     """A panel for each collective, with a line for each number of ranks."""
-    table = per_size(record.calls)
+    table = per_size(result.calls)
     table = table.filter(array(table, "algbw_gbps") > 0)
     names = table["name"].cast(pa.string())
     if not len(table):
-        return nothing(record, "No call moved any data.")
+        return empty_plot(result, "No call moved any data.")
     panels = names.unique().to_pylist()
     across = min(len(panels), _PANELS_ACROSS) if len(panels) != 4 else 2
     down = -(-len(panels) // across)
-    figure = new_plot(record, 0.3 + 2.6 * down)
+    figure = new_plot(result, 0.3 + 2.6 * down)
     for place, name in enumerate(panels, 1):
         _bandwidth_panel(figure.add_subplot(down, across, place), name, table.filter(pc.equal(names, name)))
     return figure
@@ -115,29 +115,29 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(5))
     unit, scale = ("GB/s", 1) if rate.max() >= 1 else ("MB/s", 1e3) if rate.max() >= 1e-3 else ("kB/s", 1e6)
     axes.yaxis.set_major_formatter(ticks(lambda gbps: f"{gbps * scale:,.6g}"))
-    dress(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
+    style_axes(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
     axes.legend(fontsize=8.5, labelcolor=MUTED, edgecolor=GRID)  # framed, or its markers pass for data
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Medians over equal stretches of the logarithmic axis, where there are too many sizes to draw."""
-    if len(sizes) <= _MOST_POINTS:
+    if len(sizes) <= _MAX_POINTS:
         return sizes, rates
-    stretch = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MOST_POINTS // 2))
+    stretch = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MAX_POINTS // 2))
     medians = [
         np.median([sizes[stretch == one], rates[stretch == one]], axis=1) for one in np.unique(stretch)
     ]
     return np.array(medians)[:, 0], np.array(medians)[:, 1]
 
 
-def lateness(record: RunResult) -> Plot:
+def lateness(result: RunResult) -> Plot:
     """How much later than the middle rank each rank typically entered the collectives."""
-    found = find_stragglers(record)
-    if found.unjudged:
-        return nothing(record, f"Slow ranks were not looked for: {found.unjudged}.")
-    ranks, delay_us = typical_delays(record)
+    found = find_stragglers(result)
+    if found.not_checked:
+        return empty_plot(result, f"Slow ranks were not looked for: {found.not_checked}.")
+    ranks, delay_us = typical_delays(result)
     slow = np.isin(ranks, [one.rank for one in found.ranks])
-    figure = new_plot(record, 2.3)
+    figure = new_plot(result, 2.3)
     axes = figure.subplots()
     dot = 36 if len(ranks) <= 64 else 7
     for chosen, shade in ((~slow, NEUTRAL), (slow, ALARM)):
@@ -146,11 +146,11 @@ def lateness(record: RunResult) -> Plot:
             ranks[chosen], delay_us[chosen], s=dot, color=shade, linewidths=0, zorder=3, clip_on=False
         )
     # Scaled to at least a typical call, so that noise does not look like a finding.
-    top = max(delay_us.max() * 1.15, float(np.median(array(record.calls, "time_us"))), 1)
+    top = max(delay_us.max() * 1.15, float(np.median(array(result.calls, "time_us"))), 1)
     axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
     axes.xaxis.set_major_locator(rank_ticks(ranks.max() + 1, 16))
     axes.yaxis.set_major_formatter(time_ticks(top))
-    dress(axes, x="rank", y="the others wait", grid="y")
+    style_axes(axes, x="rank", y="the others wait", grid="y")
     return figure
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FixedLocator, FuncFormatter
 
-from rayreplay.report.cells import time_unit
+from rayreplay.report.text_table import time_unit
 from rayreplay.results.result import RunResult
 
 INK, MUTED, GRID, ALARM, NEUTRAL = "#1c2330", "#5f6b7c", "#e6e9ef", "#d1393e", "#8fa3bf"
@@ -40,25 +40,25 @@ def colour(name: str) -> str:
     return _COLOURS.get(name, "#7d8794")
 
 
-def new_plot(record: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
+def new_plot(result: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
     """An empty figure. Where its timings need a caveat it carries one, since pictures get passed on."""
     figure = Plot(
         figsize=(width, height), layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04), facecolor="white"
     )
-    if timed and record.caveat:
-        source = "cpu backend" if record.run.get("backend") == "cpu" else "shared GPU"
+    if timed and result.info.caveat:
+        source = "cpu backend" if result.info.backend == "cpu" else "shared GPU"
         figure.suptitle(f"{source}: not the speed of real GPUs", x=0.995, ha="right", size=8.5, color=ALARM)
     return figure
 
 
-def nothing(record: RunResult, reason: str) -> Plot:
+def empty_plot(result: RunResult, reason: str) -> Plot:
     """Stands for a plot that has no data."""
-    figure = new_plot(record, 0.6, timed=False)
+    figure = new_plot(result, 0.6, timed=False)
     figure.text(0.5, 0.5, reason, ha="center", va="center", color=MUTED)
     return figure
 
 
-def dress(axes: Axes, *, x: str = "", y: str = "", title: str = "", grid: Any = None) -> None:
+def style_axes(axes: Axes, *, x: str = "", y: str = "", title: str = "", grid: Any = None) -> None:
     """Light axes with these labels, and grid lines along `x`, `y` or `both`."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#c5ccd6")

@@ -1,79 +1,73 @@
 """A replay's summary, for the terminal and for `--json`."""
 
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from rayreplay.columns.tables import array
 from rayreplay.model.plan import Plan
 from rayreplay.report import diagnosis, overview
-from rayreplay.report.cells import print_cells, print_line
 from rayreplay.report.findings import print_findings
+from rayreplay.report.text_table import print_line, print_table
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
 
-_MOST_SIZES, _MOST_NODES = 30, 8
+_MAX_SIZES, _MAX_NODES = 30, 8
 
 
 def input_counts(read: Plan) -> dict[str, int]:
-    """The keys that `check` has too. They describe the input, whatever the options have made of it."""
+    """The size of the input as `check --json` gives it, before options such as `--calls` change the plan."""
     counts = diagnosis.summary_json(read)
     return {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
 
 
-def summary_json(record: RunResult) -> dict[str, Any]:
+def summary_json(result: RunResult) -> dict[str, Any]:
     """The object that `run --json` prints."""
-    stragglers = find_stragglers(record)
+    stragglers = find_stragglers(result)
     return {
-        **{key: record.run["trace"][key] for key in ("ranks", "communicators", "tasks")},
-        "group_calls": len(record.group_calls),
-        **record.run.get("read", {}),
-        "replayed_ranks": record.run["trace"]["world"],
-        "selected": len(record.group_calls),
-        "skipped": record.skipped,
-        "findings": [finding.to_dict() for finding in record.findings],
-        "backend": record.run.get("backend"),
-        "executed": record.executed,
-        "failed": record.failed,
-        "complete": record.complete,
-        "error": record.run.get("error"),
+        **{key: getattr(result.info.trace, key) for key in ("ranks", "communicators", "tasks")},
+        "group_calls": len(result.group_calls),
+        **result.info.read,
+        "replayed_ranks": result.info.trace.world,
+        "selected": len(result.group_calls),
+        "skipped": result.skipped,
+        "findings": [finding.to_dict() for finding in result.findings],
+        "backend": result.info.backend,
+        "executed": result.executed,
+        "failed": result.failed,
+        "complete": result.complete,
+        "error": result.info.error,
         "slow_ranks": [slow.rank for slow in stragglers.ranks],
         "slow_hosts": list(stragglers.hosts),
-        "restarts": record.run.get("restarts", []),
-        "caveat": record.caveat,
-        "out": record.folder,
+        "restarts": [asdict(restart) for restart in result.info.restarts],
+        "caveat": result.info.caveat,
+        "out": result.folder,
     }
 
 
-def print_summary(console: Console, record: RunResult, *, verbose: bool = False) -> None:
-    """Findings, layout, timings and the verdict. Unless `verbose`, long lists are cut."""
+def print_summary(console: Console, result: RunResult, *, verbose: bool = False) -> None:
+    """Findings, layout, timings and the status line. Unless `verbose`, long lists are cut."""
     say = partial(print_line, console)
-    print_findings(console, record.findings, verbose=verbose)
-    say(overview.headline(record), "bold")
-    print_cells(console, overview.layout_cells(record, len(record.nodes) if verbose else _MOST_NODES))
-    print_cells(console, overview.size_cells(record, len(record.calls) if verbose else _MOST_SIZES))
-    if record.caveat:
-        say(record.caveat, "yellow")
-    stragglers = find_stragglers(record)
-    for line in () if stragglers.unjudged else overview.straggler_lines(record, stragglers):
+    print_findings(console, result.findings, verbose=verbose)
+    say(overview.headline(result), "bold")
+    print_table(console, overview.layout_table(result, len(result.nodes) if verbose else _MAX_NODES))
+    print_table(console, overview.size_table(result, len(result.calls) if verbose else _MAX_SIZES))
+    if result.info.caveat:
+        say(result.info.caveat, "yellow")
+    stragglers = find_stragglers(result)
+    for line in () if stragglers.not_checked else overview.straggler_lines(result, stragglers):
         say(line, "yellow" if stragglers.ranks else "")
-    for line in overview.event_lines(record):
+    for line in overview.event_lines(result):
         say(line, "yellow")
-    verdict = overview.verdict(record)
-    say(f"{verdict.title}: {verdict.sentence}", overview.STYLES[verdict.level])
-    if record.folder:
-        hint = "" if record.complete or record.stuck else " (--resume completes them)"
-        say(f"Results are in {record.folder}{hint}", whole=True)
+    status = overview.status_line(result)
+    say(f"{status.title}: {status.sentence}", overview.STYLES[status.level])
+    if result.folder:
+        hint = "" if result.complete or result.stuck else " (--resume completes them)"
+        say(f"Results are in {result.folder}{hint}", whole=True)
     console.print()
     # Scripts written for rccl_replayer read these four lines.
-    say(f"Executed group calls: {record.executed}")
-    say(f"Skipped group calls: {record.skipped}")
-    say(f"Failed group calls: {record.failed}")
-    say(f"Execution Time: {_execution_s(record):.6f} seconds")
-
-
-def _execution_s(record: RunResult) -> float:
-    """A driver that was killed left no figure, so the rows have to give it."""
-    ends = array(record.calls, "start_us") + array(record.calls, "time_us")
-    return record.run.get("execution_s", ends.max(initial=0) / 1e6)
+    say(f"Executed group calls: {result.executed}")
+    say(f"Skipped group calls: {result.skipped}")
+    say(f"Failed group calls: {result.failed}")
+    say(f"Execution Time: {result.info.execution_s:.6f} seconds")

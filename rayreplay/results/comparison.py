@@ -11,12 +11,12 @@ import pyarrow as pa
 from rayreplay.columns.grouped import label_rows
 from rayreplay.columns.tables import array
 from rayreplay.errors import InputError
-from rayreplay.results.differences import Difference, differences, doubts
+from rayreplay.results.differences import Difference, differences, warnings
 from rayreplay.results.intervals import Typical, sampling_error, student_t, typical
 from rayreplay.results.result import RunResult
 from rayreplay.results.tables import by_name_and_size
 
-Outcome = Literal["slower", "faster", "no detectable change", "inconclusive"]
+Conclusion = Literal["slower", "faster", "no detectable change", "inconclusive"]
 
 GPU_DRIFT_PCT = 5.0
 REHEARSAL_DRIFT_PCT = 50.0
@@ -30,7 +30,7 @@ _KEYS = ("name", "nranks", "size_bytes", "datatype", "comm")
 class Change:
     """B's time against A's. A positive percentage means that B is slower."""
 
-    verdict: Outcome
+    conclusion: Conclusion
     change_pct: float
     low_pct: float
     high_pct: float
@@ -39,7 +39,7 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contrast:
+class RunComparison:
     """Two records, lined up."""
 
     a: RunResult
@@ -52,7 +52,7 @@ class Contrast:
     warnings: list[str]
 
     @property
-    def broke(self) -> str | None:
+    def failure(self) -> str | None:
         """What went wrong in B and not in A, whatever their speed."""
         if self.b.failed and not self.a.failed:
             return "B delivered wrong data and A did not"
@@ -63,21 +63,21 @@ class Contrast:
     def regressed(self, over_pct: float) -> bool:
         """Only what has been shown counts: an inconclusive comparison is no regression at any limit."""
         _check_percentage("fail_over", over_pct)
-        return bool(self.broke) or (self.total.verdict == "slower" and self.total.change_pct > over_pct)
+        return bool(self.failure) or (self.total.conclusion == "slower" and self.total.change_pct > over_pct)
 
 
-def contrast(a: RunResult, b: RunResult, drift_pct: float | None = None) -> Contrast:
+def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> RunComparison:
     """Compare B with the reference A, allowing for equal runs to differ by `drift_pct`."""
     if drift_pct is None:
-        drift_pct = REHEARSAL_DRIFT_PCT if a.caveat or b.caveat else GPU_DRIFT_PCT
+        drift_pct = REHEARSAL_DRIFT_PCT if a.info.caveat or b.info.caveat else GPU_DRIFT_PCT
     _check_percentage("drift", drift_pct)
-    for label, record in (("A", a), ("B", b)):
-        if not len(record.calls):
-            why = ", which hung" if record.stuck else ", which ended in an error" if record.crashed else ""
+    for label, result in (("A", a), ("B", b)):
+        if not len(result.calls):
+            why = ", which hung" if result.stuck else ", which ended in an error" if result.crashed else ""
             raise InputError(
-                f"nothing to compare: no call finished in {label} ({record.folder or 'unsaved'}){why}"
+                f"nothing to compare: no call finished in {label} ({result.folder or 'unsaved'}){why}"
             )
-    same_trace = a.run["trace"].get("fingerprint") == b.run["trace"].get("fingerprint")
+    same_trace = a.info.trace.fingerprint == b.info.trace.fingerprint
     # Two traces number their communicators independently.
     kinds, labels_a, labels_b = _line_up(a.calls, b.calls, _KEYS if same_trace else _KEYS[:-1])
     if not len(kinds):
@@ -89,7 +89,7 @@ def contrast(a: RunResult, b: RunResult, drift_pct: float | None = None) -> Cont
     _, distinct = np.unique(array(a.calls, "call"), return_index=True)
     calls = np.bincount(labels_a[distinct] + 1, minlength=len(kinds) + 1)[1:]
     drift = math.log1p(drift_pct / 100)
-    return Contrast(
+    return RunComparison(
         a=a,
         b=b,
         total=_total(in_a, in_b, calls, drift),
@@ -97,8 +97,11 @@ def contrast(a: RunResult, b: RunResult, drift_pct: float | None = None) -> Cont
         drift_pct=drift_pct,
         same_trace=same_trace,
         differences=differences(a, b),
-        warnings=doubts(a, b, same_trace, labels_a >= 0, labels_b >= 0),
+        warnings=warnings(a, b, same_trace, labels_a >= 0, labels_b >= 0),
     )
+
+
+contrast = compare_runs  # TEMPORARY
 
 
 def _check_percentage(name: str, value: object) -> None:
@@ -125,14 +128,14 @@ def _judge(
     """The fields of `Change`. `noise` and `allowance` are half-widths for the logarithm of B over A."""
     change, margin = np.log(b_us / a_us), np.hypot(noise, allowance)
     unsure = noise > np.maximum(allowance, math.log1p(GPU_DRIFT_PCT / 100))
-    verdict = np.select(
+    conclusion = np.select(
         [change > margin, change < -margin, unsure],
         ["slower", "faster", "inconclusive"],
         "no detectable change",
     )
     ends = {"change_pct": change, "low_pct": change - margin, "high_pct": change + margin}
     percentages = {name: 100 * np.expm1(np.minimum(end, 20)) for name, end in ends.items()}
-    return {"a_us": a_us, "b_us": b_us, **percentages, "verdict": verdict}
+    return {"a_us": a_us, "b_us": b_us, **percentages, "conclusion": conclusion}
 
 
 def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], risk: float) -> np.ndarray:
@@ -163,4 +166,4 @@ def _rows(kinds: pa.Table, a: Typical, b: Typical, calls: np.ndarray, drift: flo
             **_judge(a.time_us, b.time_us, noise, allowance),
         }
     )
-    return table.take(by_name_and_size(table))
+    return table.rename_columns({"conclusion": "verdict"}).take(by_name_and_size(table))  # its public name

@@ -9,42 +9,46 @@ from rayreplay.columns.tables import array
 from rayreplay.results.result import RunResult
 from rayreplay.units import plural
 
-_MOST_VALUES = 4
-_BOOKKEEPING = ("address", "strict", "repeat", "timeout", "node_timeout", "setup_timeout", "max_restarts")
+_MAX_VALUES = 4
+# These options do not change how long a call takes.
+_NOT_COMPARED = ("address", "strict", "repeat", "timeout", "node_timeout", "setup_timeout", "max_restarts")
 
 
 class Difference(NamedTuple):
-    """A value is None where the run did not have it."""
+    """Such as `("NCCL_ALGO", None, "Tree")`: only B had that variable."""
 
     what: str
     a: str | None
     b: str | None
 
 
-def settings(record: RunResult) -> dict[str, str]:
-    """What could bear on a run's timings, by name."""
-    run, places = record.run, record.run.get("placement", [])
-    options = {key: value for key, value in record.options.items() if key not in _BOOKKEEPING}
+def settings(result: RunResult) -> dict[str, str]:
+    """Everything about a run that could affect its timings, by name."""
+    info = result.info
+    options = {key: value for key, value in info.options.items() if key not in _NOT_COMPARED}
     if isinstance(calls := options.get("calls"), dict):  # a slice
         ends = ("" if calls.get(key) is None else str(calls[key]) for key in ("start", "stop", "step"))
         options["calls"] = ":".join(ends).removesuffix(":")
     found = {
-        **{key: run.get(key) for key in ("backend", "mode", "shared_gpu")},
-        **{key: _listed(place.get(key) for place in places) for key in ("library", "gpu")},
-        "nodes": len(record.nodes),
-        "ranks per node": _listed(len(node) for node in record.nodes),
-        **run.get("environment", {}),
-        **{f"option {key}": value for key, value in options.items() if key not in run and key != "env"},
+        "backend": info.backend,
+        "mode": info.mode,
+        "shared_gpu": info.shared_gpu,
+        "library": _listed(place.library for place in info.placement),
+        "gpu": _listed(place.gpu for place in info.placement),
+        "nodes": len(result.nodes),
+        "ranks per node": _listed(len(node) for node in result.nodes),
+        **info.environment,
+        **{f"option {key}": value for key, value in options.items() if key not in ("backend", "mode", "env")},
         **options.get("env", {}),
-        **{f"{key} version": value for key, value in run.get("versions", {}).items()},
+        **{f"{key} version": value for key, value in info.versions.items()},
     }
     return {key: str(value) for key, value in found.items() if value not in (None, "")}
 
 
 def _listed(values: Iterable[Any]) -> str:
     distinct = sorted({str(value) for value in values if value is not None})
-    more = f" and {len(distinct) - _MOST_VALUES:,} more" if len(distinct) > _MOST_VALUES else ""
-    return ", ".join(distinct[:_MOST_VALUES]) + more
+    more = f" and {len(distinct) - _MAX_VALUES:,} more" if len(distinct) > _MAX_VALUES else ""
+    return ", ".join(distinct[:_MAX_VALUES]) + more
 
 
 def differences(a: RunResult, b: RunResult) -> list[Difference]:
@@ -59,7 +63,9 @@ def differences(a: RunResult, b: RunResult) -> list[Difference]:
     return [difference for difference in found if difference.a != difference.b]
 
 
-def doubts(a: RunResult, b: RunResult, same_trace: bool, used_a: np.ndarray, used_b: np.ndarray) -> list[str]:
+def warnings(
+    a: RunResult, b: RunResult, same_trace: bool, used_a: np.ndarray, used_b: np.ndarray
+) -> list[str]:
     """Reasons to read a comparison with care. `used_*` marks the calls that the other run has too."""
     lines = []
     if not same_trace:
@@ -68,23 +74,26 @@ def doubts(a: RunResult, b: RunResult, same_trace: bool, used_a: np.ndarray, use
             "ranks are compared, weighted as in A's trace."
         )
     lines += [
-        f"The {key}s differ ({a.run.get(key)} and {b.run.get(key)}), and so does what their times mean."
-        for key in ("backend", "mode")
-        if a.run.get(key) != b.run.get(key)
+        f"The {what} differ ({in_a} and {in_b}), and so does what their times mean."
+        for what, in_a, in_b in (
+            ("backends", a.info.backend, b.info.backend),
+            ("modes", a.info.mode, b.info.mode),
+        )
+        if in_a != in_b
     ]
-    for label, record, used in (("A", a, used_a), ("B", b, used_b)):
-        time_us = array(record.calls, "time_us")
+    for label, result, used in (("A", a, used_a), ("B", b, used_b)):
+        time_us = array(result.calls, "time_us")
         if not used.all():
             share = time_us[~used].sum() / (time_us.sum() or 1)
             lines.append(
                 f"{share:.1%} of {label}'s time is in calls that the other run lacks, and is left out."
             )
-        if record.failed:
-            lines.append(f"{label} delivered wrong data in {plural(record.failed, 'group call')}.")
-        if not record.complete:
-            lines.append(f"{label} {'hung' if record.stuck else 'did not finish'}.")
-    lines += dict.fromkeys(record.caveat for record in (a, b) if record.caveat)
-    if str(b.run.get("started", "")) < str(a.run.get("started", "")):
+        if result.failed:
+            lines.append(f"{label} delivered wrong data in {plural(result.failed, 'group call')}.")
+        if not result.complete:
+            lines.append(f"{label} {'hung' if result.stuck else 'did not finish'}.")
+    lines += dict.fromkeys(result.info.caveat for result in (a, b) if result.info.caveat)
+    if b.info.started < a.info.started:
         lines.append(
             "B ran before A. To judge the newer run against the older one, give the older one first."
         )

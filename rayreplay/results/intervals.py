@@ -14,7 +14,7 @@ from rayreplay.columns.grouped import GroupedValues
 from rayreplay.columns.tables import array
 
 _TRIM = 0.2
-_FEWEST_SAMPLES = 3
+_MIN_SAMPLES = 3
 _UNKNOWN_NOISE = 0.5  # assumed for fewer samples than that: one in twenty is off by a factor of 2.7
 _ASSUMED_FREEDOM = 30
 _SHORTEST_US = 0.01
@@ -46,7 +46,7 @@ def typical(calls: pa.Table, kinds: np.ndarray) -> Typical:
     total = logs.sum(clipped)
     deviation = clipped - (total / logs.sizes)[logs.labels]
     variance = logs.sum(deviation**2) / (kept * np.maximum(kept - 1, 1))
-    few = logs.sizes < _FEWEST_SAMPLES
+    few = logs.sizes < _MIN_SAMPLES
     return Typical(
         time_us=np.exp((total - cut * (low + high)) / kept),
         variance=np.where(few, np.maximum(variance, _UNKNOWN_NOISE**2 / logs.sizes), variance),
@@ -68,7 +68,7 @@ def sampling_error(run: Typical, calls: np.ndarray) -> tuple[np.ndarray, np.ndar
     variance = parts.sum()
     repeats = int(run.repeat.max()) + 1
     stretches = min(repeats, _STRETCHES)
-    if stretches >= _FEWEST_SAMPLES:
+    if stretches >= _MIN_SAMPLES:
         moves = np.bincount(
             run.repeat.astype(np.int64) * stretches // repeats, share[run.kind] * run.influence
         )

@@ -36,10 +36,10 @@ def with_first_tasks(plan: Plan) -> pa.Table:
     return table
 
 
-def legacy_csv(record: RunResult) -> str:
+def legacy_csv(result: RunResult) -> str:
     """A row per executed group call, with its median time. No field holds text from the input."""
-    medians = per_call(record.calls)
-    calls = record.group_calls.take(positions(record.group_calls, array(medians, "call")))
+    medians = per_call(result.calls)
+    calls = result.group_calls.take(positions(result.group_calls, array(medians, "call")))
     op_count = array(calls, "op_count")
     names = ("name", *(field.name for field in FIRST_FIELDS))
     lines = [_HEADER]

@@ -1,9 +1,7 @@
 """Everything that one replay produced."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +9,17 @@ import pyarrow.compute as pc
 
 from rayreplay.columns.tables import array, replace
 from rayreplay.findings import Finding
+from rayreplay.model.run_info import INTERRUPTED, RankPlacement, RunInfo
 from rayreplay.results.schema import FAULTY
 from rayreplay.results.tables import call_table, in_order
 
-INTERRUPTED = "interrupted"
-"""The `error` of a run that the user stopped."""
+__all__ = ["INTERRUPTED", "RunResult", "caveat"]  # TEMPORARY
 
 
-def caveat(run: Mapping[str, Any]) -> str | None:
-    """Why the timings must not be taken for those of GPUs, if so."""
-    if run.get("backend") == "cpu":
-        return "The cpu backend is a rehearsal: its timings say nothing about GPUs or their network."
-    if run.get("shared_gpu"):
-        return (
-            "Ranks shared a GPU and took turns on it: the run proves correctness only, "
-            "and its timings say nothing about real GPUs or their network."
-        )
-    return None
+def caveat(run: dict) -> str | None:  # TEMPORARY
+    from rayreplay.model.run_info import RankSetup
+
+    return RankSetup(backend=run["backend"], shared_gpu=run["shared_gpu"]).caveat
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,14 +27,13 @@ class RunResult:
     """A replay's rows, and enough of its plan to describe them without the trace."""
 
     group_calls: pa.Table
-    """The calls selected, run or not, with their first task in the `first_*` columns."""
+    """Every selected group call, whether or not it ran. The `first_*` columns describe its first task."""
     rank_rows: pa.Table
-    """`KEPT_ROWS`."""
+    """In the schema `STORED_ROWS`, with `start_us` since the Unix epoch."""
     communicators: pa.Table
     traffic: pa.Table
     findings: tuple[Finding, ...]
-    run: dict[str, Any]
-    """What run.json holds besides the findings."""
+    info: RunInfo
     folder: str | None = None
     """Where it is stored, if anywhere."""
 
@@ -69,14 +60,14 @@ class RunResult:
 
     @property
     def skipped_calls(self) -> pa.Table:
-        """Group calls that were left out. One that was meant to be issued is not, even if it hung."""
+        """Group calls that were left out. Those that `--include-faulty` issued are not among them."""
         reasons = self.group_calls["skipped"].cast(pa.string())
-        issued = pa.array(FAULTY if self.options.get("include_faulty") else (), pa.string())
+        issued = pa.array(FAULTY if self.info.options.get("include_faulty") else (), pa.string())
         return self.group_calls.filter(pc.and_not(reasons.is_valid(), pc.is_in(reasons, issued)))
 
     @property
     def skipped(self) -> int:
-        return len(self.skipped_calls) + int(self.run["trace"].get("left_out", 0))
+        return len(self.skipped_calls) + self.info.trace.left_out
 
     @property
     def failed(self) -> int:
@@ -89,7 +80,7 @@ class RunResult:
 
     @property
     def complete(self) -> bool:
-        return self.run["status"] == "complete"
+        return self.info.status == "complete"
 
     @property
     def stuck(self) -> bool:
@@ -98,30 +89,26 @@ class RunResult:
     @property
     def crashed(self) -> bool:
         """An error of the library or the cluster ended it."""
-        return self.run.get("error") not in (None, INTERRUPTED)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.run.get("options", {})
+        return self.info.error not in (None, INTERRUPTED)
 
     @property
     def ok(self) -> bool:
         """It finished, with no wrong data and, under `strict`, nothing skipped."""
-        return self.complete and not self.failed and not (self.options.get("strict") and self.skipped)
+        return self.complete and not self.failed and not (self.info.options.get("strict") and self.skipped)
 
     @property
-    def caveat(self) -> str | None:
-        return caveat(self.run)
+    def run(self) -> dict:  # TEMPORARY
+        return __import__("dataclasses").asdict(self.info)
 
     @cached_property
     def hosts(self) -> dict[int, str]:
         """The host on which each rank was replayed."""
-        return {place["rank"]: str(place.get("host")) for place in self.run.get("placement", ())}
+        return {place.rank: place.host for place in self.info.placement}
 
     @cached_property
-    def nodes(self) -> list[list[dict[str, Any]]]:
+    def nodes(self) -> list[list[RankPlacement]]:
         """The ranks' placements, a list for each node."""
-        nodes: dict[Any, list[dict[str, Any]]] = {}
-        for place in self.run.get("placement", ()):
-            nodes.setdefault((place.get("node"), place.get("host")), []).append(place)
+        nodes: dict[str, list[RankPlacement]] = {}
+        for place in self.info.placement:
+            nodes.setdefault(place.node, []).append(place)
         return list(nodes.values())

@@ -27,7 +27,7 @@ RANK_ROWS = pa.schema(
 )
 """What one rank reports for one group call in one repetition."""
 
-KEPT_ROWS = pa.schema([*RANK_ROWS, ("wrong_file", TEXT), ("wrong_line", pa.int64())])
+STORED_ROWS = pa.schema([*RANK_ROWS, ("wrong_file", TEXT), ("wrong_line", pa.int64())])
 """`RANK_ROWS`, and where the input has the task that received the first wrong element."""
 
 TRAFFIC = pa.schema(

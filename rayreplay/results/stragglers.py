@@ -18,7 +18,7 @@ from rayreplay.results.tables import call_starts
 
 # In every other call the ranks have different parts, and so different times.
 _SYMMETRIC = [func.name for func in (Func.AllReduce, Func.AllGather, Func.ReduceScatter, Func.AllToAll)]
-_FEWEST_CALLS = 12
+_MIN_CALLS = 12
 _CONSISTENT = 0.75
 _SIZEABLE = 0.2
 _GPU_FLOOR_US = 100.0  # the root of a tree is done this much before its leaves
@@ -43,15 +43,15 @@ class Stragglers:
     """The latest first."""
     hosts: tuple[str, ...] = ()
     """Nodes, among several, on which most ranks are slow."""
-    unjudged: str | None = None
+    not_checked: str | None = None
     """Why this run could not have shown a slow rank."""
 
 
 class _Evidence:
     """The ranks' rows, and which of their calls give all ranks the same part."""
 
-    def __init__(self, record: RunResult) -> None:
-        self._ranks, calls = record.ranks, record.calls
+    def __init__(self, result: RunResult) -> None:
+        self._ranks, calls = result.ranks, result.calls
         self._starts = call_starts(self._ranks)
         sizes = np.diff(self._starts, append=len(self._ranks))
         self._call = np.repeat(np.arange(len(calls)), sizes)
@@ -76,27 +76,27 @@ class _Evidence:
         return self._rank[rows], usual - spent_us[rows], usual
 
 
-def typical_delays(record: RunResult) -> tuple[np.ndarray, np.ndarray]:
+def typical_delays(result: RunResult) -> tuple[np.ndarray, np.ndarray]:
     """The ranks that took part in symmetric calls, and the median of how late each was in them."""
-    evidence = _Evidence(record)
+    evidence = _Evidence(result)
     rank, delay, _ = evidence.delays("time_us", evidence.symmetric)
     ranks, labels = np.unique(rank, return_inverse=True)
     return ranks, GroupedValues(labels, delay).median()
 
 
-def find_stragglers(record: RunResult) -> Stragglers:
-    if record.run.get("shared_gpu"):
-        return Stragglers(unjudged="ranks that share a GPU wait for their turn on it")
-    if record.run.get("mode") == "overlap":
-        return Stragglers(unjudged="ranks start their calls together only in lockstep mode")
-    evidence = _Evidence(record)
+def find_stragglers(result: RunResult) -> Stragglers:
+    if result.info.shared_gpu:
+        return Stragglers(not_checked="ranks that share a GPU wait for their turn on it")
+    if result.info.mode == "overlap":
+        return Stragglers(not_checked="ranks start their calls together only in lockstep mode")
+    evidence = _Evidence(result)
     in_calls = evidence.delays("time_us", evidence.symmetric)
-    if np.bincount(in_calls[0]).max(initial=0) < _FEWEST_CALLS:
+    if np.bincount(in_calls[0]).max(initial=0) < _MIN_CALLS:
         return Stragglers(
-            unjudged=f"that takes {_FEWEST_CALLS} collectives in which several ranks do the same"
+            not_checked=f"that takes {_MIN_CALLS} collectives in which several ranks do the same"
         )
     before_calls = evidence.delays("wait_us", evidence.after_equal_work())
-    floor_us = _HOST_FLOOR_US if record.run.get("backend") == "cpu" else _GPU_FLOOR_US
+    floor_us = _HOST_FLOOR_US if result.info.backend == "cpu" else _GPU_FLOOR_US
     slow = {
         found.rank: found
         for found in (
@@ -105,9 +105,9 @@ def find_stragglers(record: RunResult) -> Stragglers:
         )
     }
     hosts = [
-        str(node[0].get("host"))
-        for node in record.nodes
-        if len(record.nodes) > 1 and 2 * sum(place["rank"] in slow for place in node) > len(node)
+        node[0].host
+        for node in result.nodes
+        if len(result.nodes) > 1 and 2 * sum(place.rank in slow for place in node) > len(node)
     ]
     return Stragglers(ranks=tuple(sorted(slow.values(), key=lambda one: -one.delay_us)), hosts=tuple(hosts))
 
@@ -127,5 +127,5 @@ def _waited_for(
             delay_us=float(np.median(delay[late & (rank == one)])),
             at_barrier=at_barrier,
         )
-        for one in np.flatnonzero((chances >= _FEWEST_CALLS) & (times >= _CONSISTENT * chances))
+        for one in np.flatnonzero((chances >= _MIN_CALLS) & (times >= _CONSISTENT * chances))
     ]

@@ -11,37 +11,45 @@ from rayreplay.findings import Finding, Location, Severity, name_ranks, rank_ran
 from rayreplay.results.result import RunResult
 from rayreplay.units import format_size, plural
 
-_MOST_CALLS = 10
-_MOST_RANKS = 8
-_HOST_BOUND_SHARE = 0.1
+_MAX_CALLS = 10
+_MAX_RANKS = 8
+_HOST_BOUND_SHARE = 0.1  # fewer host-bound timings than this get no note
 
 
-def with_validation(record: RunResult, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The findings and those that the rows give: each once, errors first, else in the order given."""
-    every = dict.fromkeys((*findings, *_wrong_data(record), *_weak(record), *_host_bound(record)))
+def with_validation(result: RunResult, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """These findings plus those about the rows, without duplicates. Errors come first, notes last."""
+    every = dict.fromkeys((*findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
     return tuple(sorted(every, key=lambda finding: get_args(Severity).index(finding.severity)))
 
 
-def _wrong_data(record: RunResult) -> list[Finding]:
-    wrong = record.ranks.filter(array(record.ranks, "wrong") > 0)
+def _wrong_data(result: RunResult) -> list[Finding]:
+    wrong = result.ranks.filter(array(result.ranks, "wrong") > 0)
     numbers = array(wrong, "call")
     calls, first = np.unique(numbers, return_index=True)
     calls = calls[np.argsort(first)]
-    findings = [_wrong_call(record, wrong.filter(numbers == call)) for call in calls[:_MOST_CALLS]]
-    if len(rest := calls[_MOST_CALLS:]):
+    findings = [_wrong_call(result, wrong.filter(numbers == call)) for call in calls[:_MAX_CALLS]]
+    if len(rest := calls[_MAX_CALLS:]):
         ranks = np.unique(array(wrong, "rank")[np.isin(numbers, rest)]).tolist()
         message = (
             f"Wrong data arrived in {plural(len(rest), 'more group call')} ({rank_ranges(rest.tolist())}), "
             f"on {name_ranks(ranks)}. The `wrong` columns of the results have them all."
         )
-        findings.append(Finding(kind="wrong_data", severity="error", message=message, culprits=tuple(ranks)))
+        findings.append(
+            Finding(
+                rule="more-wrong-data",
+                kind="wrong_data",
+                severity="error",
+                message=message,
+                culprits=tuple(ranks),
+            )
+        )
     return findings
 
 
-def _wrong_call(record: RunResult, rows: pa.Table) -> Finding:
+def _wrong_call(result: RunResult, rows: pa.Table) -> Finding:
     ranks, first = np.unique(array(rows, "rank"), return_index=True)
-    shown = rows.take(np.sort(first)[:_MOST_RANKS]).to_pylist()
-    runs = record.calls.filter(array(record.calls, "call") == shown[0]["call"])
+    shown = rows.take(np.sort(first)[:_MAX_RANKS]).to_pylist()
+    runs = result.calls.filter(array(result.calls, "call") == shown[0]["call"])
     (call,) = runs.slice(0, 1).to_pylist()
     repeats = len(np.unique(array(rows, "repeat")))
     kind = " ".join(filter(None, (call["name"], call["datatype"], call["op"])))
@@ -60,6 +68,7 @@ def _wrong_call(record: RunResult, rows: pa.Table) -> Finding:
         "These ranks received the wrong data; the fault may lie with a sender, a link or the library."
     )
     return Finding(
+        rule="wrong-data",
         kind="wrong_data",
         severity="error",
         message=message,
@@ -67,7 +76,7 @@ def _wrong_call(record: RunResult, rows: pa.Table) -> Finding:
         locations=tuple(
             Location(
                 rank=row["rank"],
-                host=record.hosts.get(row["rank"]),
+                host=result.hosts.get(row["rank"]),
                 file=row["wrong_file"],
                 line=row["wrong_line"],
             )
@@ -81,23 +90,23 @@ def _element(row: dict[str, Any]) -> str:
     return f"at index {row['wrong_index']}: expected {row['expected']}, got {row['actual']}"
 
 
-def _weak(record: RunResult) -> list[Finding]:
-    calls = np.unique(array(record.calls, "call")[array(record.calls, "weak")]).tolist()
+def _weak(result: RunResult) -> list[Finding]:
+    calls = np.unique(array(result.calls, "call")[array(result.calls, "weak")]).tolist()
     if not calls:
         return []
     message = (
         f"Weakly checked: {plural(len(calls), 'group call')} ({rank_ranges(calls)}). With so few elements, "
         "or so narrow a type over so many ranks, the result may not show that one rank's data was lost."
     )
-    return [Finding(kind="assumed", severity="note", message=message)]
+    return [Finding(rule="weak-validation", kind="assumed", severity="note", message=message)]
 
 
-def _host_bound(record: RunResult) -> list[Finding]:
-    bound = array(record.calls, "host_bound")
-    if record.caveat or not len(bound) or bound.mean() < _HOST_BOUND_SHARE:
+def _host_bound(result: RunResult) -> list[Finding]:
+    bound = array(result.calls, "host_bound")
+    if result.info.caveat or not len(bound) or bound.mean() < _HOST_BOUND_SHARE:
         return []
     message = (
         f"{bound.mean():.0%} of the timings may include time that the host took to issue the call, so short "
         "calls may read too long. The `host_bound` column marks them."
     )
-    return [Finding(kind="assumed", severity="note", message=message)]
+    return [Finding(rule="host-bound-timings", kind="assumed", severity="note", message=message)]

@@ -19,16 +19,17 @@ from rayreplay.columns.tables import array, make_table
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import Finding
 from rayreplay.model.plan import Plan
+from rayreplay.model.run_info import PlanSummary, RankSetup, RunInfo
 from rayreplay.results import files
 from rayreplay.results.folder import Folder
 from rayreplay.results.legacy import with_first_tasks
 from rayreplay.results.result import RunResult
-from rayreplay.results.schema import KEPT_ROWS, RANK_ROWS
+from rayreplay.results.schema import RANK_ROWS, STORED_ROWS
 from rayreplay.results.tables import in_order, positions
 from rayreplay.results.traffic import traffic
 from rayreplay.results.validation import with_validation
 
-_LOOSE_BATCHES = 64
+_MAX_SMALL_BATCHES = 64
 _FINGERPRINTED = ("call", "rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root")
 
 
@@ -40,7 +41,7 @@ def default_folder() -> str:
 
 
 def fingerprint(plan: Plan) -> str:
-    """Equal for plans that make the same calls, wherever their logs lay."""
+    """A hash that is equal for plans that make the same calls, even if their logs have other paths."""
     digest = hashlib.sha256()
     for name in (*_FINGERPRINTED, "in_place"):
         digest.update(array(plan.tasks, name).astype("<i8").data)
@@ -50,74 +51,92 @@ def fingerprint(plan: Plan) -> str:
     return digest.hexdigest()[:16]
 
 
-class ResultWriter:
-    """One replay's results so far. With `out`, whatever `append` has returned from is on disk."""
+def new_run_info(plan: Plan, setup: RankSetup, mode: str) -> RunInfo:
+    """The `RunInfo` of a replay that starts now."""
+    trace = PlanSummary(
+        fingerprint=fingerprint(plan),
+        world=len(plan.ranks),
+        ranks=int(array(plan.ranks, "logged").sum()),
+        communicators=len(plan.communicators),
+        tasks=len(plan.tasks),
+        left_out=plan.left_out,
+    )
+    started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return RunInfo(**vars(setup), status="running", started=started, mode=mode, trace=trace)
 
-    def __init__(self, plan: Plan, run: dict[str, Any], *, out: str | os.PathLike[str] | None) -> None:
+
+def _from_keys(info: RunInfo, keys: dict[str, Any]) -> RunInfo:  # TEMPORARY
+    import msgspec
+
+    plain = msgspec.to_builtins(dataclasses.asdict(info) | keys, enc_hook=str)
+    return msgspec.convert(plain, RunInfo, strict=False)
+
+
+class ResultWriter:
+    """One replay's results so far. If `out` names a folder, rows are stored before `append` returns."""
+
+    def __init__(self, plan: Plan, info: RunInfo | dict, *, out: str | os.PathLike[str] | None) -> None:
+        if isinstance(info, dict):  # TEMPORARY
+            info = _from_keys(
+                new_run_info(plan, RankSetup(backend="gpu", shared_gpu=False), "lockstep"), info
+            )
+        self.info = info
         self._plan = plan
         self._folder = None if out is None else Folder(out)
-        trace = {
-            "fingerprint": fingerprint(plan),
-            "world": len(plan.ranks),
-            "ranks": int(array(plan.ranks, "logged").sum()),
-            "communicators": len(plan.communicators),
-            "tasks": len(plan.tasks),
-            "left_out": plan.left_out,
-        }
-        started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._run = {"status": "running", "started": started, **run, "trace": trace}
         self._empty = RunResult(
             group_calls=with_first_tasks(plan),
-            rank_rows=KEPT_ROWS.empty_table(),
+            rank_rows=STORED_ROWS.empty_table(),
             communicators=plan.communicators,
             traffic=traffic(plan),
             findings=plan.findings,
-            run=self._run,
+            info=info,
         )
-        self._compact = [self._empty.rank_rows]
-        self._loose: list[pa.Table] = []
+        self._merged = [self._empty.rank_rows]
+        self._small_batches: list[pa.Table] = []
         self._rows = 0
-        self._seen = np.zeros(0, bool)  # by repetition, then by row of the group calls
-        self._takes_parts = False  # run.json says `running`, and the folder for the parts is there
+        self._seen = np.zeros(0, bool)  # for each of `_slots`, whether its rows have arrived
+        self._ready_for_parts = False  # run.json says `running`, and the folder for the parts is there
         if self._folder:
             files.begin(self._folder, self._empty)
 
     @classmethod
     def resume(cls, plan: Plan, out: str | os.PathLike[str]) -> Self:
-        """Continue the results in `out`, which must be those of this plan. This alone writes nothing."""
+        """Continue the results in `out`, which must be those of this plan. Nothing is written yet."""
         stored = files.load(out)
-        recorder = cls(plan, {}, out=None)
-        if stored.run["trace"].get("fingerprint") != recorder._run["trace"]["fingerprint"]:
+        if stored.info.trace.fingerprint != fingerprint(plan):
             raise InputError(
                 f"cannot resume {stored.folder}: it holds a replay of other calls. Give the same input, "
                 "--calls, --max-bytes and --ranks as that run had, or start a new one with --out"
             )
-        recorder._run = {**stored.run, "status": "running", "error": None}
-        recorder._keep(recorder._unseen(stored.rank_rows))
-        recorder._folder = Folder(out)
-        return recorder
+        writer = cls(plan, dataclasses.replace(stored.info, status="running", error=None), out=None)
+        writer._keep(writer._unseen(stored.rank_rows))
+        writer._folder = Folder(out)
+        return writer
 
     def append(self, rank_rows: pa.Table) -> None:
         """Add the rows of complete calls. A call that is already recorded keeps its first rows."""
         rows = self._unseen(rank_rows)
         if not len(rows):
             return
-        rows, before = self._located(rows), self._rows
+        rows, before = self._with_locations(rows), self._rows
         self._keep(rows)
         if self._folder:
-            if not self._takes_parts:
-                self.note()
+            if not self._ready_for_parts:
+                self.update(self.info)
             with _storing():
                 files.write_part(self._folder, before, rows)
 
-    def note(self, **run_keys: Any) -> None:
-        """Set keys of run.json."""
-        self._run.update(run_keys)
+    def note(self, **keys: Any) -> None:  # TEMPORARY
+        self.update(_from_keys(self.info, keys))
+
+    def update(self, info: RunInfo) -> None:
+        """Replace `self.info`, and write run.json again."""
+        self.info = info
         if self._folder:
             with _storing():
                 self._folder.create(files.PARTS)
-                files.write_run(self._folder, self._run, self._plan.findings)
-            self._takes_parts = True
+                files.write_run(self._folder, info, self._plan.findings)
+            self._ready_for_parts = True
 
     def finished(self) -> pa.Table:
         """The `repeat` and `call` of every call that is recorded, in order."""
@@ -127,25 +146,26 @@ class ResultWriter:
         )
 
     def finish(self, findings: Iterable[Finding], *, complete: bool) -> RunResult:
-        """Write the final files. `findings` are the replay's own: the plan's and the rows' are added."""
-        self._compact = [in_order(pa.concat_tables(self._compact + self._loose).combine_chunks())]
-        self._loose = []
-        record = dataclasses.replace(
+        """Write the final files. Give the engine's findings: those of the plan and the rows are added."""
+        self._merged = [in_order(pa.concat_tables(self._merged + self._small_batches).combine_chunks())]
+        self._small_batches = []
+        result = dataclasses.replace(
             self._empty,
-            rank_rows=self._compact[0],
-            run={**self._run, "status": "complete" if complete else "incomplete"},
+            rank_rows=self._merged[0],
+            info=dataclasses.replace(self.info, status="complete" if complete else "incomplete"),
             folder=self._folder.location if self._folder else None,
         )
-        record = dataclasses.replace(
-            record, findings=with_validation(record, (*self._plan.findings, *findings))
+        result = dataclasses.replace(
+            result, findings=with_validation(result, (*self._plan.findings, *findings))
         )
         if self._folder:
             with _storing():
-                files.end(self._folder, record)
+                files.end(self._folder, result)
                 self._folder.remove(files.PARTS)
-        return record
+        return result
 
     def _slots(self, rows: pa.Table) -> np.ndarray:
+        """A number for each row's repetition and call. With 10 calls, call 3 of repetition 2 has 23."""
         calls = self._plan.group_calls
         return array(rows, "repeat").astype(np.int64) * len(calls) + positions(calls, array(rows, "call"))
 
@@ -159,13 +179,13 @@ class ResultWriter:
     def _keep(self, rows: pa.Table) -> None:
         self._seen[self._slots(rows)] = True
         self._rows += len(rows)
-        self._loose.append(rows)
-        if len(self._loose) >= _LOOSE_BATCHES:  # a tiny table costs far more memory than its rows
-            self._compact.append(pa.concat_tables(self._loose).combine_chunks())
-            self._loose = []
+        self._small_batches.append(rows)
+        if len(self._small_batches) >= _MAX_SMALL_BATCHES:  # a tiny table costs far more memory than its rows
+            self._merged.append(pa.concat_tables(self._small_batches).combine_chunks())
+            self._small_batches = []
 
-    def _located(self, rows: pa.Table) -> pa.Table:
-        """The rows as `KEPT_ROWS`: with the file and line of each task that received wrong data."""
+    def _with_locations(self, rows: pa.Table) -> pa.Table:
+        """The rows as `STORED_ROWS`: with the file and line of each task that received wrong data."""
         columns = {name: rows[name].combine_chunks() for name in RANK_ROWS.names}
         wrong = array(rows, "wrong") > 0
         if wrong.any():
@@ -178,12 +198,12 @@ class ResultWriter:
             wanted = pa.array(array(rows, "wrong_operation") * world + array(rows, "rank"), mask=~wrong)
             found = pa.array(receivers).take(pc.index_in(wanted, pa.array(keys)))
             columns |= {"wrong_file": tasks["file"].take(found), "wrong_line": tasks["line"].take(found)}
-        return make_table(KEPT_ROWS, columns)
+        return make_table(STORED_ROWS, columns)
 
 
 @contextmanager
 def _storing() -> Iterator[None]:
-    """A folder that stops taking files in mid-run is no fault of the input."""
+    """A write that fails during the replay, as on a full disk, is a `ReplayError` (exit status 3)."""
     try:
         yield
     except InputError as error:

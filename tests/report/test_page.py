@@ -17,11 +17,11 @@ from rayreplay.api.results import Results, compare
 from rayreplay.cli import main
 from rayreplay.collectives import Func
 from rayreplay.findings import Finding
-from rayreplay.report.cells import format_number
 from rayreplay.report.notebook import table_html
-from rayreplay.report.overview import verdict
+from rayreplay.report.overview import status_line
 from rayreplay.report.page import render_page
 from rayreplay.report.summary import print_summary
+from rayreplay.report.text_table import format_number
 from tests.replays import Call, make_plan, make_record, make_rows
 
 HOSTILE = '<script>alert(1)</script>[bold]$\\frac{$\x1b[2J"><img src=x>{{7*7}}\nFailed group calls: 99'
@@ -85,11 +85,11 @@ def test_numbers_keep_their_significant_digits(value, text):
 
 def test_a_narrow_terminal_loses_columns_and_breaks_no_number():
     plan = make_plan([Call(Func.ReduceScatter, 1 << 18)])
-    record = make_record(plan, make_rows(plan, 20), backend="cpu", options={"repeat": 50}, complete=False)
+    result = make_record(plan, make_rows(plan, 20), backend="cpu", options={"repeat": 50}, complete=False)
 
     def shown(width):
         terminal = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=width, height=24)
-        print_summary(terminal, record)
+        print_summary(terminal, result)
         return terminal.file.getvalue()
 
     assert max(map(len, shown(72).splitlines())) <= 72
@@ -97,14 +97,14 @@ def test_a_narrow_terminal_loses_columns_and_breaks_no_number():
     assert "would show" not in shown(120) and "in 20 of 50 repetitions" in shown(120)
 
 
-def test_the_verdict_claims_only_what_was_checked():
+def test_the_status_line_claims_only_what_was_checked():
     plan = make_plan([Call()])
     stuck = Finding(kind="stuck", severity="error", message="hung")
-    assert verdict(make_record(plan)).title == "Passed"
-    assert "No data was checked" in verdict(make_record(plan, make_rows(plan, checked=0))).sentence
-    assert verdict(make_record(plan, complete=False)).title == "Unfinished"
-    assert verdict(make_record(plan, findings=[stuck], complete=False)).title == "Stuck"
-    assert verdict(make_record(make_plan([Call(skipped="missing")]))).title == "Nothing replayed"
+    assert status_line(make_record(plan)).title == "Passed"
+    assert "No data was checked" in status_line(make_record(plan, make_rows(plan, checked=0))).sentence
+    assert status_line(make_record(plan, complete=False)).title == "Unfinished"
+    assert status_line(make_record(plan, findings=[stuck], complete=False)).title == "Stuck"
+    assert status_line(make_record(make_plan([Call(skipped="missing")]))).title == "Nothing replayed"
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def hostile(tmp_path_factory):
         host=HOSTILE,
         inputs=[HOSTILE],
         environment={HOSTILE: HOSTILE},
-        restarts=[{"reason": HOSTILE}],
+        restarts=[{"repeat": 0, "call": 0, "reason": HOSTILE}],
     )
 
 
@@ -163,7 +163,7 @@ def test_the_page_is_complete_and_offline_and_names_stay_text(hostile, tmp_path)
     ],
 )
 def test_the_page_does_not_say_where_the_input_lay(given, file, shown, monkeypatch):
-    monkeypatch.setattr("rayreplay.report.page._plot_uri", lambda name, record: "")  # they take seconds
+    monkeypatch.setattr("rayreplay.report.page._plot_uri", lambda name, result: "")  # they take seconds
     plan = make_plan([Call()], file=file)
     html = render_page(make_record(plan, make_rows(plan, wrong=1), inputs=[given]))
     assert f"<h1>{shown}</h1>" in html and f"at {shown}" in html and "secret" not in html
@@ -189,10 +189,10 @@ def test_a_large_replay_stays_small(tmp_path):
     calls = [Call(funcs[n % 3], int(2 ** rng.uniform(4, 24)), n % 513) for n in range(20_000)]
     plan = make_plan(calls, comms)
     rows = make_rows(plan, 1, lambda keys: rng.lognormal(4, 1, len(keys.call)), wrong=1)
-    record = make_record(plan, rows, out=tmp_path)
-    assert len(render_page(record).encode()) < 2e6
+    result = make_record(plan, rows, out=tmp_path)
+    assert len(render_page(result).encode()) < 2e6
     assert len(report(tmp_path).stdout.splitlines()) < 300
-    assert len(Results(record)._repr_html_()) < 40_000
+    assert len(Results(result)._repr_html_()) < 40_000
 
 
 def test_a_timeline_of_mostly_idle_ranks_is_not_blank():
@@ -211,10 +211,10 @@ def test_a_timeline_of_mostly_idle_ranks_is_not_blank():
 )
 def test_degenerate_replays_have_a_page_and_plots(call, ranks, time_us):
     plan = make_plan([call], [range(ranks)])
-    record = make_record(plan, make_rows(plan, 1, time_us), mode="overlap")
-    assert verdict(record).title in Page(render_page(record)).text
-    assert "No rank has data" in Results(record).plot_traffic().texts[0].get_text()
-    assert "not looked for" in Results(record).plot_lateness().texts[0].get_text()
+    result = make_record(plan, make_rows(plan, 1, time_us), mode="overlap")
+    assert status_line(result).title in Page(render_page(result)).text
+    assert "No rank has data" in Results(result).plot_traffic().texts[0].get_text()
+    assert "not looked for" in Results(result).plot_lateness().texts[0].get_text()
 
 
 def test_plots_draw_the_data_and_carry_the_caveat():

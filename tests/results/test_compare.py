@@ -182,7 +182,7 @@ def test_the_command(tmp_path):
     slower = run(a, b)
     assert slower.exit_code == 1 and f"A, the reference: {a}" in slower.stdout
     assert "B is slower than A: B takes +20.0% time against A" in slower.stdout
-    assert "no detectable change" in run(a, a).stdout
+    assert "Verdict: no detectable change" in run(a, a).stdout
     assert "within --fail-over 25" in run(a, b, "--fail-over", "25").stdout
     for args, status in [
         ((a, a), 0),

@@ -30,18 +30,18 @@ def calls(first, last):
     return ROWS.slice(4 * first, 4 * (last - first))
 
 
-def assert_whole(record):
-    assert record.complete and record.findings == WHOLE.findings
-    assert record.calls.to_pylist() == WHOLE.calls.to_pylist()
-    assert record.ranks.to_pylist() == WHOLE.ranks.to_pylist()
+def assert_whole(result):
+    assert result.complete and result.findings == WHOLE.findings
+    assert result.calls.to_pylist() == WHOLE.calls.to_pylist()
+    assert result.ranks.to_pylist() == WHOLE.ranks.to_pylist()
 
 
 @pytest.mark.parametrize("name", [str, Path.as_uri])
-def test_a_folder_holds_the_whole_record(tmp_path, name):
+def test_a_folder_holds_the_whole_result(tmp_path, name):
     out = name(tmp_path / "new" / "out")
     make_record(PLAN, ROWS, out=out)
     assert_whole(load(out))
-    assert load(out).traffic.equals(WHOLE.traffic) and load(out).run == WHOLE.run
+    assert load(out).traffic.equals(WHOLE.traffic) and load(out).info == WHOLE.info
     folder = tmp_path / "new" / "out"
     names = ["calls.parquet", "plan", "ranks.parquet", "replayer_data.csv", "run.json"]
     assert sorted(path.name for path in folder.iterdir()) == names
@@ -63,9 +63,9 @@ def test_a_store_without_renames_works_too(tmp_path, monkeypatch):
     monkeypatch.setattr(pyarrow.fs, "FileSystem", Stores)
     uri = (tmp_path / "out").as_uri()
     ResultWriter(PLAN, make_run(PLAN), out=uri).append(calls(0, 2))
-    recorder = ResultWriter.resume(PLAN, uri)
-    recorder.append(calls(2, 6))
-    recorder.finish([], complete=True)
+    writer = ResultWriter.resume(PLAN, uri)
+    writer.append(calls(2, 6))
+    writer.finish([], complete=True)
     assert_whole(load(tmp_path / "out"))
 
 
@@ -92,9 +92,9 @@ def test_a_killed_writer_leaves_what_finished_and_is_resumed(tmp_path):
     script = f"""
 import os, runpy, signal
 here = runpy.run_path({__file__!r})
-recorder = here["ResultWriter"](here["PLAN"], here["make_run"](here["PLAN"]), out={str(tmp_path)!r})
-recorder.append(here["calls"](0, 1))
-recorder.append(here["calls"](1, 4))
+writer = here["ResultWriter"](here["PLAN"], here["make_run"](here["PLAN"]), out={str(tmp_path)!r})
+writer.append(here["calls"](0, 1))
+writer.append(here["calls"](1, 4))
 os.kill(os.getpid(), signal.SIGKILL)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], timeout=120)
@@ -104,17 +104,17 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert len(results.calls) == 4 and not results.ok
     assert [finding.kind for finding in results.findings] == ["wrong_data"]
 
-    recorder = ResultWriter.resume(PLAN, tmp_path)
-    assert recorder.finished().to_pydict() == {"repeat": [0, 0, 0, 1], "call": [0, 1, 2, 0]}
-    recorder.append(calls(2, 6))
-    assert_whole(recorder.finish([], complete=True))
+    writer = ResultWriter.resume(PLAN, tmp_path)
+    assert writer.finished().to_pydict() == {"repeat": [0, 0, 0, 1], "call": [0, 1, 2, 0]}
+    writer.append(calls(2, 6))
+    assert_whole(writer.finish([], complete=True))
     assert_whole(load(tmp_path))
 
 
 @pytest.mark.parametrize("writes", range(9))
 def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, writes):
-    recorder = ResultWriter(PLAN, make_run(PLAN), out=tmp_path)
-    recorder.append(calls(0, 2))
+    writer = ResultWriter(PLAN, make_run(PLAN), out=tmp_path)
+    writer.append(calls(0, 2))
     allowed, real = iter(range(writes)), Folder.write
 
     def write(self, name, data):
@@ -124,14 +124,14 @@ def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, w
 
     with monkeypatch.context() as patch, pytest.raises(ReplayError, match="disk is full"):
         patch.setattr(Folder, "write", write)
-        recorder.finish([], complete=False)
-        recorder = ResultWriter.resume(PLAN, tmp_path)
-        recorder.append(calls(2, 4))
-        recorder.finish([], complete=False)
+        writer.finish([], complete=False)
+        writer = ResultWriter.resume(PLAN, tmp_path)
+        writer.append(calls(2, 4))
+        writer.finish([], complete=False)
     assert len(load(tmp_path).calls) == (2 if writes < 6 else 4)
-    recorder = ResultWriter.resume(PLAN, tmp_path)
-    recorder.append(ROWS)
-    recorder.finish([], complete=True)
+    writer = ResultWriter.resume(PLAN, tmp_path)
+    writer.append(ROWS)
+    writer.finish([], complete=True)
     assert_whole(load(tmp_path))
 
 
@@ -176,12 +176,12 @@ def test_resuming_changes_nothing_until_there_is_news(tmp_path):
 def test_tiny_batches_take_little_more_memory_than_their_rows():
     plan = make_plan([Call()], [(0,)])
     rows = make_rows(plan, 640)
-    recorder = ResultWriter(plan, {}, out=None)
+    writer = ResultWriter(plan, {}, out=None)
     before = pa.total_allocated_bytes()
     for row in range(len(rows)):
-        recorder.append(rows.take([row]))
+        writer.append(rows.take([row]))
     assert pa.total_allocated_bytes() - before < 200 * len(rows)
-    assert len(recorder.finish([], complete=True).calls) == 640
+    assert len(writer.finish([], complete=True).calls) == 640
 
 
 def _edit_run(**keys):
@@ -201,7 +201,7 @@ def _edit_run(**keys):
         (_edit_run(findings=[{"kind": "stuck"}]), "run.json is damaged"),
         (_edit_run(placement=[3]), "run.json is damaged"),
         (_edit_run(restarts=[3]), "run.json is damaged"),
-        (_edit_run(options=[]), "`options`"),
+        (_edit_run(options=[]), r"`\$.options`"),
         (_edit_run(trace={}), "run.json is damaged"),
         (lambda out: (out / "ranks.parquet").unlink(), "cannot read .*ranks.parquet"),
         (lambda out: (out / "ranks.parquet").write_bytes(b"PAR1"), "cannot read .*ranks.parquet"),
@@ -218,9 +218,9 @@ def test_a_damaged_or_foreign_folder_gets_a_clear_error(tmp_path, damage, words)
 
 
 def test_a_lost_part_or_a_wrong_location_gets_a_clear_error(tmp_path):
-    recorder = ResultWriter(PLAN, {}, out=tmp_path)
-    recorder.append(calls(0, 1))
-    recorder.append(calls(1, 2))
+    writer = ResultWriter(PLAN, {}, out=tmp_path)
+    writer.append(calls(0, 1))
+    writer.append(calls(1, 2))
     (tmp_path / "parts" / "000000000000.parquet").unlink()
     for location, words in [
         (tmp_path, "rows before 000000000004.parquet are missing"),

@@ -59,7 +59,7 @@ def test_weak_evidence_names_nobody(time_us):
 
 @pytest.mark.parametrize("func", [Func.Broadcast, Func.Reduce, Func.Scatter, Func.Send])
 def test_a_root_or_sender_that_finishes_early_is_not_late(func):
-    assert found(waiting_for([0]), make_plan([Call(func, root=int(func == Func.Send))] * 30)).unjudged
+    assert found(waiting_for([0]), make_plan([Call(func, root=int(func == Func.Send))] * 30)).not_checked
 
 
 def test_a_rank_with_more_to_do_is_not_late_at_the_barrier():
@@ -70,7 +70,7 @@ def test_a_rank_with_more_to_do_is_not_late_at_the_barrier():
 @pytest.mark.parametrize("run", [{"mode": "overlap"}, {"shared_gpu": True}])
 def test_runs_that_cannot_show_a_slow_rank_say_so(run):
     result = found(waiting_for([1]), **run)
-    assert result.unjudged and not result.ranks
+    assert result.not_checked and not result.ranks
 
 
 def test_ranks_that_contend_for_cores_name_nobody():

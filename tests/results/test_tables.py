@@ -41,25 +41,25 @@ def test_the_order_in_which_rows_arrive_does_not_matter():
     plan = make_plan([Call(), Call(Func.Send, root=3), Call(Func.Reduce)])
     rng = np.random.default_rng(1)
     rows = make_rows(plan, 3, lambda keys: rng.uniform(1, 9, len(keys.call)))
-    record, shuffled = make_record(plan, rows), make_record(plan, rows.take(rng.permutation(len(rows))))
-    assert shuffled.calls.equals(record.calls) and shuffled.ranks.equals(record.ranks)
-    assert record.calls["call"].to_pylist() == [0, 1, 2] * 3
-    assert record.ranks["start_us"][0].as_py() == 0
+    result, shuffled = make_record(plan, rows), make_record(plan, rows.take(rng.permutation(len(rows))))
+    assert shuffled.calls.equals(result.calls) and shuffled.ranks.equals(result.ranks)
+    assert result.calls["call"].to_pylist() == [0, 1, 2] * 3
+    assert result.ranks["start_us"][0].as_py() == 0
 
 
 def test_percentiles_are_by_nearest_rank():
     plan = make_plan([Call()])
     times = np.random.default_rng(0).permutation(np.arange(1.0, 41))
-    record = make_record(plan, make_rows(plan, 40, lambda keys: times[keys.repeat]))
-    (row,) = Results(record).statistics.to_pylist()
+    result = make_record(plan, make_rows(plan, 40, lambda keys: times[keys.repeat]))
+    (row,) = Results(result).statistics.to_pylist()
     assert [row[f"{key}_us"] for key in ("min", "median", "p95", "p99", "max")] == [1, 20.5, 38, 40, 40]
     assert row["spread_pct"] == pytest.approx(100 * times.std() / times.mean())
 
 
 def test_counts_are_of_distinct_group_calls():
     plan = make_plan([Call(), Call(skipped="mismatch"), Call()])
-    record = make_record(plan, make_rows(plan, 5, wrong=lambda keys: 1 * (keys.call == 2)))
-    assert (record.executed, record.skipped, record.failed, record.ok) == (2, 1, 1, False)
+    result = make_record(plan, make_rows(plan, 5, wrong=lambda keys: 1 * (keys.call == 2)))
+    assert (result.executed, result.skipped, result.failed, result.ok) == (2, 1, 1, False)
 
 
 def test_a_faulty_call_that_was_issued_is_not_skipped_even_if_it_hung():
@@ -113,8 +113,8 @@ def test_findings_come_once_with_errors_first():
 
 
 def _matrix(plan, block=1):
-    record = make_record(plan)
-    return traffic_matrix(record.traffic, record.communicators, len(plan.ranks), block).tolist()
+    result = make_record(plan)
+    return traffic_matrix(result.traffic, result.communicators, len(plan.ranks), block).tolist()
 
 
 @pytest.mark.parametrize(

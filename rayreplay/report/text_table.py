@@ -11,7 +11,7 @@ from rich.text import Text
 from rayreplay.units import printable
 
 Row = Mapping[str, Any]
-_MOST_DECIMALS = 6
+_MAX_DECIMALS = 6
 _GAP = "  "
 
 
@@ -62,25 +62,25 @@ def print_line(console: Console, line: str, style: str = "", *, whole: bool = Fa
     console.print(Text(one_line(line), style), soft_wrap=whole or not console.is_terminal)
 
 
-def print_cells(console: Console, cells: TextTable) -> None:
+def print_table(console: Console, table: TextTable) -> None:
     """The table and a blank line, if it has rows."""
-    if not cells.rows:
+    if not table.rows:
         return
     # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
-    rows = [cells.heads, *cells.rows]
-    widths = {at: max(len(row[at]) for row in rows) for at in range(len(cells.heads))}
+    rows = [table.heads, *table.rows]
+    widths = {at: max(len(row[at]) for row in rows) for at in range(len(table.heads))}
     dropped = []
-    for head in cells.spare if console.is_terminal else ():
-        if head in cells.heads and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
-            del widths[cells.heads.index(head)]
+    for head in table.spare if console.is_terminal else ():
+        if head in table.heads and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
+            del widths[table.heads.index(head)]
             dropped.append(head)
     for row in rows:
         line = _GAP.join(
-            row[at].ljust(width) if cells.left[at] else row[at].rjust(width) for at, width in widths.items()
+            row[at].ljust(width) if table.left[at] else row[at].rjust(width) for at, width in widths.items()
         )
-        print_line(console, line.rstrip(), "bold" if row is cells.heads else "", whole=True)
-    if cells.more:
-        print_line(console, cells.more, "dim")
+        print_line(console, line.rstrip(), "bold" if row is table.heads else "", whole=True)
+    if table.more:
+        print_line(console, table.more, "dim")
     if dropped:
         print_line(console, f"A wider terminal would show {', '.join(dropped)}.", "dim")
     console.print()
@@ -96,7 +96,7 @@ def format_number(value: float) -> str:
     if value == 0 or not math.isfinite(value):
         return f"{value:.0f}"
     exponent = int(f"{value:.2e}".partition("e")[2])
-    return f"{value:,.{min(max(2 - exponent, 0), _MOST_DECIMALS)}f}"
+    return f"{value:,.{min(max(2 - exponent, 0), _MAX_DECIMALS)}f}"
 
 
 def time_unit(time_us: float) -> tuple[str, float]:
