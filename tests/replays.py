@@ -5,74 +5,44 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.collectives import FACTS, DataType, Func, Op
+from rayreplay.collectives import Func
 from rayreplay.columns.tables import TEXT, array, make_table
 from rayreplay.match.describe import describe
-from rayreplay.model.job import COMMUNICATORS, RANKS, TASKS
+from rayreplay.model.job import RANKS
 from rayreplay.model.plan import Plan
 from rayreplay.results.schema import RANK_ROWS
 from rayreplay.results.writer import ResultWriter
+from tests.jobs.model import Call, Comm, Job
+from tests.jobs.tables import communicator_table, task_rows, typed_tasks
+
+__all__ = ["Call", "make_plan", "make_record", "make_rows", "make_run"]
 
 EPOCH_US = 1.79e15
 
 
-class Call(NamedTuple):
-    """A collective. A `Send` is one message, from the first member to `root`."""
-
-    func: Func = Func.AllReduce
-    count: int = 1024
-    comm: int = 0
-    root: int = 0
-    datatype: DataType = DataType.float32
-    op: Op = Op.sum
-    skipped: str | None = None
-
-
 def make_plan(calls, comms=((0, 1, 2, 3),), *, file="job.log", name=None, findings=(), **task_columns):
-    """The task of call c on rank r is on line 100 c + r + 1. `task_columns` have a value for each call."""
-    seats = [[0, one.root] if one.func == Func.Send else range(len(comms[one.comm])) for one in calls]
-    call = np.repeat(np.arange(len(calls)), [len(own) for own in seats])
-    seat = np.array([seat for own in seats for seat in own])
-    rank = np.array([comms[one.comm][seat] for one, own in zip(calls, seats, strict=True) for seat in own])
+    """A plan with one step for each of `calls`. A `Send` is one message, from the first member to `root`.
 
-    def each(value):
-        return np.array([value(one) for one in calls])[call]
-
-    receives = (each(lambda one: one.func) == Func.Send) & (seat > 0)
-    root = each(lambda one: one.root if FACTS[one.func].rooted or FACTS[one.func].p2p else -1)
-    columns = {
-        "rank": rank,
-        "comm": each(lambda one: one.comm),
-        "comm_rank": seat,
-        "nranks": each(lambda one: len(comms[one.comm])),
-        "func": np.where(receives, Func.Recv, each(lambda one: one.func)),
-        "count": each(lambda one: one.count),
-        "datatype": each(lambda one: one.datatype),
-        "op": each(lambda one: one.op if FACTS[one.func].reduces else -1),
-        "root": np.where(receives, 0, root),
-        "in_place": np.zeros(len(call), bool),
-        "stream": np.zeros(len(call), np.int32),
-        "file": pa.array([file], TEXT).take(np.zeros(len(call), int)),
-        "line": 100 * call + rank + 1,
-        **dict.fromkeys(("group", "operation", "call"), call),
-        **{key: pa.array(values, TASKS.field(key).type).take(call) for key, values in task_columns.items()},
-    }
-    tasks = make_table(TASKS, columns).take(np.argsort(rank, kind="stable"))
+    The task of call c on rank r is on line 100 c + r + 1. `task_columns` have a value for each call.
+    """
+    job = Job(max(map(max, comms)) + 1, [Comm(tuple(ranks)) for ranks in comms])
+    for call in calls:
+        if call.func == Func.Send:
+            job.add("Send/Recv", {0: [call], call.root: [call._replace(func=Func.Recv, root=0)]}, call.comm)
+        else:
+            job.collective(call)
+    rows = [row for _, row in task_rows(job)]
+    for row in rows:
+        number = row["group"]
+        row |= {"operation": number, "call": number, "file": file, "line": 100 * number + row["rank"] + 1}
+        row |= {key: values[number] for key, values in task_columns.items()}
+    tasks = typed_tasks(rows)
     numbers = np.arange(len(calls))
     like = pa.table({"call": numbers, "step": numbers, "skipped": pa.array([c.skipped for c in calls], TEXT)})
-    world = max(map(max, comms)) + 1
     return Plan(
         tasks=tasks,
-        communicators=make_table(
-            COMMUNICATORS,
-            {
-                "comm": list(range(len(comms))),
-                "nranks": [len(members) for members in comms],
-                "ranks": [list(members) for members in comms],
-                "name": [name] * len(comms),
-            },
-        ),
-        ranks=make_table(RANKS, {"rank": list(range(world)), "logged": [True] * world}),
+        communicators=communicator_table(job, [name] * len(comms)),
+        ranks=make_table(RANKS, {"rank": list(range(job.size)), "logged": [True] * job.size}),
         group_calls=describe(tasks, like),
         findings=tuple(findings),
     )

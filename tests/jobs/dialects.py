@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rayreplay.collectives import ITEM_BYTES, DataType
+from rayreplay.collectives import ITEM_BYTES, DataType, Func
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,11 @@ class Dialect:
     """`opCount` rises with each `launch`, with each `call`, or `never`."""
     rccl: bool = False
     init: bool = True
+    """The log has Init lines (`NCCL_DEBUG_SUBSYS=INIT`)."""
+    terse: bool = False
+    """Of those it keeps only `Init COMPLETE`, and it lacks the version line."""
     call_lines: bool = False
+    """The log has `NCCL CALL` lines (`NCCL_DEBUG_SUBSYS=CALL`)."""
     splits: bool = True
     """Sub-communicators come from ncclCommSplit where the version has it, else from their own ids."""
 
@@ -36,7 +40,8 @@ class Dialect:
         return self.init or self.has_tail
 
     def as_logged(self, call):
-        if self.minor <= 21 and call.func in ("AllGather", "Broadcast"):
+        """Until 2.21, AllGather and Broadcast log their size in bytes, as int8."""
+        if self.minor <= 21 and call.func in (Func.AllGather, Func.Broadcast):
             return call._replace(count=call.count * int(ITEM_BYTES[call.datatype]), datatype=DataType.int8)
         return call
 
@@ -67,7 +72,7 @@ class Dialect:
             head = f"{name}{'_impl' if self.rccl and minor >= 27 else ''} {head}"
         memory = f" localSize 464 used 9120 bytes{' on core 3' * (21 <= minor <= 22)}" if self.rccl else ""
         complete = f"{head}{identity}{memory} - Init COMPLETE"
-        if minor < 18:
+        if minor < 18 or self.terse:
             return [complete]
         dash = "-" if split and 23 <= minor <= 30 else " -"
         start = f"{f'[Rank {rank}] ' * (minor >= 29)}{head}{identity}{dash} Init START"

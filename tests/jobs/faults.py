@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from rayreplay.collectives import DataType, Op
+from rayreplay.collectives import FACTS, DataType, Func, Op
 from tests.jobs.model import Fault, GroupCall
 
 FAULTS = ("missing", "mismatch", "deadlock")
@@ -20,34 +20,34 @@ def plant(job, kind, seed, *, run_on=False):
     enqueues the whole job regardless, as ranks that never wait for their streams do.
     """
     rng = random.Random(seed)
-    index, culprit, bracket = {"missing": _omit, "mismatch": _alter, "deadlock": _stray}[kind](job, rng)
-    group = job.group_calls[index]
-    brackets = {rank: calls for rank, calls in (group.brackets | {culprit: bracket}).items() if calls}
-    logged = [*job.group_calls[:index], GroupCall(group.name, brackets)]
-    blocked = set() if run_on else set(group.brackets)
+    index, culprit, group = {"missing": _omit, "mismatch": _alter, "deadlock": _enter_another}[kind](job, rng)
+    group_call = job.group_calls[index]
+    groups = {rank: calls for rank, calls in (group_call.groups | {culprit: group}).items() if calls}
+    logged = [*job.group_calls[:index], GroupCall(group_call.name, groups)]
+    blocked = set() if run_on else set(group_call.groups)
     for later in job.group_calls[index + 1 :]:
-        arriving = {rank: calls for rank, calls in later.brackets.items() if rank not in blocked}
-        if len(arriving) < len(later.brackets):
+        arriving = {rank: calls for rank, calls in later.groups.items() if rank not in blocked}
+        if len(arriving) < len(later.groups):
             blocked.update(arriving)
         if arriving:
             logged.append(GroupCall(later.name, arriving))
     return replace(job, group_calls=logged, fault=Fault(kind, culprit))
 
 
-def _late(job):
+def _second_half(job):
     return list(enumerate(job.group_calls))[len(job.group_calls) // 2 :]
 
 
-def _is_collective(group):
-    return all(call.func not in ("Send", "Recv") for call in next(iter(group.brackets.values())))
+def _is_collective(group_call):
+    return all(not call.is_p2p for call in next(iter(group_call.groups.values())))
 
 
 def _omit(job, rng):
-    index, group = rng.choice(_late(job))
-    culprit = rng.choice(sorted(group.brackets))
-    calls = group.brackets[culprit]
+    index, group_call = rng.choice(_second_half(job))
+    culprit = rng.choice(sorted(group_call.groups))
+    calls = group_call.groups[culprit]
     sends = [
-        call for call in calls if call.func == "Send" and job.comms[call.comm].ranks[call.root] != culprit
+        call for call in calls if call.func == Func.Send and job.comms[call.comm].ranks[call.root] != culprit
     ]
     if sends and rng.random() < 0.5:
         dropped = rng.choice(sends)
@@ -57,32 +57,31 @@ def _omit(job, rng):
 
 def _alter(job, rng):
     # With two members there is no majority to depart from.
-    index, group = rng.choice([(i, g) for i, g in _late(job) if _is_collective(g) and len(g.brackets) > 2])
-    culprit = rng.choice(sorted(group.brackets))
-    call, *rest = group.brackets[culprit]
+    index, group_call = rng.choice(
+        [(i, g) for i, g in _second_half(job) if _is_collective(g) and len(g.groups) > 2]
+    )
+    culprit = rng.choice(sorted(group_call.groups))
+    call, *rest = group_call.groups[culprit]
     changes = [
         {"count": call.count // 2},
         {"datatype": DataType.uint8},  # of another size, so that counts logged in bytes differ too
-        {"func": "AllGather" if call.func == "AllReduce" else "AllReduce", "root": None},
+        {"func": Func.AllGather if call.func == Func.AllReduce else Func.AllReduce, "root": 0, "op": Op.sum},
     ]
-    if call.op is not None:
+    if FACTS[call.func].reduces:
         changes.append({"op": Op.max if call.op == Op.sum else Op.sum})
-    if call.root is not None:
-        changes.append({"root": (call.root + 1) % len(group.brackets)})
-    change = rng.choice(changes)
-    if "func" in change:
-        change["op"] = Op.sum if change["func"] == "AllReduce" else None
-    return index, culprit, (call._replace(**change), *rest)
+    if FACTS[call.func].rooted:
+        changes.append({"root": (call.root + 1) % len(group_call.groups)})
+    return index, culprit, (call._replace(**rng.choice(changes)), *rest)
 
 
-def _stray(job, rng):
+def _enter_another(job, rng):
     index, _ = rng.choice(
-        [(i, g) for i, g in _late(job) if _is_collective(g) and len(g.brackets) == job.size]
+        [(i, g) for i, g in _second_half(job) if _is_collective(g) and len(g.groups) == job.size]
     )
     culprit = rng.randrange(job.size)
-    strays = [
-        group.brackets[culprit]
-        for group in job.group_calls
-        if culprit in group.brackets and _is_collective(group) and len(group.brackets) < job.size
+    others = [
+        group_call.groups[culprit]
+        for group_call in job.group_calls
+        if culprit in group_call.groups and _is_collective(group_call) and len(group_call.groups) < job.size
     ]
-    return index, culprit, rng.choice(strays)
+    return index, culprit, rng.choice(others)
