@@ -7,8 +7,15 @@ import pytest
 
 import rayreplay
 from tests import TRACES
-from tests.cases import CASES, Tasks
+from tests.backend_cases import CASES
 from tests.gpu import ON_GPU, needs_gpu
+from tests.jobs import (
+    all_reduce,
+    call,
+    job_of,
+    task_table,
+    world,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -26,7 +33,7 @@ def assert_clean(results, calls):
 
 
 def first_call(ranks):
-    return Tasks(ranks).collective("AllReduce", 1).table()
+    return task_table(world(ranks).collective(all_reduce(1)))
 
 
 @pytest.fixture(scope="class", params=["cpu", pytest.param("gpu", marks=ON_GPU)])
@@ -40,14 +47,16 @@ class TestBothBackends:
     @pytest.mark.parametrize("mode", MODES)
     @pytest.mark.parametrize("case", CASES)
     def test_every_kind_of_call(self, session, case, mode):
-        tasks = CASES[case](4)
-        assert_clean(session.replay(tasks.table(), mode=mode, warmup=int(case == "edges")), tasks.calls)
+        job = CASES[case](4)
+        assert_clean(
+            session.replay(task_table(job), mode=mode, warmup=int(case == "edges")), len(job.group_calls)
+        )
 
     @pytest.mark.parametrize("mode", MODES)
     def test_graphs_get_fresh_data_each_round(self, session, mode):
-        tasks = CASES["edges"](4)
-        results = session.replay(tasks.table(), mode=mode, graph=True, repeat=2)
-        assert_clean(results, tasks.calls)
+        job = CASES["edges"](4)
+        results = session.replay(task_table(job), mode=mode, graph=True, repeat=2)
+        assert_clean(results, len(job.group_calls))
         assert max(results.calls["time_us"].to_pylist()) > 0
 
     def test_patterns_through_the_librarys_own_calls(self, session):
@@ -97,23 +106,23 @@ class TestOneRankOnAGpu:
 
     @pytest.mark.parametrize("case", CASES)
     def test_every_kind_of_call(self, session, case):
-        tasks = CASES[case](1)
-        results = session.replay(tasks.table())
-        assert_clean(results, tasks.calls)
+        job = CASES[case](1)
+        results = session.replay(task_table(job))
+        assert_clean(results, len(job.group_calls))
         assert statistics.fmean(results.ranks["host_bound"].to_pylist()) < 0.5
 
     def test_counts_above_two_to_the_31(self, session):
-        tasks = Tasks(1).collective("AllReduce", 2**31 + 5, "uint8").ring(2**31 + 3, "float16")
-        results = session.replay(tasks.table())
+        job = world(1).collective(all_reduce(2**31 + 5, datatype="uint8")).ring(2**31 + 3, "float16")
+        results = session.replay(task_table(job))
         assert_clean(results, 2)
         assert results.ranks["checked"].to_pylist() == [2**31 + 5, 2**31 + 3]
 
     @pytest.mark.parametrize("memory", ["host", "managed"])
     def test_other_kinds_of_memory(self, session, memory):
-        assert_clean(session.replay(Tasks(1).collective("AllReduce", 2**18).table(), memory=memory), 1)
+        assert_clean(session.replay(task_table(job_of([[all_reduce(2**18)]])), memory=memory), 1)
 
     def test_equal_runs_compare_equal_and_host_memory_does_not(self, session):
-        tasks = Tasks(1).collective("AllReduce", 2**22).collective("AllGather", 2**24).table()
+        tasks = task_table(job_of([[all_reduce(2**22), call("AllGather", 2**24)]]))
         first, second, slow = (
             session.replay(tasks, repeat=30, memory=kind) for kind in ("coarse", "coarse", "host")
         )
@@ -122,7 +131,7 @@ class TestOneRankOnAGpu:
 
     def test_buffers_that_cannot_fit_are_refused(self, session):
         with pytest.raises(rayreplay.RayReplayError, match="--max-bytes"):
-            session.replay(Tasks(1).collective("AllReduce", 2**40).table(), memory="managed")
+            session.replay(task_table(job_of([[all_reduce(2**40)]])), memory="managed")
 
 
 @needs_gpu
@@ -138,8 +147,8 @@ def calls_made(trace):
     for task in trace.tasks.to_pylist():
         known = comms.setdefault(task["rank"], {})
         comm = known.setdefault(task["comm"], len(known))  # two communicators may have the same members
-        call = [task[name] for name in ("func", "count", "datatype", "op", "root", "in_place")]
-        groups.setdefault((task["rank"], task["group"]), []).append((comm, members[task["comm"]], *call))
+        arguments = [task[name] for name in ("func", "count", "datatype", "op", "root", "in_place")]
+        groups.setdefault((task["rank"], task["group"]), []).append((comm, members[task["comm"]], *arguments))
     return [(rank, calls) for (rank, _), calls in groups.items()]
 
 

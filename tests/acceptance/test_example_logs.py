@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from rayreplay.api.trace import load
 from rayreplay.cli import main
 from tests import TRACES
+from tests.jobs import rules
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 
@@ -32,9 +33,8 @@ def test_counts_and_verdict(case):
         assert (result.exit_code, errors, report["skipped"]) == (0, [], 0)
 
 
-def test_a_log_without_init_lines_says_that_several_pairings_fit():
-    findings = load(TRACES / "fsdp_tp_coll_only" / "logs").findings
-    assert any(each.kind == "assumed" and "pairings" in each.message for each in findings)
+def test_a_log_without_init_lines_says_that_its_communicators_are_inferred():
+    assert "inferred-communicators" in rules(load(TRACES / "fsdp_tp_coll_only" / "logs"))
 
 
 def test_uneven_all_to_all_is_recognised_without_op_counts(tmp_path):
@@ -44,4 +44,4 @@ def test_uneven_all_to_all_is_recognised_without_op_counts(tmp_path):
     uneven = [each.group_calls["name"].to_pylist().count("AllToAllv") for each in (load(original), trace)]
     assert uneven[0] == uneven[1] > 0
     assert trace.group_calls["skipped"].null_count == len(trace.group_calls)
-    assert {finding.kind for finding in trace.findings} == {"assumed"}
+    assert rules(trace) == ["inferred-groups"]

@@ -11,11 +11,13 @@ from tests.jobs import (
     PREFIXES,
     assert_same_group_calls,
     assert_same_tasks,
+    errors,
     generate,
     log_text,
     plant,
     process_logs,
     random_job,
+    rules,
 )
 
 RANKED = [name for name, dialect in DIALECTS.items() if dialect.shows_ranks]
@@ -33,10 +35,6 @@ def read_back(tmp_path, job, dialect, seed):
 def seeds(*case, count):
     """Other jobs for each case, and the same ones on every run."""
     return random.Random(repr(case)).sample(range(10**6), count)
-
-
-def errors(trace):
-    return [finding for finding in trace.findings if finding.severity == "error"]
 
 
 def check_healthy(tmp_path, name, seed):
@@ -58,7 +56,7 @@ def check_fault(tmp_path, name, kind, seed, run_on=False):
     dialect = DIALECTS[name]
     job = plant(random_job(seed, native=dialect.native), kind, seed, run_on=run_on)
     trace = read_back(tmp_path, job, dialect, seed)
-    assert [(each.kind, each.culprits) for each in errors(trace)] == [(kind, (job.fault.culprit,))]
+    assert errors(trace) == [(kind, (job.fault.culprit,))]
     assert trace.findings[0].severity == "error"
 
 
@@ -113,7 +111,7 @@ def check_absent(tmp_path, name, seed):
     path.write_text("".join(rng.sample(logs, rng.randrange(1, job.size))))
     trace = load(path)
     assert errors(trace) == []
-    assert "partial" in {finding.kind for finding in trace.findings}
+    assert "absent-ranks" in rules(trace)
 
 
 def check_torn(tmp_path, name, seed):
@@ -126,7 +124,7 @@ def check_torn(tmp_path, name, seed):
     path.write_text("".join(lines))
     trace = load(path)
     assert errors(trace) == []
-    assert "damaged" in {finding.kind for finding in trace.findings}
+    assert "torn-lines" in rules(trace)
     assert len(trace.group_calls) - trace.group_calls["skipped"].null_count <= 6
 
 

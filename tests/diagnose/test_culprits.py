@@ -6,18 +6,22 @@ from collections import Counter
 import pytest
 
 from rayreplay.transform import resize, use_native_patterns
-from tests.script_logs import concatenated, planned, rank_logs, said
-from tests.scripts import (
+from tests.jobs import (
+    all_reduce,
     assert_replayable,
     call,
     column,
+    concatenated,
+    errors,
+    job_of,
     lost,
+    plain_logs,
     plan_of,
+    planned,
     recv,
-    reduce,
+    rules,
     send,
     skipped,
-    verdicts,
 )
 
 MESH = [range(4), [0, 1], [2, 3], [0, 2], [1, 3]]
@@ -26,7 +30,11 @@ ANY_COMM = {"comm": None}
 
 def training(rank, steps=3):
     """Three calls with the tensor-parallel partner, one with the data-parallel one, and one with everyone."""
-    return [*[reduce(128, 1 + rank // 2)] * 3, call("ReduceScatter", 256, 3 + rank % 2), reduce(1)] * steps
+    return [
+        *[all_reduce(128, 1 + rank // 2)] * 3,
+        call("ReduceScatter", 256, 3 + rank % 2),
+        all_reduce(1),
+    ] * steps
 
 
 def until_hang(scripts):
@@ -34,8 +42,8 @@ def until_hang(scripts):
     done = [0] * len(scripts)
 
     def place(rank):
-        made = Counter(made["comm"] for made in scripts[rank][: done[rank]])
-        return next(((now["comm"], made[now["comm"]]) for now in scripts[rank][done[rank] :]), None)
+        made = Counter(made.comm for made in scripts[rank][: done[rank]])
+        return next(((now.comm, made[now.comm]) for now in scripts[rank][done[rank] :]), None)
 
     while ready := [
         rank
@@ -48,7 +56,7 @@ def until_hang(scripts):
 
 
 def culprits(plan):
-    return [ranks for _, ranks in verdicts(plan)]
+    return [ranks for _, ranks in errors(plan)]
 
 
 @pytest.mark.parametrize("rank", range(4))
@@ -63,39 +71,41 @@ def test_a_call_skipped_or_doubled_in_a_pair_is_that_ranks_fault(rank, blocking,
 
 
 def test_a_send_to_the_wrong_peer_is_the_senders_fault():
-    scripts = [[reduce(), [send((rank + 1 + (rank == 1)) % 4), recv((rank - 1) % 4)]] for rank in range(4)]
+    scripts = [
+        [all_reduce(), [send((rank + 1 + (rank == 1)) % 4), recv((rank - 1) % 4)]] for rank in range(4)
+    ]
     assert culprits(plan_of(scripts)) == [(1,)]
 
 
 def test_a_rare_call_is_not_blamed_for_its_partners_death():
     scripts = [training(rank) for rank in range(4)]
     scripts[0].append(send(1))
-    assert verdicts(plan_of(scripts, MESH)) == [("missing", (1,))]
+    assert errors(plan_of(scripts, MESH)) == [("missing", (1,))]
 
 
-def test_a_tie_names_the_likelier_side():
+def test_a_tie_in_a_pair_blames_both():
     scripts = [training(rank) for rank in range(4)]
-    scripts[3][6] = reduce(5, 2)
+    scripts[3][6] = all_reduce(5, 2)
     plan = plan_of(scripts, MESH)
-    assert verdicts(plan) == [("mismatch", (2, 3))]
-    assert "likelier culprit is rank 3" in said(plan, "mismatch")
+    assert errors(plan) == [("mismatch", (2, 3))]
+    assert rules(plan) == ["collective-mismatch"]
 
 
 def test_logs_that_end_at_different_calls_do_not_make_a_mismatch_an_extra_call():
-    scripts = [[reduce(), reduce(5), reduce(), reduce()], [reduce()] * 3]
-    assert verdicts(plan_of(scripts)) == [("mismatch", (0, 1))]
+    scripts = [[all_reduce(), all_reduce(5), all_reduce(), all_reduce()], [all_reduce()] * 3]
+    assert errors(plan_of(scripts)) == [("mismatch", (0, 1))]
 
 
-def test_one_rank_ahead_of_all_others_may_have_a_call_too_many():
-    plan = plan_of([[reduce()] * (3 + (rank == 2)) for rank in range(4)])
-    assert "too many on rank 2" in said(plan, "missing")
+def test_one_rank_ahead_of_all_others_is_one_finding():
+    plan = plan_of([[all_reduce()] * (3 + (rank == 2)) for rank in range(4)])
+    assert rules(plan) == ["stopped-rank"]
 
 
 def test_logs_cut_at_many_places_are_one_finding():
     pairs = [[rank, rank + 1] for rank in range(0, 10, 2)]
-    plan = plan_of([[reduce(8, rank // 2)] * (3 + rank % 2) for rank in range(10)], pairs)
-    assert verdicts(plan) == [("missing", (0,))]
-    assert "ranks 2, 4, 6, 8 stop short too" in said(plan, "missing")
+    plan = plan_of([[all_reduce(8, rank // 2)] * (3 + rank % 2) for rank in range(10)], pairs)
+    assert errors(plan) == [("missing", (0,))]
+    assert rules(plan) == ["stopped-rank"]
 
 
 @pytest.mark.parametrize("groups", ["launch", "never"])
@@ -104,37 +114,41 @@ def test_one_torn_record_excuses_one_call(groups):
     scripts[2][6] = lost(scripts[2][6], **ANY_COMM)
     del scripts[2][-1]
     plan = plan_of(scripts, MESH, groups=groups)
-    assert (verdicts(plan), skipped(plan)) == ([("missing", (2,))], ["damaged", "missing"])
+    assert (errors(plan), skipped(plan)) == ([("missing", (2,))], ["damaged", "missing"])
 
 
 def test_a_rank_that_may_wait_in_a_torn_call_is_not_blamed():
-    scripts = [[reduce(), lost(reduce(4, 1), **ANY_COMM)], [reduce(), reduce(4, 1)], [reduce()] * 2]
+    scripts = [
+        [all_reduce(), lost(all_reduce(4, 1), **ANY_COMM)],
+        [all_reduce(), all_reduce(4, 1)],
+        [all_reduce()] * 2,
+    ]
     plan = plan_of([*scripts, scripts[2]], MESH[:2])
-    assert verdicts(plan) == []
-    assert "look at the logs of rank 0" in said(plan, "missing")
+    assert errors(plan) == []
+    assert "unseen-wait" in rules(plan)
 
 
 def test_a_mismatch_stands_where_op_count_kept_step_since_a_loss():
     def script(count):
-        return [lost(reduce(), records=None), *(reduce(size) for size in (2, 3, 4, count))]
+        return [lost(all_reduce(), records=None), *(all_reduce(size) for size in (2, 3, 4, count))]
 
     plan = plan_of([script(5), script(5), script(6)], groups="launch")
-    assert verdicts(plan) == [("mismatch", (2,))]
+    assert errors(plan) == [("mismatch", (2,))]
 
 
 @pytest.mark.parametrize("groups", ["never", "call"])
 def test_a_group_may_mix_a_collective_and_a_message_in_any_order(groups):
-    plan = plan_of([[[reduce(), send(1)]], [[recv(0), reduce()]]], groups=groups)
-    assert ([found.kind for found in plan.findings], skipped(plan)) == (["assumed"], [])
+    plan = plan_of([[[all_reduce(), send(1)]], [[recv(0), all_reduce()]]], groups=groups)
+    assert (rules(plan), skipped(plan)) == (["inferred-groups"], [])
     assert_replayable(plan)
 
 
 @pytest.mark.parametrize(("rounds", "faults"), [(1, [("deadlock", (0,))]), (1100, [])])
 def test_a_group_across_communicators_is_assumed_once_the_job_is_far_past_it(rounds, faults):
-    scripts = [[[reduce(), reduce(4, 1)][:: 1 if rank else -1]] * rounds for rank in range(3)]
+    scripts = [[[all_reduce(), all_reduce(4, 1)][:: 1 if rank else -1]] * rounds for rank in range(3)]
     plan = plan_of(scripts, [range(3)] * 2, groups="task")
-    assert verdicts(plan) == faults
-    assert ("in one group, they do not deadlock" in said(plan, "deadlock")) == bool(faults)
+    assert errors(plan) == faults
+    assert ("deadlock" in rules(plan)) == bool(faults)
     assert_replayable(plan)
 
 
@@ -158,28 +172,29 @@ def test_an_uneven_ring_is_no_all_to_all_v():
 
 
 def test_resizing_counts_the_calls_that_it_leaves_out():
-    assert resize(plan_of([[reduce(), reduce(4)], [reduce(), reduce(5)]]), 4).left_out == 1
+    assert resize(plan_of([[all_reduce(), all_reduce(4)], [all_reduce(), all_reduce(5)]]), 4).left_out == 1
 
 
 def test_lines_that_name_no_process_may_lack_a_rank(tmp_path):
-    logs = rank_logs([[reduce(), reduce(4)]] * 4, globalrank=True)
+    logs = plain_logs(job_of([[all_reduce(), all_reduce(4)]] * 4), globalrank=True)
     plan = planned(tmp_path, [re.sub(".*NCCL", "NCCL", line) for line in concatenated(logs[:1] + logs[2:])])
     assert plan.ranks["logged"].to_pylist() == [True, False, True, True]
     assert len(plan.communicators) == 1
 
 
 def test_sets_of_ranks_that_share_nothing_may_be_separate_runs(tmp_path):
-    logs = rank_logs(
-        [[reduce(8 + r // 2, r // 2)] for r in range(4)], MESH[1:3], who=lambda r: f"n:{r + 1}:1 [0]"
+    logs = plain_logs(
+        job_of([[all_reduce(8 + r // 2, r // 2)] for r in range(4)], MESH[1:3]),
+        who=lambda r: f"n:{r + 1}:1 [0]",
     )
-    assert "2 sets that share no communicator" in said(planned(tmp_path, concatenated(logs)), "assumed")
+    assert "unconnected-ranks" in rules(planned(tmp_path, concatenated(logs)))
 
 
 def test_a_pipeline_stage_is_not_blamed_for_being_unlike_the_rest_when_another_dies():
     def step(rank):
         forward = [recv(rank - 1)] * (rank > 0) + [send(rank + 1)] * (rank < 3)
         backward = [recv(rank + 1, 4)] * (rank < 3) + [send(rank - 1, 4)] * (rank > 0)
-        return [reduce(), *forward * 2, *backward * 2]
+        return [all_reduce(), *forward * 2, *backward * 2]
 
     for dead, made in [(rank, calls) for rank in range(4) for calls in range(1, 2 * len(step(rank)))]:
         scripts = [step(rank) * 2 for rank in range(4)]
@@ -189,6 +204,6 @@ def test_a_pipeline_stage_is_not_blamed_for_being_unlike_the_rest_when_another_d
 
 @pytest.mark.parametrize(("groups", "severity"), [("never", "warning"), ("stated", "error")])
 def test_a_message_and_a_collective_in_different_orders_may_be_a_group_across_communicators(groups, severity):
-    scripts = [[reduce(), send(1, comm=1), reduce()], [recv(0, comm=1), reduce(), reduce()]]
+    scripts = [[all_reduce(), send(1, comm=1), all_reduce()], [recv(0, comm=1), all_reduce(), all_reduce()]]
     plan = plan_of(scripts, [[0, 1]] * 2, groups=groups)
-    assert [(found.kind, found.severity) for found in plan.findings] == [("deadlock", severity)]
+    assert [(found.rule, found.severity) for found in plan.findings] == [("deadlock", severity)]

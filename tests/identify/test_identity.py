@@ -14,19 +14,33 @@ from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.logs import CALLS, HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.read import read
 from tests import TRACES, log_lines
+from tests.jobs import (
+    all_reduce,
+    call,
+    concatenated,
+    errors,
+    identified,
+    interleaved,
+    job_of,
+    members,
+    plain_logs,
+    planned,
+    rules,
+)
 from tests.log_lines import column
-from tests.script_logs import concatenated, identified, interleaved, members, planned, rank_logs, said
-from tests.scripts import call, reduce, verdicts
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 MESH = [range(4), (0, 1), (2, 3), (0, 2), (1, 3)]
 
 
-def mesh_scripts(*, world=True):
-    return [[reduce(8, 1 + rank // 2), reduce(16, 3 + rank % 2), *[reduce(1)] * world] for rank in range(4)]
+def mesh_scripts(*, with_world=True):
+    return [
+        [all_reduce(8, 1 + rank // 2), all_reduce(16, 3 + rank % 2), *[all_reduce(1)] * with_world]
+        for rank in range(4)
+    ]
 
 
-def recording(handles, calls=(), *, pids=None, **more):
+def parsed_logs(handles, calls=(), *, pids=None, **more):
     """One AllReduce for each entry of `calls`, which is a handle or a dict of columns."""
     calls = [made if isinstance(made, dict) else {"handle": made} for made in calls]
     pids = pids or range(100, 101 + max(handle["process"] for handle in handles))
@@ -45,7 +59,7 @@ def test_the_example_logs_have_their_ranks_and_communicators(case):
     job = identify(read([TRACES / case / "logs"]))
     counts = {"ranks": len(job.ranks), "communicators": len(job.communicators), "tasks": len(job.tasks)}
     assert counts == {name: EXPECTED[case][name] for name in counts}
-    assert not said(job, "partial")
+    assert "partial" not in {found.kind for found in job.findings}
 
 
 def test_ranks_come_from_the_world_even_if_it_is_never_called():
@@ -56,30 +70,30 @@ def test_ranks_come_from_the_world_even_if_it_is_never_called():
 
 def test_the_earliest_spanning_communicator_numbers_the_ranks(tmp_path):
     comms = [(2, 3), (3, 2, 1, 0), (0, 1, 2, 3)]
-    job = identified(tmp_path, interleaved(rank_logs([[reduce(8, 2)]] * 4, comms, init=True)))
+    job = identified(tmp_path, interleaved(plain_logs(job_of([[all_reduce(8, 2)]] * 4, comms), init=True)))
     assert column(job.ranks, "pid") == [103, 102, 101, 100]
     assert members(job) == [[3, 2, 1, 0]]
 
 
-def test_without_a_world_the_numbers_are_assumed_and_follow_the_seats(tmp_path):
-    scripts = [[reduce(8, rank // 2), reduce(16, 2 + rank % 2)] for rank in range(4)]
-    logs = rank_logs(scripts, MESH[1:], init=True, who=lambda rank: f"n{10 - rank}:7:7 [0]")
+def test_without_a_world_the_numbers_are_assumed_and_follow_the_comm_ranks(tmp_path):
+    scripts = [[all_reduce(8, rank // 2), all_reduce(16, 2 + rank % 2)] for rank in range(4)]
+    logs = plain_logs(job_of(scripts, MESH[1:]), init=True, who=lambda rank: f"n{10 - rank}:7:7 [0]")
     for seed in range(3):
         job = identified(tmp_path, interleaved(logs, seed))
         assert [column(job.ranks, "host")[rank] for rank in (0, 3)] == ["n10", "n7"]
         assert members(job) == [[0, 2], [0, 1], [1, 3], [2, 3]]
-        assert "spans every rank" in said(job, "assumed")
+        assert "assumed-ranks" in rules(job)
 
 
 def test_init_lines_bind_one_threads_handles_whatever_the_prefix_says(tmp_path):
-    logs = rank_logs(mesh_scripts(), MESH, init=True, who=lambda rank: "n:7:7 [0]")
+    logs = plain_logs(job_of(mesh_scripts(), MESH), init=True, who=lambda rank: "n:7:7 [0]")
     job = identified(tmp_path, interleaved(logs))
     assert column(job.ranks, "device") == [0, 1, 2, 3]
     assert sorted(members(job)) == sorted(map(list, MESH))
 
 
 def test_a_wrong_prefix_does_not_split_a_rank(tmp_path):
-    logs = rank_logs([[reduce(8), reduce(16, 1)]] * 4, [range(4), range(4)])
+    logs = plain_logs(job_of([[all_reduce(8), all_reduce(16, 1)]] * 4, [range(4), range(4)]))
     for rank, lines in enumerate(logs):
         lines[1] = lines[1].replace(f"[{rank}]", "[0]")
     assert members(identified(tmp_path, interleaved(logs))) == [[0, 1, 2, 3]] * 2
@@ -88,7 +102,7 @@ def test_a_wrong_prefix_does_not_split_a_rank(tmp_path):
 def test_in_place_is_read_from_each_ranks_own_offset(tmp_path):
     funcs = ("AllGather", "ReduceScatter", "AllReduce", "AllToAll")
     script = [call(func, in_place=in_place) for func in funcs for in_place in (True, False)]
-    job = identified(tmp_path, interleaved(rank_logs([script] * 3, init=True)))
+    job = identified(tmp_path, interleaved(plain_logs(job_of([script] * 3), init=True)))
     assert column(job.tasks, "in_place") == [True, False, True, False, True, False, False, False] * 3
 
 
@@ -96,7 +110,7 @@ def test_streams_and_groups_are_numbered_on_each_rank_by_first_use():
     handles = [{"process": 0, "nranks": 2, "identity": "a", "rank": r, "comm_rank": r} for r in (0, 1)]
     made = [(1, 9, 70), (0, 2**63, 50), (0, 9, 50), (1, 9, None), (0, 2**63, 20), (1, 4, 71)]
     calls = [{"handle": h, "stream": s, "group": g, "in_place": True} for h, s, g in made]
-    tasks = identify(recording(handles, calls)).tasks
+    tasks = identify(parsed_logs(handles, calls)).tasks
     assert column(tasks, "stream") == [0, 1, 0, 0, 0, 1]
     assert column(tasks, "group") == [0, 0, 1, 0, None, 1]
     assert all(column(tasks, "in_place"))
@@ -104,41 +118,45 @@ def test_streams_and_groups_are_numbered_on_each_rank_by_first_use():
 
 def test_stated_members_name_absent_ranks_and_a_silent_process_is_logged():
     pair = {"nranks": 3, "members": [5, 2, None], "name": "tp"}
-    job = identify(recording([{"process": 0, "rank": 2, **pair}, {"process": 1, "rank": 5, **pair}], [0]))
+    job = identify(parsed_logs([{"process": 0, "rank": 2, **pair}, {"process": 1, "rank": 5, **pair}], [0]))
     assert column(job.ranks, "logged") == [False, False, True, False, False, True]
     assert job.communicators.to_pylist() == [{"comm": 0, "nranks": 3, "ranks": [5, 2, None], "name": "tp"}]
     assert column(job.tasks, "comm_rank") == [1]
-    assert "ranks 0-1, 3-4" in said(job, "partial")
+    assert "absent-ranks" in rules(job)
 
 
 def test_findings_losses_and_warnings_get_their_ranks():
     handles = [{"process": p, "nranks": 2, "identity": "a", "comm_rank": 1 - p} for p in (0, 1)]
     finding = Finding(
-        kind="damaged", severity="warning", message="", locations=(Location(host="n", pid=100),)
+        rule="torn-lines",
+        kind="damaged",
+        severity="warning",
+        message="",
+        locations=(Location(host="n", pid=100),),
     )
     losses = make_table(LOSSES, {"before": [0, 0, 0], "process": [0, 1, None], "handle": [0, None, None]})
     warnings = make_table(PROCESS_EVENTS, {"kind": [LIBRARY_WARNING], "process": [1], "text": ["no route"]})
-    job = identify(recording(handles, [0, 1], findings=(finding,), losses=losses, events=warnings))
+    job = identify(parsed_logs(handles, [0, 1], findings=(finding,), losses=losses, events=warnings))
     assert job.findings[0].locations[0].rank == 1
     assert (column(job.losses, "rank"), column(job.losses, "comm")) == ([1, 0, None], [0, None, None])
     assert column(job.events, "rank") == [0]
 
 
 def test_absent_ranks_are_named_where_known_and_never_blamed(tmp_path):
-    logs = rank_logs(mesh_scripts(), MESH, init=True)
+    logs = plain_logs(job_of(mesh_scripts(), MESH), init=True)
     plan = planned(tmp_path, interleaved([logs[0], logs[1]]))
     assert column(plan.ranks, "logged") == [True, True, False, False]
     assert members(plan) == [[0, 1], [0, None], [0, 1, 2, 3], [1, None]]
-    assert "2 of 4 ranks" in said(plan, "partial")
-    assert verdicts(plan) == []
+    assert "absent-ranks" in rules(plan)
+    assert errors(plan) == []
 
 
 def test_a_rank_whose_init_lines_are_lost_rejoins_its_communicators(tmp_path):
-    logs = rank_logs(mesh_scripts(), MESH, init=True)
+    logs = plain_logs(job_of(mesh_scripts(), MESH), init=True)
     logs[2] = [line for line in logs[2] if "Init" not in line]
     job = identified(tmp_path, interleaved(logs))
     assert sorted(members(job)) == sorted(map(list, MESH))
-    assert "missing for 1 rank" in said(job, "assumed")
+    assert "inferred-communicators" in rules(job)
 
 
 @pytest.mark.parametrize(
@@ -153,16 +171,16 @@ def test_a_rank_whose_init_lines_are_lost_rejoins_its_communicators(tmp_path):
 )
 def test_absurd_values_are_refused(handle, words):
     with pytest.raises(InputError, match=words):
-        identify(recording([{"process": 0, "file": "a.log", "line": 3} | handle], [0]))
+        identify(parsed_logs([{"process": 0, "file": "a.log", "line": 3} | handle], [0]))
 
 
 def test_many_huge_communicators_are_refused_before_they_are_listed():
     with pytest.raises(InputError, match="members in all"):
-        identify(recording([{"process": 0, "nranks": 2**20}] * 500, range(500)))
+        identify(parsed_logs([{"process": 0, "nranks": 2**20}] * 500, range(500)))
 
 
 def three_runs(arrange, **options):
-    runs = (rank_logs([[reduce(10 + run)] * 6] * 4, run=run, **options) for run in range(3))
+    runs = (plain_logs(job_of([[all_reduce(10 + run)] * 6] * 4), run=run, **options) for run in range(3))
     return [line for logs in runs for line in arrange(logs)]
 
 
@@ -172,19 +190,18 @@ def test_runs_are_listed_and_the_last_is_the_default(tmp_path, arrange, init):
     lines = three_runs(arrange, init=init)
     job = identified(tmp_path, lines)
     assert (len(job.ranks), set(column(job.tasks, "count"))) == (4, {12})
-    assert "3 runs. This is run 3, the last" in said(job, "assumed")
-    assert "run 1: 4 ranks, 24 tasks" in said(job, "assumed")
+    assert "several-runs" in rules(job)
     assert set(column(identified(tmp_path, lines, run=2).tasks, "count")) == {11}
 
 
 def test_runs_with_one_comm_id_are_still_apart(tmp_path):
-    lines = [line.replace("0x2000 ", "0x1000 ") for line in three_runs(interleaved, init=True)]
+    lines = three_runs(interleaved, init=True, seed=0)
     assert set(column(identified(tmp_path, lines, run=2).tasks, "count")) == {11}
 
 
 def test_runs_in_per_process_files_are_told_apart(tmp_path):
     for run in range(2):
-        for rank, lines in enumerate(rank_logs([[reduce(10 + run)]] * 16, run=run, init=True)):
+        for rank, lines in enumerate(plain_logs(job_of([[all_reduce(10 + run)]] * 16), run=run, init=True)):
             (tmp_path / f"node{rank // 8}.{run}{rank}.log").write_text("".join(lines))
     job = identify(read([tmp_path]), run=1)
     assert (len(job.ranks), set(column(job.tasks, "count"))) == (16, {10})
@@ -193,17 +210,19 @@ def test_runs_in_per_process_files_are_told_apart(tmp_path):
 @pytest.mark.parametrize("who", [None, lambda rank: f"n:{rank}:1 [0]", lambda rank: f"n{rank}:1:1 [0]"])
 @pytest.mark.parametrize("init", [True, False])
 def test_one_runs_files_laid_end_to_end_are_one_run(tmp_path, init, who):
-    job = identified(tmp_path, concatenated(rank_logs(mesh_scripts(world=False), MESH, init=init, who=who)))
+    job = identified(
+        tmp_path, concatenated(plain_logs(job_of(mesh_scripts(with_world=False), MESH), init=init, who=who))
+    )
     assert len(job.ranks) == 4
-    assert "runs" not in said(job, "assumed")
+    assert {"several-runs", "unconnected-ranks"}.isdisjoint(rules(job))
 
 
 def test_damage_in_another_run_is_not_reported(tmp_path):
     lines = three_runs(interleaved, init=True)
     lines.insert(10, log_lines.call(who="node0:100:1 [0]")[:70] + "\n")
-    assert said(identified(tmp_path, lines, run=1), "damaged")
+    assert "torn-lines" in rules(identified(tmp_path, lines, run=1))
     job = identified(tmp_path, lines)
-    assert not said(job, "damaged")
+    assert rules(job) == ["several-runs"]
     assert not len(job.losses)
 
 

@@ -8,16 +8,35 @@ from rayreplay.diagnose.plan import build_plan
 from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from tests import TRACES, log_lines
-from tests.jobs import DIALECTS, FAULTS, log_text, plant, process_logs, random_job
+from tests.jobs import (
+    DIALECTS,
+    FAULTS,
+    all_reduce,
+    call,
+    errors,
+    identified,
+    interleaved,
+    job_of,
+    log_text,
+    members,
+    one_f_one_b,
+    plain_logs,
+    planned,
+    plant,
+    process_logs,
+    random_job,
+    recv,
+    rules,
+    send,
+    wording,
+)
 from tests.log_lines import column
-from tests.script_logs import identified, interleaved, members, one_f_one_b, planned, rank_logs, said
-from tests.scripts import call, recv, reduce, send, verdicts
 
 BARE = DIALECTS["nccl-2.26-no-init"]
 
 
 def assert_clean(plan):
-    assert verdicts(plan) == []
+    assert errors(plan) == []
     assert plan.group_calls["skipped"].null_count == len(plan.group_calls)
 
 
@@ -27,12 +46,11 @@ def shuffled(size, seed):
     return lambda rank: f"n:{pids[rank]}:1 [0]"
 
 
-def test_the_capture_with_coll_alone_plans_clean_and_says_what_is_open():
+def test_the_capture_with_coll_alone_plans_clean_and_says_that_it_inferred():
     plan = build_plan(identify(read([TRACES / "fsdp_tp_coll_only" / "logs"])))
     assert_clean(plan)
     assert len({frozenset(ranks) for ranks in members(plan)}) == 5
-    assert "several pairings fit" in said(plan, "assumed")
-    assert "NCCL_DEBUG_SUBSYS=INIT,COLL" in said(plan, "assumed")
+    assert "inferred-communicators" in rules(plan)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +60,7 @@ def test_the_capture_with_coll_alone_plans_clean_and_says_what_is_open():
 def test_captures_get_the_same_verdict_without_their_init_lines(tmp_path, case):
     def verdict(plan):
         pids = column(plan.ranks, "pid")
-        blamed = [(kind, [pids[rank] for rank in culprits]) for kind, culprits in verdicts(plan)]
+        blamed = [(kind, [pids[rank] for rank in culprits]) for kind, culprits in errors(plan)]
         return blamed, len(plan.communicators), len(plan.group_calls)
 
     files = sorted((TRACES / case / "logs").iterdir())
@@ -70,9 +88,9 @@ def chain(size):
 )
 def test_offsets_and_peers_give_the_true_ranks(tmp_path, scripts):
     who = shuffled(7, 1)
-    plan = planned(tmp_path, interleaved(rank_logs(scripts, who=who)))
+    plan = planned(tmp_path, interleaved(plain_logs(job_of(scripts), who=who)))
     assert [f"n:{pid}:1 [0]" for pid in column(plan.ranks, "pid")] == [who(rank) for rank in range(7)]
-    assert "several pairings" not in said(plan, "assumed")
+    assert "several pairings" not in wording(plan, "inferred-communicators")
 
 
 def test_only_the_root_of_a_broadcast_has_a_send_buffer(tmp_path):
@@ -98,45 +116,49 @@ def test_a_log_written_by_hand_with_one_address(tmp_path, tail):
     "who", [lambda r: f"n{r // 2}:5:{r} [{r % 2}]", lambda r: "n:5:5 [0]"], ids=["threads", "one"]
 )
 def test_several_ranks_in_a_process(tmp_path, who):
-    logs = rank_logs([[reduce(8), reduce(16), reduce(8)]] * 4, who=who)
+    logs = plain_logs(job_of([[all_reduce(8), all_reduce(16), all_reduce(8)]] * 4), who=who)
     plan = planned(tmp_path, [line for lines in zip(*logs, strict=True) for line in lines])
     assert_clean(plan)
     assert members(plan) == [[0, 1, 2, 3]]
 
 
 def test_one_ranks_successive_communicators_are_not_taken_for_ranks(tmp_path):
-    [lines, _] = rank_logs([[reduce(8, 0), reduce(8, 0), reduce(8, 1), reduce(8, 1)]] * 2, [(0, 1), (0, 1)])
+    [lines, _] = plain_logs(
+        job_of(
+            [[all_reduce(8, 0), all_reduce(8, 0), all_reduce(8, 1), all_reduce(8, 1)]] * 2, [(0, 1), (0, 1)]
+        )
+    )
     assert column(identified(tmp_path, lines).ranks, "logged") == [True, False]
 
 
 @pytest.mark.parametrize("globalrank", [False, True])
 @pytest.mark.parametrize("links", [False, True])
 def test_a_pipeline_is_paired_without_a_deadlock_whatever_the_order_of_its_pids(tmp_path, links, globalrank):
-    scripts, comms = one_f_one_b(2, 2, 5, links=links)
+    job = one_f_one_b(2, 2, 5, links=links)
     for seed in range(2):
-        logs = rank_logs(scripts, comms, globalrank=globalrank, who=shuffled(20, seed))
+        logs = plain_logs(job, globalrank=globalrank, who=shuffled(20, seed))
         plan = planned(tmp_path, interleaved(logs))
         assert_clean(plan)
-        assert len(plan.communicators) == len(comms)
+        assert len(plan.communicators) == len(job.comms)
 
 
 @pytest.mark.parametrize("globalrank", [False, True])
 def test_ranks_in_launch_order_get_the_true_mesh(tmp_path, globalrank):
-    scripts, comms = one_f_one_b(2, 3, 4, links=True)
-    job = identified(tmp_path, interleaved(rank_logs(scripts, comms, globalrank=globalrank)))
-    assert sorted(members(job)) == sorted(map(list, comms))
+    truth = one_f_one_b(2, 3, 4, links=True)
+    job = identified(tmp_path, interleaved(plain_logs(truth, globalrank=globalrank)))
+    assert sorted(members(job)) == sorted(map(list, truth.members))
 
 
 def test_a_rank_that_skips_its_only_call_on_a_communicator_is_named(tmp_path):
-    scripts = [[reduce(8), reduce(16, 1 + rank // 4)] for rank in range(8)]
+    scripts = [[all_reduce(8), all_reduce(16, 1 + rank // 4)] for rank in range(8)]
     del scripts[6][1]
-    logs = rank_logs(scripts, [range(8), range(4), range(4, 8)], globalrank=True)
-    assert verdicts(planned(tmp_path, interleaved(logs))) == [("missing", (6,))]
+    logs = plain_logs(job_of(scripts, [range(8), range(4), range(4, 8)]), globalrank=True)
+    assert errors(planned(tmp_path, interleaved(logs))) == [("missing", (6,))]
 
 
 def test_a_rank_whose_only_call_differs_is_named(tmp_path):
-    scripts = [[reduce(4 if rank == 2 else 8)] for rank in range(4)]
-    assert verdicts(planned(tmp_path, interleaved(rank_logs(scripts)))) == [("mismatch", (2,))]
+    scripts = [[all_reduce(4 if rank == 2 else 8)] for rank in range(4)]
+    assert errors(planned(tmp_path, interleaved(plain_logs(job_of(scripts))))) == [("mismatch", (2,))]
 
 
 @pytest.mark.parametrize("kind", FAULTS)
@@ -144,7 +166,7 @@ def test_a_planted_fault_is_found_with_no_rank_in_the_log(tmp_path, kind):
     for seed in range(4):
         job = plant(random_job(seed, alike=seed % 2), kind, seed)
         plan = planned(tmp_path, [log_text(job, BARE, seed=seed)])
-        assert verdicts(plan)[0] == (kind, (job.fault.culprit,))
+        assert errors(plan)[0] == (kind, (job.fault.culprit,))
 
 
 @pytest.mark.parametrize("seed", [5, 13, 17, 36, 41, 56])
@@ -152,22 +174,22 @@ def test_guessing_among_some_ranks_logs_invents_no_fault(tmp_path, seed):
     job, rng = random_job(seed, alike=seed % 2), random.Random(seed)
     logs = rng.sample(process_logs(job, BARE), rng.randrange(1, job.size))
     plan = planned(tmp_path, logs)
-    assert verdicts(plan) == []
+    assert errors(plan) == []
     assert sum(column(plan.ranks, "logged")) == len(logs)
 
 
 def test_the_pairing_does_not_depend_on_interleaving(tmp_path):
-    logs = rank_logs(*one_f_one_b(2, 2, 3, links=True), who=shuffled(12, 0))
+    logs = plain_logs(one_f_one_b(2, 2, 3, links=True), who=shuffled(12, 0))
     first, second = (identified(tmp_path, interleaved(logs, seed)) for seed in (1, 2))
     assert (first.ranks, first.communicators) == (second.ranks, second.communicators)
 
 
 @pytest.mark.parametrize(("globalrank", "severity"), [(True, "error"), (False, "warning")])
-def test_a_fault_that_rests_on_guessed_seats_is_only_a_warning(tmp_path, globalrank, severity):
+def test_a_fault_that_rests_on_guessed_comm_ranks_is_only_a_warning(tmp_path, globalrank, severity):
     scripts = [
-        [reduce(), send(1, 8), recv(2, 8)],
-        [reduce(), recv(0, 16), send(2)],
-        [reduce(), recv(1), send(0)],
+        [all_reduce(), send(1, 8), recv(2, 8)],
+        [all_reduce(), recv(0, 16), send(2)],
+        [all_reduce(), recv(1), send(0)],
     ]
-    plan = planned(tmp_path, interleaved(rank_logs(scripts, [range(4)], globalrank=globalrank)))
+    plan = planned(tmp_path, interleaved(plain_logs(job_of(scripts, [range(4)]), globalrank=globalrank)))
     assert {found.severity for found in plan.findings if found.culprits} == {severity}

@@ -36,7 +36,17 @@ from tests.jobs.checks import (
 from tests.jobs.dialects import DIALECTS, Dialect
 from tests.jobs.faults import FAULTS, plant
 from tests.jobs.flight_recorder import Dump, job_dumps
-from tests.jobs.logs import PREFIXES, concatenated, interleaved, log_text, plain_logs, process_logs, records
+from tests.jobs.logs import (
+    PREFIXES,
+    concatenated,
+    identified,
+    interleaved,
+    log_text,
+    plain_logs,
+    planned,
+    process_logs,
+    records,
+)
 from tests.jobs.model import Call, Job, all_reduce, call, job_of, lost, recv, send, world
 from tests.jobs.rccl_recorder import FORMS, Process, job_processes
 from tests.jobs.tables import plan_of, task_table, to_job, to_plan
@@ -61,6 +71,7 @@ __all__ = [
     "concatenated",
     "errors",
     "generate",
+    "identified",
     "interleaved",
     "job_dumps",
     "job_of",
@@ -71,6 +82,7 @@ __all__ = [
     "one_f_one_b",
     "plain_logs",
     "plan_of",
+    "planned",
     "plant",
     "process_logs",
     "random_job",

@@ -4,6 +4,9 @@ import random
 from collections import Counter
 
 from rayreplay.collectives import ITEM_BYTES, Func, Op
+from rayreplay.diagnose.plan import build_plan
+from rayreplay.identify import identify
+from rayreplay.readers.read import read
 from tests.jobs.dialects import Dialect
 
 _GPUS_PER_HOST = 8
@@ -55,6 +58,17 @@ def interleaved(logs, seed=0):
 
 def concatenated(logs):
     return [line for lines in logs for line in lines]
+
+
+def identified(folder, lines, **options):
+    """Write the lines to a file in `folder`, read it, and identify its ranks."""
+    path = folder / "job.log"
+    path.write_text("".join(lines))
+    return identify(read([path]), **options)
+
+
+def planned(folder, lines, **options):
+    return build_plan(identified(folder, lines, **options))
 
 
 def _lines_by_rank(job, dialect, **options):

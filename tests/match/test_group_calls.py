@@ -7,7 +7,15 @@ import pytest
 from rayreplay.columns.tables import array, replace
 from rayreplay.match.describe import describe
 from rayreplay.model.plan import GROUP_CALLS
-from tests.scripts import assert_replayable, call, column, plan_of, recv, reduce, send
+from tests.jobs import (
+    all_reduce,
+    assert_replayable,
+    call,
+    column,
+    plan_of,
+    recv,
+    send,
+)
 
 
 def only(plan, *names):
@@ -16,7 +24,7 @@ def only(plan, *names):
 
 
 def test_calls_with_no_rank_in_common_share_a_step():
-    low, high = [reduce(comm=2), reduce(comm=2), reduce()], [reduce(comm=1), reduce()]
+    low, high = [all_reduce(comm=2), all_reduce(comm=2), all_reduce()], [all_reduce(comm=1), all_reduce()]
     plan = plan_of([low, low, high, high], [range(4), [2, 3], [0, 1]])
     assert list(zip(column(plan, "step"), column(plan, "comm"), strict=True)) == [
         (0, 2),
@@ -35,7 +43,7 @@ def test_the_kth_send_meets_the_kth_recv():
 
 
 def test_what_a_rank_does_between_two_parts_of_a_group_call_joins_it():
-    scripts = [[[send(1), recv(1)]], [recv(0), reduce(comm=1), send(0)], [reduce(comm=1)]]
+    scripts = [[[send(1), recv(1)]], [recv(0), all_reduce(comm=1), send(0)], [all_reduce(comm=1)]]
     plan = plan_of(scripts, [range(3), [1, 2]])
     assert only(plan, "name", "comm", "nranks", "tasks", "skipped") == ("Group", None, 3, 6, None)
     assert plan.findings == ()
@@ -61,7 +69,7 @@ def test_a_collectives_size_and_bus_factor(func, size, factor):
 
 
 def test_a_groups_size_is_the_sum_and_its_factor_is_weighted():
-    plan = plan_of([[[reduce(30), call("Broadcast", 10, root=1)]]] * 4)
+    plan = plan_of([[[all_reduce(30), call("Broadcast", 10, root=1)]]] * 4)
     assert only(plan, "name", "size_bytes", "bus_factor", "count", "op") == ("Group", 160, 1.375, None, None)
 
 
@@ -129,15 +137,15 @@ def test_an_all_to_all_with_an_absent_rank_is_named_but_no_pattern():
 
 def test_recorded_facts_come_from_the_lowest_rank_that_has_them():
     scripts = [
-        [reduce(recorded_us=2.0)],
-        [reduce(algorithm="RING", recorded_us=5.0)],
-        [reduce(algorithm="TREE")],
+        [all_reduce(recorded_us=2.0)],
+        [all_reduce(algorithm="RING", recorded_us=5.0)],
+        [all_reduce(algorithm="TREE")],
     ]
     assert only(plan_of(scripts), "algorithm", "file", "recorded_us") == ("RING", "rank0.log", 5.0)
 
 
 def test_describe_keeps_numbers_and_verdicts_of_edited_tasks():
-    plan = plan_of([[reduce(), reduce(), reduce()], [reduce(), reduce()]])
+    plan = plan_of([[all_reduce(), all_reduce(), all_reduce()], [all_reduce(), all_reduce()]])
     tasks = plan.tasks.filter(pc.field("call") > 0)
     described = describe(replace(tasks, count=np.minimum(array(tasks, "count"), 2)), plan.group_calls)
     assert described.select(["call", "step", "size_bytes", "skipped"]).to_pydict() == {

@@ -8,8 +8,19 @@ from rayreplay.diagnose.plan import build_plan
 from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from tests import TRACES
-from tests.jobs import assert_same_group_calls, random_job
-from tests.scripts import assert_replayable, column, plan_of, recv, reduce, scripts_of, send, verdicts
+from tests.jobs import (
+    all_reduce,
+    assert_replayable,
+    assert_same_group_calls,
+    column,
+    errors,
+    plan_of,
+    random_job,
+    recv,
+    rules,
+    send,
+    to_plan,
+)
 
 UNKNOWN = ["never", "call"]
 
@@ -32,7 +43,7 @@ def all_to_all(peers, count=8):
 @pytest.mark.parametrize("seed", range(4))
 def test_known_groups_give_the_jobs_own_group_calls(groups, seed):
     job = random_job(seed)
-    plan = plan_of(*scripts_of(job), groups=groups)
+    plan = to_plan(job, groups=groups)
     assert_same_group_calls(plan, job)
     assert plan.findings == ()
 
@@ -41,10 +52,10 @@ def test_known_groups_give_the_jobs_own_group_calls(groups, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_unknown_groups_replay_and_keep_their_patterns(groups, seed):
     job = random_job(seed)
-    plan = plan_of(*scripts_of(job), groups=groups)
+    plan = to_plan(job, groups=groups)
     assert_replayable(plan)
     assert set(column(plan, "skipped")) == {None}
-    assert [(found.kind, found.severity) for found in plan.findings] == [("assumed", "warning")]
+    assert [(found.rule, found.severity) for found in plan.findings] == [("inferred-groups", "warning")]
     for name in "AllToAll", "AllToAllv", "Gather", "Scatter":
         assert column(plan, "name").count(name) == sum(group.name == name for group in job.group_calls)
 
@@ -60,7 +71,7 @@ def test_the_captured_all_to_all_v_needs_no_op_count(tmp_path, counter):
     plan = build_plan(identify(read([path])))
     assert column(plan, "skipped") == [None] * 34
     assert column(plan, "name").count("AllToAllv") == 3
-    assert [found.kind for found in plan.findings] == ["assumed"]
+    assert rules(plan) == ["inferred-groups"]
 
 
 @pytest.mark.parametrize("groups", UNKNOWN)
@@ -72,7 +83,7 @@ def test_the_smallest_grouping_that_cannot_deadlock(groups):
 
 def test_messages_that_run_one_at_a_time_are_only_a_note():
     plan = plan_of([[send(1), recv(1)], [recv(0), send(0)]], groups="never")
-    assert [(found.kind, found.severity) for found in plan.findings] == [("assumed", "note")]
+    assert [(found.rule, found.severity) for found in plan.findings] == [("ungrouped-messages", "note")]
 
 
 @pytest.mark.parametrize("with_self", [True, False])
@@ -81,7 +92,7 @@ def test_all_to_all_is_found_between_other_messages(with_self, rotated):
     def script(rank):
         peers = [(step + rank * rotated) % 4 for step in range(4)]
         exchange = all_to_all([peer for peer in peers if with_self or peer != rank])
-        return [ring(rank, 4), reduce(), exchange, exchange, ring(rank, 4)]
+        return [ring(rank, 4), all_reduce(), exchange, exchange, ring(rank, 4)]
 
     plan = plan_of([script(rank) for rank in range(4)], groups="never")
     assert column(plan, "name") == ["Send/Recv", "AllReduce", "AllToAll", "AllToAll", "Send/Recv"]
@@ -93,7 +104,7 @@ def test_a_message_just_before_is_not_taken_into_an_all_to_all():
 
 
 def test_task_shows_a_group_around_another_communicators_call():
-    script = [[reduce(), reduce(comm=1), reduce()], reduce(comm=1)]
+    script = [[all_reduce(), all_reduce(comm=1), all_reduce()], all_reduce(comm=1)]
     plan = plan_of([script, script], [[0, 1], [0, 1]], groups="task")
     assert groups_of(plan) == [0, 0, 0, 1]
 
@@ -103,20 +114,29 @@ def test_the_pieces_of_a_group_across_communicators_are_merged(groups):
     scripts = [[[send(1), recv(1, comm=1)]], [[send(0, comm=1), recv(0)]]]
     plan = plan_of(scripts, [[0, 1], [0, 1]], groups=groups)
     assert (column(plan, "skipped"), column(plan, "comm"), groups_of(plan)) == ([None], [None], [0, 0])
-    assert [found.kind for found in plan.findings] == ["assumed"]
+    assert rules(plan) == ["inferred-groups"]
 
 
 def given(*calls):
-    return [made | {"op_count": op_count} for op_count, made in calls]
+    return [made._replace(columns={"op_count": op_count}) for op_count, made in calls]
 
 
 def test_a_call_that_launches_nothing_shares_its_number_but_no_group():
-    script = given((0, reduce()), (1, reduce(0)), (1, reduce(0)), (1, reduce()), (1, reduce()), (2, reduce()))
+    script = given(
+        (0, all_reduce()),
+        (1, all_reduce(0)),
+        (1, all_reduce(0)),
+        (1, all_reduce()),
+        (1, all_reduce()),
+        (2, all_reduce()),
+    )
     assert groups_of(plan_of([script, script], groups="given")) == [0, 1, 2, 3, 3, 4]
 
 
 def test_calls_of_one_rank_are_never_grouped_by_op_count():
-    assert groups_of(plan_of([given((0, reduce()), (0, reduce()), (1, reduce()))], groups="given")) == [
+    assert groups_of(
+        plan_of([given((0, all_reduce()), (0, all_reduce()), (1, all_reduce()))], groups="given")
+    ) == [
         0,
         1,
         2,
@@ -124,19 +144,19 @@ def test_calls_of_one_rank_are_never_grouped_by_op_count():
 
 
 def test_a_counter_that_stops_groups_nothing():
-    script = given(*((min(number, 3), reduce()) for number in range(30)))
+    script = given(*((min(number, 3), all_reduce()) for number in range(30)))
     assert len(plan_of([script, script], groups="given").group_calls) == 30
 
 
 def test_a_counter_that_is_stuck_on_one_rank_groups_nothing():
-    scripts = [given(*((number * rank, reduce()) for number in range(4))) for rank in range(2)]
+    scripts = [given(*((number * rank, all_reduce()) for number in range(4))) for rank in range(2)]
     assert len(plan_of(scripts, groups="given").group_calls) == 4
 
 
 def test_a_counter_that_stalls_for_messages_within_a_host():
     def script(*messages):
         moved = [(1, message) for message in messages]
-        return given((0, reduce()), *moved, (1, reduce()), (2, reduce()))
+        return given((0, all_reduce()), *moved, (1, all_reduce()), (2, all_reduce()))
 
     scripts = [script(send(1), send(1)), script(recv(0), recv(0)), script()]
     plan = plan_of(scripts, groups="given", hosts=["a", "a", "b"])
@@ -155,11 +175,11 @@ def test_a_counter_that_stalls_for_messages_within_a_host():
     ],
 )
 def test_send_meets_send_is_a_deadlock_only_in_known_groups(groups, library, shown):
-    plan = plan_of([[reduce(), *ring(rank, 2)] for rank in range(2)], groups=groups, library=library)
-    assert [found.kind for found in plan.findings] == ["deadlock" if shown else "assumed"]
-    assert verdicts(plan) == [("deadlock", (0, 1))] * shown
+    plan = plan_of([[all_reduce(), *ring(rank, 2)] for rank in range(2)], groups=groups, library=library)
+    assert rules(plan) == ["deadlock" if shown else "inferred-groups"]
+    assert errors(plan) == [("deadlock", (0, 1))] * shown
 
 
 def test_one_group_in_the_log_shows_that_the_counter_counts_launches():
-    plan = plan_of([[ring(rank, 2), reduce(), *ring(rank, 2)] for rank in range(2)], groups="launch")
+    plan = plan_of([[ring(rank, 2), all_reduce(), *ring(rank, 2)] for rank in range(2)], groups="launch")
     assert column(plan, "skipped") == [None, None, "deadlock"]
