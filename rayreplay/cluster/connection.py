@@ -23,6 +23,7 @@ import ray
 from rayreplay.cluster import internals
 from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
+from rayreplay.cluster.serialization import send_tables_as_ipc
 from rayreplay.errors import InputError, ReplayError
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -85,6 +86,7 @@ class Connection:
                     address = address or os.environ.get("RAY_ADDRESS") or internals.local_cluster()
                     connection._open(address or "local", workers)
                 connection._driver = _this_driver()
+                send_tables_as_ipc()
                 internals.node_mask()  # if the ranks will lack this, the note should appear on the driver
             except BaseException:
                 connection._cleanup.close()
@@ -199,7 +201,13 @@ def _scratch() -> Iterator[Path]:
     scratch = make_scratch()
     env = {**os.environ, "SCRATCH": str(scratch)}  # not an argument, or the script would wait for itself
     with Popen(
-        _CLEANUP_SCRIPT, shell=True, env=env, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        _CLEANUP_SCRIPT,
+        shell=True,
+        env=env,
+        stdin=PIPE,
+        stdout=DEVNULL,
+        stderr=DEVNULL,
+        start_new_session=True,
     ) as cleaner:
         try:
             yield scratch

@@ -19,6 +19,7 @@ def replay_log(out, *flags):
     assert (report["ranks"], report["failed"], report["skipped"]) == (4, 0, 0)
     assert report["executed"] == report["group_calls"] > 0
     assert "note: cannot" not in done.stderr  # this Ray has every private name that rayreplay uses
+    assert "Traceback" not in done.stderr
     return {rank["node"] for rank in json.loads((out / "run.json").read_text())["placement"]}
 
 

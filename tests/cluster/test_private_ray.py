@@ -44,7 +44,7 @@ with Session(all_reduces()) as session:
         seen["refusal"] = str(error)
     seen["alone"] = Connection().alone  # as for a Ray from the caller's own `ray.init()`
     seen["ok"] = results.ok and session.replay().ok
-    seen["backend"] = results._record.run["backend"]
+    seen["backend"] = results._result.info.backend
     seen["same_environment"] = dict(os.environ) == before
 seen["initialised"], seen["scratch"] = ray.is_initialized(), os.path.exists(actor["HOME"])
 eventually(lambda: not living(family), "Ray's processes to end", 60)
