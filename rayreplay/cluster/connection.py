@@ -30,7 +30,7 @@ _CONNECT_TIMEOUT_S = 10.0
 _LONGEST_TEMP_DIR = 20  # Ray adds about 70 characters for its sockets, whose paths may have 107
 # Removes $SCRATCH once its standard input closes. It first waits up to 90 s until no process has the folder
 # on its command line, because a Ray worker that is still starting would create the folder again.
-_CLEANUP_SCRIPT = """
+_CLEANUP = """
 read -r _
 for _ in $(seq 30); do sleep 3; grep -qsF -- "$SCRATCH" /proc/[0-9]*/cmdline || break; done
 rm -rf -- "$SCRATCH"
@@ -201,7 +201,7 @@ def _scratch() -> Iterator[Path]:
     scratch = make_scratch()
     env = {**os.environ, "SCRATCH": str(scratch)}  # not an argument, or the script would wait for itself
     with Popen(
-        _CLEANUP_SCRIPT,
+        _CLEANUP,
         shell=True,
         env=env,
         stdin=PIPE,
