@@ -33,8 +33,9 @@ def test_counts_and_verdict(case):
         assert (result.exit_code, errors, report["skipped"]) == (0, [], 0)
 
 
-def test_a_log_without_init_lines_says_that_its_communicators_are_inferred():
-    assert "inferred-communicators" in rules(load(TRACES / "fsdp_tp_coll_only" / "logs"))
+def test_a_log_without_init_lines_warns_that_its_communicators_are_inferred():
+    findings = load(TRACES / "fsdp_tp_coll_only" / "logs").findings
+    assert ("inferred-communicators", "warning") in [(found.rule, found.severity) for found in findings]
 
 
 def test_uneven_all_to_all_is_recognised_without_op_counts(tmp_path):

@@ -135,7 +135,7 @@ def test_ranks_without_a_log_are_never_blamed(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", RANKED[1::2])
-def test_torn_records_are_never_blamed_on_the_job_and_cost_few_calls(tmp_path, name):
+def test_torn_lines_are_never_blamed_on_the_job_and_cost_few_calls(tmp_path, name):
     for seed in seeds(name, "torn", count=1):
         check_torn(tmp_path, name, seed)
 

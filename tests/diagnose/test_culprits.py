@@ -42,6 +42,7 @@ def until_hang(scripts):
     done = [0] * len(scripts)
 
     def place(rank):
+        """The rank's next call, as (communicator, calls already made on it). None if it has finished."""
         made = Counter(made.comm for made in scripts[rank][: done[rank]])
         return next(((now.comm, made[now.comm]) for now in scripts[rank][done[rank] :]), None)
 
@@ -109,7 +110,7 @@ def test_logs_cut_at_many_places_are_one_finding():
 
 
 @pytest.mark.parametrize("groups", ["launch", "never"])
-def test_one_torn_record_excuses_one_call(groups):
+def test_one_torn_line_explains_only_one_missing_call(groups):
     scripts = [training(rank) for rank in range(4)]
     scripts[2][6] = lost(scripts[2][6], **ANY_COMM)
     del scripts[2][-1]

@@ -1,4 +1,4 @@
-"""Absent ranks and lost records are never the job's fault, and hide as few of its faults as possible."""
+"""Absent ranks and torn lines are never the job's fault, and hide as few of its faults as possible."""
 
 import random
 from dataclasses import replace
@@ -26,7 +26,7 @@ ANONYMOUS = {"rank": None, "comm": None}
 
 
 def from_digits(*texts, **loss):
-    """A script per text: a digit is a call of that count, and a dot is a lost record."""
+    """A script per text: "12.4" is AllReduces of count 1 and 2, a torn line, and one of count 4."""
     return [
         [lost(all_reduce(), **loss) if mark == "." else all_reduce(int(mark)) for mark in text]
         for text in texts
@@ -62,7 +62,7 @@ def test_any_choice_of_ranks_of_a_healthy_job_has_no_error(groups):
 
 @pytest.mark.parametrize("groups", ["stated", "task", "launch", "never"])
 @pytest.mark.parametrize("loss", [{}, {"comm": None}], ids=["communicator known", "rank known"])
-def test_torn_records_cost_only_their_own_calls(groups, loss):
+def test_torn_lines_cost_only_their_own_calls(groups, loss):
     for seed in range(4):
         rng = random.Random(seed)
         job = random_job(seed, steps=3)
@@ -94,7 +94,7 @@ def test_op_count_finds_the_lost_call_among_identical_ones():
     assert [call for call, kind in enumerate(column(plan, "skipped")) if kind] == [1, 4]
 
 
-def test_a_record_that_vanished_from_a_damaged_log_is_shown_by_its_number():
+def test_a_line_that_vanished_from_a_damaged_log_is_shown_by_its_number():
     whole = [all_reduce(op_count=number) for number in range(9)]
     plan = plan_of([whole, whole[:5] + whole[6:], [lost(whole[0]), *whole[1:]]], groups="given")
     assert [call for call, kind in enumerate(column(plan, "skipped")) if kind == "damaged"] == [0, 5]
@@ -129,7 +129,7 @@ def test_a_file_that_was_cut_is_not_a_rank_that_stopped():
     assert (errors(plan), skipped(plan)) == ([], ["damaged"] * 3)
 
 
-def test_nothing_is_proof_in_a_file_that_lost_many_records():
+def test_nothing_is_proof_in_a_file_that_lost_many_lines():
     plan = plan_of(from_digits("1234567", "1934.", "1234567", records=12, **ANONYMOUS), groups="never")
     assert (errors(plan), set(skipped(plan))) == ([], {"damaged"})
 
@@ -161,7 +161,7 @@ def test_a_deadlock_among_guessed_ranks_is_a_warning():
     assert warnings(build_plan(replace(job, guessed=True))) == [("deadlock", (0, 1))]
 
 
-def test_a_loss_does_not_excuse_a_call_that_comes_after_later_ones():
+def test_a_loss_does_not_explain_a_call_that_comes_after_later_ones():
     scripts = [[all_reduce(1), all_reduce(2, 1), all_reduce(3, 1), all_reduce(4)] for _ in range(2)]
     scripts[1][1:] = [lost(all_reduce(2, 1), comm=None), all_reduce(3, 1)]
     plan = plan_of(scripts, [[0, 1], [0, 1]])

@@ -112,7 +112,7 @@ def test_a_rank_that_is_always_wrong_gives_one_finding():
     assert len(skipped(plan)) == 3000
 
 
-def test_the_root_is_named_through_other_communicators():
+def test_the_culprit_is_named_through_other_communicators():
     plan = plan_of(
         [
             [all_reduce(), pair(0), all_reduce()],
@@ -126,19 +126,19 @@ def test_the_root_is_named_through_other_communicators():
     assert (found.rule, found.culprits, found.waiting) == ("stopped-rank", (3,), (0, 1, 2))
 
 
-def test_a_rank_held_in_a_call_that_was_enqueued_is_waiting():
+def test_a_rank_blocked_in_a_call_that_was_enqueued_is_waiting():
     # Rank 1 enqueued the call that rank 2 is in, but behind one that rank 0 never makes.
     scripts = [[], [all_reduce(comm=1), all_reduce(comm=2)], [all_reduce(comm=2)], [all_reduce(comm=3)]]
     [found] = plan_of(scripts, [range(4), [0, 1], [1, 2], [2, 3]]).findings
     assert (found.culprits, found.waiting, found.locations[0].pid) == ((0,), (1, 2, 3), 100)
 
 
-def test_independent_roots_are_all_named():
+def test_independent_culprits_are_all_named():
     plan = plan_of([[pair(0)], [], [pair(2, 1)], [pair(3, 2)]], PAIRS)
     assert errors(plan) == [("missing", (1,)), ("mismatch", (2, 3))]
 
 
-def test_ranks_that_a_mismatch_holds_are_not_missing_from_later_calls():
+def test_ranks_that_a_mismatch_blocks_are_not_missing_from_later_calls():
     [found] = plan_of(
         [[pair(0), all_reduce()], [pair(1), all_reduce()], [pair(2, 1)], [pair(3, 2)]], PAIRS
     ).findings
@@ -181,7 +181,7 @@ def test_an_extra_call_blames_the_rank_that_makes_it():
 
 
 @pytest.mark.parametrize("run_on", [False, True])
-def test_a_rank_that_skips_what_its_peers_did_is_missing_not_waited_out(run_on):
+def test_a_rank_that_skips_what_its_peers_did_is_the_culprit(run_on):
     scripts = [[all_reduce(1), pair(rank), all_reduce(2)] for rank in range(4)]
     del scripts[3][1]
     scripts[2] = scripts[2][: 2 + run_on]
@@ -212,6 +212,7 @@ def test_a_send_to_self_outside_its_group_deadlocks():
 
 
 def crossed(streams, rounds):
+    """Rank 2 calls two communicators in the opposite order to ranks 0 and 1."""
     world, other = all_reduce(stream=0), all_reduce(comm=1, stream=streams - 1)
     return [[world, other] * rounds, [world, other] * rounds, [other, world] * rounds], [range(3), range(3)]
 
@@ -238,6 +239,7 @@ def test_errors_come_first_and_earlier_findings_are_kept():
 
 
 def scrambled_job(rng):
+    """A small random job. Up to twice, a rank drops, swaps, splits, shortens or resizes one group."""
     size = rng.randrange(1, 6)
     comms = [range(size), *(rng.sample(range(size), rng.randint(1, size)) for _ in range(2))]
     scripts = [[] for _ in range(size)]

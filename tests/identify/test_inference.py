@@ -28,7 +28,6 @@ from tests.jobs import (
     recv,
     rules,
     send,
-    wording,
 )
 from tests.log_lines import column
 
@@ -90,7 +89,8 @@ def test_offsets_and_peers_give_the_true_ranks(tmp_path, scripts):
     who = shuffled(7, 1)
     plan = planned(tmp_path, interleaved(plain_logs(job_of(scripts), who=who)))
     assert [f"n:{pid}:1 [0]" for pid in column(plan.ranks, "pid")] == [who(rank) for rank in range(7)]
-    assert "several pairings" not in wording(plan, "inferred-communicators")
+    # It would be a warning if several pairings fitted.
+    assert [found.severity for found in plan.findings if found.rule == "inferred-communicators"] == ["note"]
 
 
 def test_only_the_root_of_a_broadcast_has_a_send_buffer(tmp_path):

@@ -35,11 +35,15 @@ def plant(job, kind, seed, *, run_on=False):
 
 
 def _second_half(job):
+    """(index, group call) for the later half of the job."""
     return list(enumerate(job.group_calls))[len(job.group_calls) // 2 :]
 
 
 def _is_collective(group_call):
     return all(not call.is_p2p for call in next(iter(group_call.groups.values())))
+
+
+# Each of the three below returns the index of a group call, the culprit, and the calls that it makes there.
 
 
 def _omit(job, rng):

@@ -86,7 +86,10 @@ class Dump:
 
 
 def job_dumps(job, healthy):
-    """A dump per rank of a job generated with `native`. Calls that the healthy job lacks never finish."""
+    """Each rank's dump. Calls that the `healthy` job lacks never finish.
+
+    Generate the job with `native`. A group must hold only messages, or only calls of one function.
+    """
     groups = {str(number): comm.ranks for number, comm in enumerate(job.comms)}
     dumps = [Dump(rank, groups) for rank in range(job.size)]
     for group_call in job.group_calls:

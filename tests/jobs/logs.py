@@ -119,6 +119,7 @@ class _Printer:
         self.first_stream = 0x55CC000000 + 0x1000 * thread
 
     def create(self, number, comm_rank, comm_id):
+        """The lines that this rank prints as it joins a communicator."""
         comm, dialect = self.job.comms[number], self.dialect
         pointer = self.pointers[number] = self.first_pointer + 0x1000 * len(self.pointers)
         self.comm_ranks[number] = comm_rank
@@ -144,6 +145,7 @@ class _Printer:
                 yield f"{self.call}ncclCommInitRank({arguments})\n"
 
     def issue(self, group):
+        """The lines of one group. Until 2.23, each Send and Recv also logs a group of its own."""
         dialect, queued = self.dialect, Counter()
         lines = []
         for call in group:
@@ -168,6 +170,7 @@ class _Printer:
         return 2 * size if call.func == Func.AllToAll else 1
 
     def buffers(self, call):
+        """`sendbuff` and `recvbuff`. A Send, like a Recv, logs its buffer as `recvbuff`."""
         base, other = 0x7F0000000000, 0x7F8000000000
         if call.is_p2p:
             return 0, base

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     columns: dict | None = None
     """Further columns of the call's task, such as `send_counts`. Only tables hold them; logs do not."""
     loss: dict | None = None
-    """Set by `lost`: the call was made, but its line cannot be read."""
+    """Set by `lost`: the call was made, but its line cannot be read. Only `to_job` acts on it."""
     skipped: str | None = None
     """Why a plan skips the call, for `tests.replays`, which states its plans instead of matching calls."""
 

@@ -11,6 +11,7 @@ _TYPES = """
     MemFree RedOpCreatePreMulSum RedOpDestroy OtherCall
 """
 FORMS = ("older", "newer", "text")
+"""Binary records from before and after RCCL gained AllReduceWithBias, and the text of a `.json` file."""
 _DEFAULTS = {"tid": 7, "device": 0, "graph": 0, "captured": -1, "send": 0, "recv": 0, "count": 0, "root": -1}
 _DEFAULTS |= {
     "nranks": -1,
@@ -43,6 +44,7 @@ class Process:
         self.add("CommInitRank", rank=rank, nranks=nranks, id=unique_id)
 
     def split(self, parent, colour, key):
+        """The recorder has no fields for these three, so it stores them in others."""
         self.add("CommSplit", id=parent, nranks=colour, rank=key)
 
     def call(self, name, comm, count, **fields):
@@ -121,15 +123,18 @@ def _line(r):
 
 
 def job_processes(job):
-    """A recording per rank of a generated job. Its sub-communicators are split from the world."""
+    """Each rank's recording."""
     processes = [Process(900 - rank) for rank in range(job.size)]
     for rank, process in enumerate(processes):
         for number, comm in enumerate(job.comms):
-            if number == 0:
-                process.init(0x1000, rank, job.size)
-            elif rank in comm.ranks:
-                process.split(0x1000, comm.color, comm.ranks.index(rank) - 1)
-                process.comms[0x1000 + number] = comm.ranks.index(rank), len(comm.ranks)
+            if rank not in comm.ranks:
+                continue
+            comm_rank, nranks = comm.ranks.index(rank), len(comm.ranks)
+            if comm.split:
+                process.split(0x1000, comm.color, comm_rank - 1)  # a key may be negative
+                process.comms[0x1000 + number] = comm_rank, nranks
+            else:
+                process.init(0x1000 + number, comm_rank, nranks, unique_id=2**64 - 5 - number)
     for rank, group in job.groups():
         process = processes[rank]
         process.add("GroupStart")

@@ -31,7 +31,6 @@ from tests.jobs import (
     send,
     task_table,
     to_plan,
-    wording,
     world,
 )
 from tests.threads import Ranks
@@ -192,7 +191,7 @@ def test_a_communicator_that_the_absent_ranks_cannot_fill_stays_skipped():
     calls = replace(plan.group_calls, skipped=["partial"])
     filled = fill_absent(dataclasses.replace(plan, communicators=unknown, group_calls=calls))
     assert column(filled, "skipped") == ["partial"]
-    assert "more members than" in wording(filled, "cannot-fill-in")
+    assert "cannot-fill-in" in rules(filled)
 
 
 @pytest.mark.parametrize("links", [False, True])

@@ -1,7 +1,10 @@
 """What each transform says that it changed. The other tests here match findings on `rule`."""
 
+import dataclasses
+
 import numpy as np
 
+from rayreplay.columns.tables import replace
 from rayreplay.transform import cap_sizes, fill_absent, resize, select
 from tests.jobs import all_reduce, one_f_one_b, plan_of, recv, send, to_plan, wording
 
@@ -25,6 +28,14 @@ def test_a_call_that_cannot_be_filled_in_is_named_with_the_reason():
     uneven = [way(peer, peer + 1) for peer in range(4) for way in (send, recv)]
     filled = fill_absent(plan_of([[all_reduce(), uneven], None, None, None]))
     assert "1 group call (1) cannot be filled in: an all-to-all-v" in wording(filled, "cannot-fill-in")
+
+
+def test_a_communicator_too_large_for_the_absent_ranks_is_given_as_the_reason():
+    plan = plan_of([[all_reduce()], [], None])
+    unknown = replace(plan.communicators, ranks=[[0, None, None]])
+    calls = replace(plan.group_calls, skipped=["partial"])
+    filled = fill_absent(dataclasses.replace(plan, communicators=unknown, group_calls=calls))
+    assert "more members than" in wording(filled, "cannot-fill-in")
 
 
 def test_resizing_gives_both_shapes():
