@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-fast test-ray lint
 
 install: $(VENV)/installed
 
@@ -14,8 +14,16 @@ $(VENV)/installed: pyproject.toml
 demo: install
 	$(BIN)/rayreplay run examples/traces/fsdp_tp/logs --backend cpu
 
+# The two halves run side by side, and each prints its output when it ends.
 test: install
-	$(BIN)/python -m pytest
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-fast test-ray
+
+# At low priority, so that the other half meets its deadlines.
+test-fast: install
+	nice $(BIN)/python -m pytest -m "not ray and not gpu"
+
+test-ray: install
+	$(BIN)/python -m pytest -m "ray or gpu" -o cache_dir=.pytest_cache/ray
 
 lint: install
 	$(BIN)/ruff check .

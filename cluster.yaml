@@ -100,8 +100,9 @@ worker_setup_commands:
 head_start_ray_commands:
   - ray stop
   # A worker first pulls a large image, for which Ray would allow half an hour.
+  # With gRPC's fork support on, Ray Client connections fail at random: see docs/notebook.md.
   - >-
-    RAY_AUTOSCALER_RECONCILE_RAY_INSTALL_STATUS_TIMEOUT_S=3600
+    RAY_AUTOSCALER_RECONCILE_RAY_INSTALL_STATUS_TIMEOUT_S=3600 GRPC_ENABLE_FORK_SUPPORT=0
     ray start --head --port=6379 --object-manager-port=8076
     --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1
 worker_start_ray_commands:

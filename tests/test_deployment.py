@@ -25,6 +25,8 @@ def test_cluster_yaml_passes_rays_schema(config):
 
 
 def test_cluster_yaml_uses_only_parameters_of_rays_azure_template(config):
+    if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61):
+        pytest.skip("cluster.yaml is written for Ray 2.61")
     template = Path(ray.__file__).parent / "autoscaler/_private/_azure/azure-vm-template.json"
     known = json.loads(template.read_text())["parameters"].keys()
     for node in config["available_node_types"].values():

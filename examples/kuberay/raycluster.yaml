@@ -19,6 +19,8 @@ spec:
         containers:
           - name: head
             image: REGISTRY/rayreplay
+            env:  # or Ray Client connections fail at random: see docs/notebook.md
+              - {name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}
             resources:
               limits: {cpu: "4", memory: 16Gi}
   workerGroupSpecs:
