@@ -11,16 +11,16 @@ import sys
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from rayreplay import limits
 from rayreplay.errors import InputError
+from rayreplay.filesystem import FilePath
 from rayreplay.units import format_size
 
 HEAD_BYTES = 64 << 10
@@ -44,19 +44,22 @@ _RAY_JOB_ADVICE = (
 
 @dataclass(eq=False)
 class Source:
-    """One input file. It can be opened any number of times."""
+    """One input file. It can be opened any number of times, and pickled for another process to read.
+
+    A pickled copy of a pipe's source can be read only on this machine, and only while the original lives.
+    """
 
     name: str
-    _open_raw: Callable[[], BinaryIO]
+    _file: FilePath
     named: bool = True
-    """False for a file that a folder or a glob brought in, which may have nothing to do with the job."""
+    """False for a file found in a folder or by a glob, which may have nothing to do with the job."""
     broken: str | None = None
     """Why decompression stopped early, once it has. The stream then simply ends."""
 
     def open(self) -> BinaryIO:
         """The decompressed bytes. The stream is seekable only if the file is not compressed."""
         try:
-            raw = self._open_raw()
+            raw = self._file.open()
             size = raw.seek(0, io.SEEK_END)
             raw.seek(0)
             magic = raw.read(10)
@@ -78,7 +81,7 @@ class Source:
 
 
 class _Decompressed(io.RawIOBase):
-    """Counts what an archive yields, and turns a fault in it into the end of the stream."""
+    """Limits the decompressed size. At a damaged place it ends the stream and sets `Source.broken`."""
 
     def __init__(self, source: Source, raw: BinaryIO, stream: Any, compressed_bytes: int) -> None:
         self._source, self._raw, self._stream = source, raw, stream
@@ -94,7 +97,8 @@ class _Decompressed(io.RawIOBase):
         if self._ended:
             return 0
         try:
-            # A read that fails loses what it had decoded. Arrow has no short reads, so ask it for little.
+            # A read that fails loses what it had decoded. Arrow always tries to fill the whole request,
+            # so ask it for only 8 KiB at a time.
             is_arrow = isinstance(self._stream, pa.NativeFile)
             data = self._stream.read1(min(len(buffer), 8192) if is_arrow else len(buffer))
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -149,14 +153,14 @@ def _oldest_first(sources: list[Source]) -> list[Source]:
 def _standard_input() -> Source:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("`-` reads a log from standard input, but nothing is piped in")
-    return _spool("<stdin>", sys.stdin.buffer)
+    return _copy_pipe("<stdin>", sys.stdin.buffer)
 
 
-def _spool(name: str, pipe: BinaryIO) -> Source:
+def _copy_pipe(name: str, pipe: BinaryIO) -> Source:
     """A pipe can be read only once, and some formats need to seek: keep it in a temporary file."""
     try:
         copy = tempfile.NamedTemporaryFile(prefix="rayreplay-")  # noqa: SIM115 (it lives as long as the source)
-        source = Source(name, partial(_open_file, copy.name))
+        source = Source(name, FilePath(copy.name))
         weakref.finalize(source, copy.close)
         while block := pipe.read(1 << 20):
             copy.write(block)
@@ -168,40 +172,27 @@ def _spool(name: str, pipe: BinaryIO) -> Source:
     return source
 
 
-def _open_file(path: str) -> BinaryIO:
-    return open(path, "rb")
-
-
 def _local(name: str) -> list[Source]:
     path = name if os.path.exists(name) else os.path.expanduser(name)
     if os.path.isfile(path):
-        return [Source(path, partial(_open_file, path))]
+        return [Source(path, FilePath(path))]
     if os.path.isdir(path):
         matches = [path]
     elif os.path.exists(path):
         try:
-            with _open_file(path) as pipe:
-                return [_spool(path, pipe)]
+            with open(path, "rb") as pipe:
+                return [_copy_pipe(path, pipe)]
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
     elif not (matches := glob.glob(path, recursive=True) if _WILDCARD.search(path) else []):
         # Ray's job supervisor sets this variable for the entrypoint of a submitted job.
         advice = _RAY_JOB_ADVICE if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else ""
         raise InputError(f"{name}: {'no file matches' if _WILDCARD.search(path) else 'no such file'}{advice}")
-    files = sorted((file for match in matches for file in _walk(match)), key=_natural)
+    files = [match for match in matches if os.path.isfile(match)]
+    files += [os.path.join(match, file) for match in matches for file in FilePath(match).files()]
     if not files:
         raise InputError(f"{name} holds no files")
-    return [Source(file, partial(_open_file, file), named=False) for file in files]
-
-
-def _walk(path: str) -> Iterator[str]:
-    """The regular files at or under a path, hidden ones aside."""
-    if os.path.isfile(path):
-        yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (os.path.join(folder, name) for name in names if not name.startswith("."))
-        yield from filter(os.path.isfile, paths)
+    return [Source(file, FilePath(file), named=False) for file in sorted(files, key=_natural)]
 
 
 def _natural(name: str) -> list[str]:
@@ -210,25 +201,19 @@ def _natural(name: str) -> list[str]:
 
 
 def _remote(uri: str) -> list[Source]:
-    from pyarrow import fs  # slow to import, and rarely needed
-
     # In a URI only `*` is a wildcard: `?` starts the file system's options.
     address, mark, options = uri.partition("?")
     base = address[: address.rfind("/", 0, address.index("*")) + 1] if "*" in address else address
+    pattern = address[len(base) :] or "*"
     try:
-        system, path = fs.FileSystem.from_uri(base + mark + options)
-        kind = system.get_file_info(path).type
-        if kind == fs.FileType.File:
-            return [Source(address, partial(system.open_input_file, path))]
-        listing = system.get_file_info(fs.FileSelector(path, recursive=True, allow_not_found=True))
+        root = FilePath.from_uri(base + mark + options)
+        if root.is_file():
+            return [Source(address, root)]
+        names = [name for name in root.files() if fnmatchcase(name, pattern)]
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read {address}: {error}") from None
-    files = {info.path.removeprefix(path).lstrip("/"): info.path for info in listing if info.is_file}
-    pattern = address[len(base) :] or "*"
-    names = [name for name in files if fnmatchcase(name, pattern) and "/." not in f"/{name}"]
     if not names:
         raise InputError(f"{address}: no such file")
     return [
-        Source(f"{base.rstrip('/')}/{name}", partial(system.open_input_file, files[name]), named=False)
-        for name in sorted(names, key=_natural)
+        Source(f"{base.rstrip('/')}/{name}", root / name, named=False) for name in sorted(names, key=_natural)
     ]

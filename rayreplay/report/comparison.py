@@ -71,8 +71,8 @@ def _assumption(comparison: RunComparison) -> str:
 
 def _difference_table(comparison: RunComparison) -> TextTable:
     rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in comparison.differences]
-    heads = {"what": "what differed", "a": "A", "b": "B"}
-    return tabulate(rows, [column(head, key, left=True) for key, head in heads.items()])
+    headers = {"what": "what differed", "a": "A", "b": "B"}
+    return tabulate(rows, [column(header, key, left=True) for key, header in headers.items()])
 
 
 def _row_table(comparison: RunComparison) -> TextTable:
@@ -94,7 +94,9 @@ def _row_table(comparison: RunComparison) -> TextTable:
         Column("change", lambda row: _SHORT.get(row["verdict"], f"B {row['verdict']}"), left=True),
     ]
     more = left_out(len(shown), len(rows), "kinds of call that changed or weigh most")
-    return tabulate(rows.take(shown).to_pylist(), columns, more, spare=("type", "ranks", "calls", "A", "B"))
+    return tabulate(
+        rows.take(shown).to_pylist(), columns, more, optional=("type", "ranks", "calls", "A", "B")
+    )
 
 
 def _why_it_passes(comparison: RunComparison, fail_over_pct: float) -> str | None:

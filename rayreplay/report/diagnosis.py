@@ -67,20 +67,20 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
 
 
 def print_verdict(console: Console, plan: Plan) -> None:
-    """The last line of `check`, which claims no more than a log can show."""
+    """The last line of `check`. It says so if some of the input could not be read."""
     severities = Counter(finding.severity for finding in plan.findings)
-    tally = ", ".join(
+    counts = ", ".join(
         plural(severities[name], name) for name in ("error", "warning", "note") if severities[name]
     )
     if severities["error"]:
         first = next(finding for finding in plan.findings if finding.severity == "error")
         blamed = f", {name_ranks(first.culprits)}" if first.culprits else ""
-        console.print(Text.assemble((f"Fault found: {first.kind}{blamed}", "bold red"), f" ({tally})."))
+        console.print(Text.assemble((f"Fault found: {first.kind}{blamed}", "bold red"), f" ({counts})."))
         return
-    blind = {"partial", "damaged", "unsupported"} & {finding.kind for finding in plan.findings}
-    verdict = "No fault found in what could be read" if blind else "No fault found"
+    incomplete = {"partial", "damaged", "unsupported"} & {finding.kind for finding in plan.findings}
+    verdict = "No fault found in what could be read" if incomplete else "No fault found"
     style = "bold yellow" if severities["warning"] else "bold green"
-    console.print(Text.assemble((verdict, style), f" ({tally})." if tally else "."))
+    console.print(Text.assemble((verdict, style), f" ({counts})." if counts else "."))
 
 
 def print_tasks(console: Console, plan: Plan) -> None:
@@ -121,9 +121,9 @@ def _ranks_by(plan: Plan, name: str) -> dict[str, list[int]]:
     return ranks
 
 
-def _table(heads: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> TextTable:
-    columns = [column(head, head, left=head in left) for head in heads]
-    return tabulate((dict(zip(heads, row, strict=True)) for row in rows), columns)
+def _table(headers: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> TextTable:
+    columns = [column(name, name, left=name in left) for name in headers]
+    return tabulate((dict(zip(headers, row, strict=True)) for row in rows), columns)
 
 
 def _communicators(plan: Plan, verbose: bool) -> TextTable:
@@ -148,6 +148,7 @@ def _communicators(plan: Plan, verbose: bool) -> TextTable:
 
 
 def _members(ranks: list[int | None]) -> str:
+    """`0-7`, or `0, 8, ... 56` for evenly spaced ranks, or `0-5 (2 unknown)`."""
     known = sorted(rank for rank in ranks if rank is not None)
     steps = set(np.diff(known).tolist())
     if len(known) > 4 and len(steps) == 1 and steps != {1}:

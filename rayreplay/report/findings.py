@@ -14,7 +14,7 @@ _MAX_FINDINGS, _MAX_DETAILS, _MAX_LOCATIONS = 10, 16, 4
 
 
 def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bool = False) -> None:
-    """Each finding with its ranks, evidence and places. Unless `verbose`, long lists are cut."""
+    """Each finding with its ranks, evidence and locations. Unless `verbose`, long lists are cut."""
     shown = findings if verbose else findings[:_MAX_FINDINGS]
     for finding in shown:
         title = Text.assemble((f"{finding.severity} [{finding.kind}]", _STYLES[finding.severity]), " ")
@@ -29,7 +29,7 @@ def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bo
 
 
 def finding_lines(finding: Finding, verbose: bool) -> list[str]:
-    """What is shown under a finding's message: ranks, evidence and places."""
+    """What is shown under a finding's message: ranks, evidence and locations."""
     lines = []
     if finding.culprits:
         lines.append(f"culprit: {name_ranks(finding.culprits)}")

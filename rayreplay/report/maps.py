@@ -38,7 +38,7 @@ def _block(result: RunResult) -> tuple[int, int]:
 
 
 def timeline(result: RunResult) -> Plot:
-    """The first repetition. In lockstep its steps are laid end to end, without the replay's own work."""
+    """The first repetition. In lockstep its steps are laid end to end, without filling and checking."""
     repeat = array(result.ranks, "repeat")
     rows = result.ranks.slice(0, int((repeat == repeat.min(initial=2**31 - 1)).sum()))
     time_us = array(rows, "time_us")
@@ -92,6 +92,7 @@ def _draw_spans(
     total_us = max(end_us.max(), 1e-3)
     start, end = (np.maximum(edge, 0) * _COLUMNS / total_us for edge in (start_us, end_us))
     end = np.where(end - start > 4, end - 1, end)  # a hairline between calls that are wide enough
+    # Add 1 where a call starts and -1 where it ends. The running sum is how much of each pixel it covers.
     changes = np.zeros((len(names), height, _COLUMNS + 2))
     for edge, sign in ((start, 1), (end, -1)):
         pixel = edge.astype(np.int64)
@@ -100,7 +101,7 @@ def _draw_spans(
     cover = changes.cumsum(axis=2)[:, :, :_COLUMNS] / block
     palette = np.array([to_rgb(colour(name)) for name in names])
     busy = np.clip(cover.sum(axis=0), 0, 1)
-    # Against the busiest pixel, or a trace whose ranks mostly wait their turn would be blank.
+    # Scaled to the busiest pixel. Otherwise the plot would be blank when ranks are idle most of the time.
     busy = (busy / (busy.max() or 1)).round(1)[..., None]
     image = busy * palette[cover.argmax(axis=0)] + (1 - busy) * 0.965
     bottom = height * block - 0.5
@@ -121,7 +122,7 @@ def traffic(result: RunResult) -> Plot:
         return empty_plot(result, "No rank has data for another.")
     figure = new_plot(result, 4.6 if side <= 16 else 6, 6 if side <= 16 else 7.4, timed=False)
     axes = figure.subplots()
-    # The scale spans at least a factor of four, so that near-equal traffic looks it.
+    # The scale spans at least a factor of four, so that nearly equal sizes get nearly equal colours.
     high = np.ceil(np.log2(matrix.max()))
     low = min(np.floor(np.log2(matrix[matrix >= 1].min())), high - 2)
     shades = LinearSegmentedColormap.from_list("traffic", colormaps["Blues"](np.linspace(0.2, 1, 16)))

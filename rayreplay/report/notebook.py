@@ -41,7 +41,7 @@ def text_table_html(table: TextTable) -> str:
     body = "".join(f"<tr>{row_html('td', row)}</tr>" for row in table.rows)
     more = f"<p><small>{text_html(table.more)}</small></p>" if table.more else ""
     return (
-        f"<table {_NO_MATH}><thead><tr>{row_html('th', table.heads)}</tr></thead>"
+        f"<table {_NO_MATH}><thead><tr>{row_html('th', table.headers)}</tr></thead>"
         f"<tbody>{body}</tbody></table>{more}"
     )
 

@@ -88,8 +88,9 @@ def _share(result: RunResult) -> Column:
     return column("share", "total_us", lambda time_us: f"{time_us / total:.{1 + (time_us < total / 100)}%}")
 
 
-def _spread(key: str, head: str, format: Any = format_time) -> Column:
-    return Column(head, lambda row: format(row[key]) if row["samples"] > 1 else "")
+def _spread(key: str, header: str, format: Any = format_time) -> Column:
+    """A column that stays empty for a single sample, which has no spread."""
+    return Column(header, lambda row: format(row[key]) if row["samples"] > 1 else "")
 
 
 def size_table(result: RunResult, most: int) -> TextTable:
@@ -112,7 +113,7 @@ def size_table(result: RunResult, most: int) -> TextTable:
     ]
     rows = shown.take(by_name_and_size(shown)).to_pylist()
     more = left_out(len(shown), len(table), "sizes that took the most time")
-    return tabulate(rows, columns, more, spare=("algbw", "p99", "spread", "p95", "calls"))
+    return tabulate(rows, columns, more, optional=("algbw", "p99", "spread", "p95", "calls"))
 
 
 def call_table(result: RunResult, most: int) -> TextTable:
@@ -147,16 +148,12 @@ def communicator_table(result: RunResult, most: int) -> TextTable:
         column("comm", "comm"),
         column("name", "name", left=True),
         NRANKS,
-        column("members", "ranks", _members, left=True),
+        column("members", "ranks", lambda ranks: rank_ranges(set(ranks) - {None}, most=5), left=True),
         _CALLS,
         column("all repetitions", "total_us", format_time),
         _share(result),
     ]
     return tabulate(rows, columns, left_out(most, len(table), "costliest"))
-
-
-def _members(ranks: list[int | None]) -> str:
-    return rank_ranges((rank for rank in ranks if rank is not None), most=5)
 
 
 def tuning_table(result: RunResult, most: int) -> TextTable:
@@ -191,7 +188,7 @@ def layout_table(result: RunResult, most: int) -> TextTable:
     ]
     columns = [column(key, key, left=True) for key in ("host", "ranks", "devices", "gpu", "library")]
     return tabulate(
-        rows, columns, left_out(most, len(result.nodes), "first nodes"), spare=("devices", "library")
+        rows, columns, left_out(most, len(result.nodes), "first nodes"), optional=("devices", "library")
     )
 
 

@@ -65,11 +65,14 @@ def render_page(result: RunResult) -> str:
 
 
 def _private_folders(result: RunResult) -> list[str]:
-    """What lies above the inputs, longest first. It may name a user or a customer, or hold a URI's key."""
+    """The folders above the inputs, longest first: `/home/ann/` for `/home/ann/job.log`.
+
+    The page hides them, since they may name a user or a customer, or hold a URI's access key.
+    """
     folders = set()
     for name in result.info.inputs:
         above, last = posixpath.split(name.rstrip("/"))
-        if not ("." in last or "://" in name):  # a folder's own name, such as `logs`, says too little
+        if not ("." in last or "://" in name):  # a folder keeps its parent's name: `ddp/logs`
             above = posixpath.dirname(above)
         if above.strip("/") and (name.startswith("/") or "://" in name):
             folders.add(f"{above}/")
@@ -77,7 +80,7 @@ def _private_folders(result: RunResult) -> list[str]:
 
 
 def _text(text: object, folders: list[str]) -> str:
-    """Whatever the page shows of the run. It is made to be sent, so paths lose their `folders`."""
+    """Text from the run as the page shows it: on one line, cut short, with `...` for each of `folders`."""
     line = str(text)
     for folder in folders:
         line = re.sub(rf"(?<![\w./]){re.escape(folder)}", ".../", line)

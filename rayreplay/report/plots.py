@@ -39,7 +39,7 @@ _MARKERS = "osD^"
 def costs(result: RunResult) -> Plot:
     """The share of the time that each collective and size takes."""
     sizes = array(result.calls, "size_bytes")
-    # Where nearly every call has a size of its own, single sizes would each show a sliver.
+    # With many different sizes each bar would be tiny, so a bar then covers sizes within a factor of 8.
     band = np.ceil(np.log2(sizes + 1) / 3) if len(np.unique(sizes)) > 3 * _MAX_BARS else sizes
     table = statistics(result.calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
     if not (total := array(table, "total_us").sum()):
@@ -85,7 +85,7 @@ def bandwidth(result: RunResult) -> Plot:
 
 def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     nranks, sizes = array(table, "nranks"), array(table, "size_bytes")
-    # With one rank most bus factors are 0, and a line along the axis would say nothing.
+    # With one rank most bus factors are 0, and so is busbw. Plot algbw instead.
     on_bus = bool(array(table, "busbw_gbps").any())
     rate = array(table, "busbw_gbps" if on_bus else "algbw_gbps")
     counts, labels = np.unique(nranks, return_inverse=True)
@@ -116,16 +116,16 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     unit, scale = ("GB/s", 1) if rate.max() >= 1 else ("MB/s", 1e3) if rate.max() >= 1e-3 else ("kB/s", 1e6)
     axes.yaxis.set_major_formatter(ticks(lambda gbps: f"{gbps * scale:,.6g}"))
     style_axes(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
-    axes.legend(fontsize=8.5, labelcolor=MUTED, edgecolor=GRID)  # framed, or its markers pass for data
+    axes.legend(fontsize=8.5, labelcolor=MUTED, edgecolor=GRID)  # framed, to set it apart from the data
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Medians over equal stretches of the logarithmic axis, where there are too many sizes to draw."""
+    """Medians over equal intervals of the logarithmic axis, where there are too many sizes to draw."""
     if len(sizes) <= _MAX_POINTS:
         return sizes, rates
-    stretch = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MAX_POINTS // 2))
+    interval = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MAX_POINTS // 2))
     medians = [
-        np.median([sizes[stretch == one], rates[stretch == one]], axis=1) for one in np.unique(stretch)
+        np.median([sizes[interval == one], rates[interval == one]], axis=1) for one in np.unique(interval)
     ]
     return np.array(medians)[:, 0], np.array(medians)[:, 1]
 

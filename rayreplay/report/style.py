@@ -1,4 +1,4 @@
-"""The look that all plots share. No plot shows text from a log, so none can be read as a formula."""
+"""The look that all plots share. No plot shows text from a log, which matplotlib might read as a formula."""
 
 import io
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def colour(name: str) -> str:
 
 
 def new_plot(result: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
-    """An empty figure. Where its timings need a caveat it carries one, since pictures get passed on."""
+    """An empty figure. It shows the timings' caveat, since a plot is often shared without its report."""
     figure = Plot(
         figsize=(width, height), layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04), facecolor="white"
     )
@@ -52,7 +52,7 @@ def new_plot(result: RunResult, height: float, width: float = 10.5, *, timed: bo
 
 
 def empty_plot(result: RunResult, reason: str) -> Plot:
-    """Stands for a plot that has no data."""
+    """A figure that only says why there is nothing to plot."""
     figure = new_plot(result, 0.6, timed=False)
     figure.text(0.5, 0.5, reason, ha="center", va="center", color=MUTED)
     return figure
@@ -76,7 +76,7 @@ def ticks(format: Callable[[float], str]) -> FuncFormatter:
 
 
 def rank_ticks(ranks: int, most: int = 8) -> FixedLocator:
-    """At multiples of a power of two, where nodes begin."""
+    """Ticks at multiples of a power of two, such as 0, 8, 16, since nodes usually begin at those ranks."""
     return FixedLocator(range(0, ranks, 1 << ((int(ranks) - 1) // most).bit_length()))
 
 

@@ -17,40 +17,40 @@ _GAP = "  "
 
 @dataclass(frozen=True)
 class Column:
-    head: str
+    header: str
     cell: Callable[[Row], str]
     left: bool = False
 
 
 @dataclass(frozen=True)
 class TextTable:
-    heads: list[str]
+    headers: list[str]
     left: list[bool]
     rows: list[list[str]]
     more: str = ""
-    """What was left out to keep it short."""
-    spare: Sequence[str] = ()
-    """The heads of the columns that a narrow terminal can do without, the least missed first."""
+    """A note on the rows that were left out, such as `The 12 costliest, of 340.`"""
+    optional: Sequence[str] = ()
+    """The headers of the columns to drop on a narrow terminal, in the order in which they are dropped."""
 
 
 def tabulate(
-    rows: Iterable[Row], columns: Sequence[Column], more: str = "", spare: Sequence[str] = ()
+    rows: Iterable[Row], columns: Sequence[Column], more: str = "", optional: Sequence[str] = ()
 ) -> TextTable:
     """The rows as text, without the columns that would be empty."""
     text = [[one_line(column.cell(row)) for column in columns] for row in rows]
     used = [number for number in range(len(columns)) if any(row[number] for row in text)]
     return TextTable(
-        [columns[number].head for number in used],
+        [columns[number].header for number in used],
         [columns[number].left for number in used],
         [[row[number] for number in used] for row in text],
         more,
-        spare,
+        optional,
     )
 
 
-def column(head: str, key: str, format: Callable[[Any], str] = str, *, left: bool = False) -> Column:
+def column(header: str, key: str, format: Callable[[Any], str] = str, *, left: bool = False) -> Column:
     """A column that shows one key of each row, and nothing for a null."""
-    return Column(head, lambda row: "" if row[key] is None else format(row[key]), left)
+    return Column(header, lambda row: "" if row[key] is None else format(row[key]), left)
 
 
 def left_out(shown: int, total: int, what: str) -> str:
@@ -58,7 +58,7 @@ def left_out(shown: int, total: int, what: str) -> str:
 
 
 def print_line(console: Console, line: str, style: str = "", *, whole: bool = False) -> None:
-    """A terminal gets it wrapped between words, unless it must stay `whole`. Scripts get it unwrapped."""
+    """Print a line. It is wrapped between words only on a terminal, and never if it must stay `whole`."""
     console.print(Text(one_line(line), style), soft_wrap=whole or not console.is_terminal)
 
 
@@ -67,18 +67,18 @@ def print_table(console: Console, table: TextTable) -> None:
     if not table.rows:
         return
     # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
-    rows = [table.heads, *table.rows]
-    widths = {at: max(len(row[at]) for row in rows) for at in range(len(table.heads))}
+    rows = [table.headers, *table.rows]
+    widths = {at: max(len(row[at]) for row in rows) for at in range(len(table.headers))}
     dropped = []
-    for head in table.spare if console.is_terminal else ():
-        if head in table.heads and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
-            del widths[table.heads.index(head)]
-            dropped.append(head)
+    for header in table.optional if console.is_terminal else ():
+        if header in table.headers and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
+            del widths[table.headers.index(header)]
+            dropped.append(header)
     for row in rows:
         line = _GAP.join(
             row[at].ljust(width) if table.left[at] else row[at].rjust(width) for at, width in widths.items()
         )
-        print_line(console, line.rstrip(), "bold" if row is table.heads else "", whole=True)
+        print_line(console, line.rstrip(), "bold" if row is table.headers else "", whole=True)
     if table.more:
         print_line(console, table.more, "dim")
     if dropped:
@@ -87,7 +87,7 @@ def print_table(console: Console, table: TextTable) -> None:
 
 
 def one_line(text: str) -> str:
-    """Untrusted text that can neither steer a terminal nor pass for a line of ours."""
+    """Escape control characters and line breaks, so that text from a log cannot fake a line of output."""
     return printable(text).replace("\n", "\\n")
 
 

@@ -12,7 +12,7 @@ from rayreplay.columns.grouped import label_rows
 from rayreplay.columns.tables import array
 from rayreplay.errors import InputError
 from rayreplay.results.differences import Difference, differences, warnings
-from rayreplay.results.intervals import Typical, sampling_error, student_t, typical
+from rayreplay.results.intervals import TrimmedMeans, sampling_error, student_t, trimmed_means
 from rayreplay.results.result import RunResult
 from rayreplay.results.tables import by_name_and_size
 
@@ -22,7 +22,7 @@ GPU_DRIFT_PCT = 5.0
 REHEARSAL_DRIFT_PCT = 50.0
 TIMER_US = 0.5
 """The resolution of GPU events."""
-_RISK = 0.05
+_ALPHA = 0.05
 _KEYS = ("name", "nranks", "size_bytes", "datatype", "comm")
 
 
@@ -40,7 +40,7 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class RunComparison:
-    """Two records, lined up."""
+    """Run B against the reference run A: the change in total, and in `rows` for each kind of call."""
 
     a: RunResult
     b: RunResult
@@ -61,7 +61,7 @@ class RunComparison:
         return "B ended in an error and A finished" if self.b.crashed and self.a.complete else None
 
     def regressed(self, over_pct: float) -> bool:
-        """Only what has been shown counts: an inconclusive comparison is no regression at any limit."""
+        """B alone failed, or is detectably slower by over `over_pct`. `inconclusive` is no regression."""
         _check_percentage("fail_over", over_pct)
         return bool(self.failure) or (self.total.conclusion == "slower" and self.total.change_pct > over_pct)
 
@@ -79,13 +79,13 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
             )
     same_trace = a.info.trace.fingerprint == b.info.trace.fingerprint
     # Two traces number their communicators independently.
-    kinds, labels_a, labels_b = _line_up(a.calls, b.calls, _KEYS if same_trace else _KEYS[:-1])
+    kinds, labels_a, labels_b = _shared_kinds(a.calls, b.calls, _KEYS if same_trace else _KEYS[:-1])
     if not len(kinds):
         raise InputError(
             "nothing to compare: the two results have no collective of the same size, type and number of "
             "ranks in common. Replay the same trace, with the same --calls and --max-bytes, in both runs"
         )
-    in_a, in_b = typical(a.calls, labels_a), typical(b.calls, labels_b)
+    in_a, in_b = trimmed_means(a.calls, labels_a), trimmed_means(b.calls, labels_b)
     _, distinct = np.unique(array(a.calls, "call"), return_index=True)
     calls = np.bincount(labels_a[distinct] + 1, minlength=len(kinds) + 1)[1:]
     drift = math.log1p(drift_pct / 100)
@@ -109,8 +109,8 @@ def _check_percentage(name: str, value: object) -> None:
         raise InputError(f"{name} must be a percentage of 0 or more, not {value!r}")
 
 
-def _line_up(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
-    """The kinds of call that both runs made, and each row's kind or -1."""
+def _shared_kinds(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+    """The kinds of call that both runs made, and for each row of A and of B the index of its kind, or -1."""
     both = pa.concat_tables([a.select(_KEYS), b.select(_KEYS)]).unify_dictionaries()
     labels, first = label_rows(both, keys)
     shared = np.intersect1d(labels[: len(a)], labels[len(a) :])
@@ -122,10 +122,14 @@ def _line_up(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table,
     return kinds, renumbered[labels[: len(a)]], renumbered[labels[len(a) :]]
 
 
-def _judge(
+def _conclude(
     a_us: np.ndarray, b_us: np.ndarray, noise: np.ndarray, allowance: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The fields of `Change`. `noise` and `allowance` are half-widths for the logarithm of B over A."""
+    """The fields of `Change`. `noise` and `allowance` are half-widths of an interval for log(B / A).
+
+    `noise` is the sampling error, which more repetitions reduce. `allowance` is the assumed drift between
+    runs, which they do not. With no change found, noise of 20% beside drift of 5% is `inconclusive`.
+    """
     change, margin = np.log(b_us / a_us), np.hypot(noise, allowance)
     unsure = noise > np.maximum(allowance, math.log1p(GPU_DRIFT_PCT / 100))
     conclusion = np.select(
@@ -138,32 +142,32 @@ def _judge(
     return {"a_us": a_us, "b_us": b_us, **percentages, "conclusion": conclusion}
 
 
-def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], risk: float) -> np.ndarray:
+def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], alpha: float) -> np.ndarray:
     """Welch's half-width from two variances, each with its degrees of freedom."""
     variance = a[0] + b[0]
-    freedom = variance**2 / np.maximum(a[0] ** 2 / a[1] + b[0] ** 2 / b[1], 1e-300)
-    return student_t(risk, np.maximum(freedom, 2)) * np.sqrt(variance)
+    dof = variance**2 / np.maximum(a[0] ** 2 / a[1] + b[0] ** 2 / b[1], 1e-300)
+    return student_t(alpha, np.maximum(dof, 2)) * np.sqrt(variance)
 
 
-def _total(a: Typical, b: Typical, calls: np.ndarray, drift: float) -> Change:
+def _total(a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> Change:
     a_us, b_us = calls @ a.time_us, calls @ b.time_us
-    noise = _noise(sampling_error(a, calls), sampling_error(b, calls), _RISK)
+    noise = _noise(sampling_error(a, calls), sampling_error(b, calls), _ALPHA)
     allowance = np.maximum(drift, np.log1p(TIMER_US * calls.sum() / min(a_us, b_us)))
-    return Change(**{name: value.item() for name, value in _judge(a_us, b_us, noise, allowance).items()})
+    return Change(**{name: value.item() for name, value in _conclude(a_us, b_us, noise, allowance).items()})
 
 
-def _rows(kinds: pa.Table, a: Typical, b: Typical, calls: np.ndarray, drift: float) -> pa.Table:
-    """The intervals are widened to hold all at once, or one row in twenty would stand out by chance."""
-    risk = _RISK / len(kinds)
-    noise = _noise((a.variance, a.freedom), (b.variance, b.freedom), risk)
-    widened = drift * student_t(risk, 1e6) / student_t(_RISK, 1e6)
+def _rows(kinds: pa.Table, a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> pa.Table:
+    """A row for each kind. Without Bonferroni's correction, one in twenty would show a change by chance."""
+    alpha = _ALPHA / len(kinds)
+    noise = _noise((a.variance, a.dof), (b.variance, b.dof), alpha)
+    widened = drift * student_t(alpha, 1e6) / student_t(_ALPHA, 1e6)
     allowance = np.maximum(widened, np.log1p(TIMER_US / np.minimum(a.time_us, b.time_us)))
     table = pa.table(
         {
             **{name: kinds[name] for name in _KEYS},
             "calls": calls,
             "share_pct": 100 * calls * a.time_us / (calls @ a.time_us),
-            **_judge(a.time_us, b.time_us, noise, allowance),
+            **_conclude(a.time_us, b.time_us, noise, allowance),
         }
     )
     return table.rename_columns({"conclusion": "verdict"}).take(by_name_and_size(table))  # its public name

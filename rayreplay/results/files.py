@@ -128,8 +128,8 @@ def load(out: str | os.PathLike[str]) -> RunResult:
 def _read_rows(folder: Folder, *, finished: bool) -> pa.Table:
     tables = [STORED_ROWS.empty_table()]
     if finished or _RANKS in folder.names():
-        ranks, notes = folder.read_table(_RANKS, STORED_ROWS)
-        tables.append(replace(ranks, start_us=array(ranks, "start_us") + notes.get("origin_us", 0)))
+        ranks, metadata = folder.read_table(_RANKS, STORED_ROWS)
+        tables.append(replace(ranks, start_us=array(ranks, "start_us") + metadata.get("origin_us", 0)))
     rows = sum(len(table) for table in tables)
     for name in () if finished else folder.names(PARTS):
         if not (part := _PART.fullmatch(name)) or int(part[1]) < rows:

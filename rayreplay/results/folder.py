@@ -13,6 +13,7 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 from rayreplay.errors import InputError
+from rayreplay.filesystem import FilePath
 
 FORMAT_VERSION = 1
 _METADATA = b"rayreplay.results"
@@ -28,16 +29,16 @@ def path_text(location: object) -> str:
 
 
 class Folder:
-    """Every failure is an `InputError` that names the file."""
+    """A result folder. Its methods raise `InputError`, with the name of the file, on any failure."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = path_text(location)
         with self._trying("open"):
             if "://" in self.location:
-                self._files, self._root = pyarrow.fs.FileSystem.from_uri(self.location)
+                self._root = FilePath.from_uri(self.location)
             else:
-                self._files = pyarrow.fs.LocalFileSystem()
-                self._root = os.path.abspath(os.path.expanduser(self.location))
+                self._root = FilePath(os.path.abspath(os.path.expanduser(self.location)))
+        self._files = self._root.filesystem or pyarrow.fs.LocalFileSystem()
         self._local = isinstance(self._files, pyarrow.fs.LocalFileSystem)
 
     def describe(self, name: str) -> str:
@@ -45,7 +46,7 @@ class Folder:
         return f"{self.location.rstrip('/')}/{name}" if name else self.location
 
     def _path(self, name: str) -> str:
-        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+        return (self._root / name).path
 
     @contextmanager
     def _trying(self, verb: str, name: str = "") -> Iterator[None]:
@@ -57,10 +58,9 @@ class Folder:
     def names(self, under: str = "") -> list[str]:
         """What it, or one of its subfolders, holds. Nothing if there is no such folder."""
         with self._trying("list", under):
-            if self._files.get_file_info(self._path(under)).type == pyarrow.fs.FileType.File:
+            if (self._root / under).is_file():
                 raise NotADirectoryError("it is a file, and results are a folder")
-            selector = pyarrow.fs.FileSelector(self._path(under), allow_not_found=True)
-            return sorted(info.base_name for info in self._files.get_file_info(selector))
+            return (self._root / under).names()
 
     def create(self, under: str = "") -> None:
         with self._trying("create", under):
@@ -68,13 +68,14 @@ class Folder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Prove that it takes files, and keep other writers out. Folders made for this go if they stay empty.
+        """Create the folder, lock it against other replays, and check that a file can be written to it.
 
+        Folders that this created are removed at the end if they are still empty.
         Only a local folder can be locked. The lock ends with its process, however that ends.
         """
         with ExitStack() as stack:
             if self._local:
-                path = Path(self._root)
+                path = Path(self._root.path)
                 with self._trying("create"):
                     for made in [folder for folder in (path, *path.parents) if not folder.exists()][::-1]:
                         made.mkdir(exist_ok=True)
@@ -91,7 +92,7 @@ class Folder:
             else:
                 self.create()
             self.write_in_place(_PROBE, b"")
-            with suppress(OSError):  # a store may let one write and not delete
+            with suppress(OSError):  # an object store may allow writing but not deleting
                 self._files.delete_file(self._path(_PROBE))
             yield
 
@@ -102,12 +103,12 @@ class Folder:
                 self._files.delete_dir(self._path(under))
 
     def write_in_place(self, name: str, data: bytes | pa.Buffer) -> None:
-        """For a file that the user named, which may be a link or a device and must not be replaced."""
+        """Write without a rename, which would replace a link or a device that the user named."""
         with self._trying("write", name), self._files.open_output_stream(self._path(name)) as stream:
             stream.write(data)
 
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
-        """Object stores show a file only once it is closed; a local disk needs a rename for that."""
+        """Write a file atomically. A local disk needs a rename for that; an object store does not."""
         staged = f"{name}.tmp" if self._local else name
         self.write_in_place(staged, data)
         if staged != name:
@@ -122,22 +123,23 @@ class Folder:
         with self._trying("read", name), self._files.open_input_stream(self._path(name)) as stream:
             return self._versioned(name, json.loads(stream.read()))
 
-    def write_table(self, name: str, table: pa.Table, **notes: Any) -> None:
-        metadata = {_METADATA: json.dumps({"format_version": FORMAT_VERSION, **notes})}
+    def write_table(self, name: str, table: pa.Table, **metadata: Any) -> None:
+        stored = {_METADATA: json.dumps({"format_version": FORMAT_VERSION, **metadata})}
         sink = pa.BufferOutputStream()
-        pq.write_table(table.replace_schema_metadata(metadata), sink, write_page_checksum=True)
+        pq.write_table(table.replace_schema_metadata(stored), sink, write_page_checksum=True)
         self.write(name, sink.getvalue())
 
     def read_table(self, name: str, schema: pa.Schema) -> tuple[pa.Table, dict[str, Any]]:
-        """The table in this schema, and the notes that were written with it."""
+        """The table in this schema, and the metadata that `write_table` stored with it."""
         with self._trying("read", name), self._files.open_input_file(self._path(name)) as file:
             table = pq.ParquetFile(file, page_checksum_verification=True).read()
-            notes = self._versioned(name, json.loads((table.schema.metadata or {}).get(_METADATA, "{}")))
+            metadata = self._versioned(name, json.loads((table.schema.metadata or {}).get(_METADATA, "{}")))
             if absent := [column for column in schema.names if column not in table.column_names]:
                 raise ValueError(f"it lacks the columns {', '.join(absent)}")
-            return table.select(schema.names).cast(schema), notes
+            return table.select(schema.names).cast(schema), metadata
 
     def _versioned(self, name: str, content: Any) -> dict[str, Any]:
+        """The content without its `format_version`, which must be one that this release reads."""
         version = content.pop("format_version", None) if isinstance(content, dict) else None
         if not isinstance(version, int):
             raise InputError(f"{self.describe(name)} was not written by rayreplay: it has no format version")

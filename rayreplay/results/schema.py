@@ -17,7 +17,7 @@ RANK_ROWS = pa.schema(
         ("wait_us", pa.float64()),  # spent at the barrier before it
         ("host_bound", pa.bool_()),  # `time_us` may include time that the host took to issue the call
         ("checked", pa.int64()),  # elements compared; 0 without validation
-        ("weak", pa.bool_()),  # the data could not have exposed every lost rank
+        ("weak", pa.bool_()),  # the result might look right even if one rank's data were lost
         ("wrong", pa.int64()),  # elements that differ
         ("wrong_operation", pa.int64()),  # these four: the first wrong element, else null
         ("wrong_index", pa.int64()),  # in elements from the start of that task's receive buffer

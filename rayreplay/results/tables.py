@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.columns.grouped import GroupedValues, label_rows, run_starts
+from rayreplay.columns.arrays import changes
+from rayreplay.columns.grouped import GroupedValues, label_rows
 from rayreplay.columns.tables import array
 
 _DESCRIPTION = ("name", "pattern", "comm", "nranks", "tasks", "count", "datatype", "op", "root", "in_place")
@@ -22,12 +23,12 @@ def in_order(rank_rows: pa.Table) -> pa.Table:
 
 
 def call_starts(ranks: pa.Table) -> np.ndarray:
-    """In rows that are in order, the first of each call and repetition."""
-    return run_starts(array(ranks, "repeat"), array(ranks, "call"))
+    """The index of the first row of each repetition and call, in rows sorted by `in_order`."""
+    return np.flatnonzero(changes(array(ranks, "repeat"), array(ranks, "call")))
 
 
 def positions(group_calls: pa.Table, calls: np.ndarray) -> np.ndarray:
-    """The rows of `group_calls` with these numbers. A selection keeps its calls' numbers."""
+    """The rows of `group_calls` that have these call numbers. After `--calls 5:`, call 5 is row 0."""
     return np.searchsorted(array(group_calls, "call"), calls)
 
 
@@ -68,7 +69,7 @@ def call_table(group_calls: pa.Table, ranks: pa.Table) -> pa.Table:
 
 
 def _bandwidths(described: pa.Table, time_us: np.ndarray) -> dict[str, pa.Array]:
-    """Decimal GB/s, null where the clock saw no time pass."""
+    """Decimal GB/s, or null where the time is 0."""
     untimed = time_us <= 0
     algbw = array(described, "size_bytes") / np.where(untimed, 1, time_us) / 1e3
     return {
@@ -130,7 +131,7 @@ def per_size(calls: pa.Table) -> pa.Table:
 
 
 def by_name_and_size(table: pa.Table) -> np.ndarray:
-    """The order in which people look for a row."""
+    """The order of the rows by collective, then number of ranks, then size."""
     names = np.array(table["name"].to_pylist(), str)
     return np.lexsort((array(table, "size_bytes"), array(table, "nranks"), names))
 

@@ -21,19 +21,20 @@ def traffic(plan: Plan) -> pa.Table:
     func, root, comm, rank = (array(tasks, name) for name in ("func", "root", "comm", "rank"))
     item = ITEM_BYTES[array(tasks, "datatype")].astype(float)
     runs = array(plan.group_calls, "skipped")[positions(plan.group_calls, array(tasks, "call"))] < 0
-    silent = (func == Func.Recv) | (ROOT_SENDS[func] & (array(tasks, "comm_rank") != root))
-    even = np.flatnonzero(runs & ~silent & (func != Func.AllToAllv))
-    # An AllReduce is a ReduceScatter and an AllGather of one share of the buffer.
+    sends_nothing = (func == Func.Recv) | (ROOT_SENDS[func] & (array(tasks, "comm_rank") != root))
+    # Only an AllToAllv has a different size for each peer.
+    even = np.flatnonzero(runs & ~sends_nothing & (func != Func.AllToAllv))
+    # An AllReduce is a ReduceScatter and an AllGather of 1/n of the buffer, so each peer gets 2/n of it.
     share = np.where(func == Func.AllReduce, 2 / array(tasks, "nranks"), 1)
 
     uneven = np.flatnonzero(runs & (func == Func.AllToAllv))
     counts = tasks["send_counts"].take(uneven).combine_chunks()
-    owner = pc.list_parent_indices(counts).to_numpy()
-    rows = np.concatenate([even, uneven[owner]])
+    task_of_count = pc.list_parent_indices(counts).to_numpy()
+    rows = np.concatenate([even, uneven[task_of_count]])
     peer = np.concatenate(
         [
             np.where(np.isin(func, _TO_ONE), root, _EVERYONE)[even],
-            np.arange(len(owner)) - np.searchsorted(owner, owner),
+            np.arange(len(task_of_count)) - np.searchsorted(task_of_count, task_of_count),
         ]
     )
     size = item[rows] * np.concatenate([(array(tasks, "count") * share)[even], counts.flatten().to_numpy()])
@@ -43,8 +44,8 @@ def traffic(plan: Plan) -> pa.Table:
     comm, source, peer = comm[rows[first]], rank[rows[first]], peer[first]
     members = plan.communicators["ranks"].combine_chunks()
     offsets = members.offsets.to_numpy()[np.searchsorted(array(plan.communicators, "comm"), comm)]
-    named = members.values.fill_null(-1).to_numpy()[offsets + np.maximum(peer, 0)]
-    destination = np.where(peer == _EVERYONE, _EVERYONE, named)
+    peer_rank = members.values.fill_null(-1).to_numpy()[offsets + np.maximum(peer, 0)]
+    destination = np.where(peer == _EVERYONE, _EVERYONE, peer_rank)
     table = make_table(
         TRAFFIC,
         {
@@ -54,7 +55,7 @@ def traffic(plan: Plan) -> pa.Table:
             "size_bytes": np.bincount(labels, size).astype(float),
         },
     )
-    return table.filter((destination != source) & ((peer == _EVERYONE) | (named >= 0)))
+    return table.filter((destination != source) & ((peer == _EVERYONE) | (peer_rank >= 0)))
 
 
 def traffic_matrix(table: pa.Table, communicators: pa.Table, ranks: int, block: int = 1) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.tables import array
-from rayreplay.findings import Finding, Location, Severity, name_ranks, rank_ranges
+from rayreplay.findings import Finding, Location, Severity, name_ranks, rank_ranges, without_repeats
 from rayreplay.results.result import RunResult
 from rayreplay.units import format_size, plural
 
@@ -18,7 +18,7 @@ _HOST_BOUND_SHARE = 0.1  # fewer host-bound timings than this get no note
 
 def with_validation(result: RunResult, findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """These findings plus those about the rows, without duplicates. Errors come first, notes last."""
-    every = dict.fromkeys((*findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
+    every = without_repeats((*findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
     return tuple(sorted(every, key=lambda finding: get_args(Severity).index(finding.severity)))
 
 

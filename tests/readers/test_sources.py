@@ -18,6 +18,7 @@ import pytest
 from rayreplay import limits
 from rayreplay.errors import InputError
 from rayreplay.readers.read import read
+from rayreplay.readers.sources import expand
 from tests import TRACES
 from tests.log_lines import call, column, content, info, init
 
@@ -49,11 +50,11 @@ def test_a_truncated_archive_keeps_what_was_read(tmp_path, packer):
     counts = random.Random(0).choices(range(10**9), k=3000)
     packed = PACKERS[packer]("".join(call(count=count) for count in counts).encode())
     (tmp_path / "input").write_bytes(packed[: len(packed) * 3 // 4])
-    recording = read([tmp_path / "input"])
-    assert 1000 < len(recording.calls) < 3000
-    assert column(recording.calls, "count") == counts[: len(recording.calls)]
-    assert "truncated or corrupt archive" in recording.findings[0].message
-    assert column(recording.losses, "before")[-1] == len(recording.calls)
+    logs = read([tmp_path / "input"])
+    assert 1000 < len(logs.calls) < 3000
+    assert column(logs.calls, "count") == counts[: len(logs.calls)]
+    assert logs.findings[0].rule == "broken-archive"
+    assert column(logs.losses, "before")[-1] == len(logs.calls)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,28 @@ def test_folders_globs_and_uris(tmp_path, inputs):
     (tmp_path / "a" / "core").write_bytes(random.Random(0).randbytes(4000))
     (tmp_path / "a" / "empty.log").touch()
     assert content(read([name.format(tmp_path) for name in inputs])) == content(read([FOLDER]))
+
+
+def test_a_folder_gives_its_regular_files_and_links_to_files(tmp_path):
+    logs = tmp_path / "logs"
+    (logs / "node" / ".git").mkdir(parents=True)
+    for name in ("node/10.log", "node/9.log", "node/.hidden", "node/.git/x", "caf\udce9.log", "../far.log"):
+        (logs / name).touch()
+    for link, target in {"link.log": "../far.log", "loop": ".", "dangling": "absent"}.items():
+        (logs / link).symlink_to(target)
+    os.mkfifo(logs / "pipe")
+    expected = [f"{logs}/{name}" for name in ("caf\udce9.log", "link.log", "node/9.log", "node/10.log")]
+    for given in (logs, f"{logs}/"):
+        assert [source.name for source in expand([given])] == expected
+
+
+@pytest.mark.parametrize("name", [str(LOG), str(LOG.parent), LOG.as_uri(), LOG.parent.as_uri(), "-"])
+def test_a_source_can_be_pickled(monkeypatch, name):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(LOG.read_bytes())))
+    (source,) = expand([name])
+    copy = pickle.loads(pickle.dumps(source))
+    with copy.open() as stream:
+        assert (copy.name, copy.named, stream.read()) == (source.name, source.named, LOG.read_bytes())
 
 
 def _parquet(**columns):
@@ -131,8 +154,7 @@ def test_an_archive_that_yields_nothing_is_reported(tmp_path):
     (tmp_path / "a.log").write_text(call())
     (tmp_path / "b.log.bz2").write_bytes(bz2.compress(call().encode())[:-30])
     (finding,) = read([tmp_path]).findings
-    assert finding.kind == "damaged"
-    assert "b.log.bz2 is a truncated" in finding.message
+    assert (finding.rule, finding.locations[0].file) == ("broken-archive", f"{tmp_path}/b.log.bz2")
 
 
 @pytest.mark.parametrize(
@@ -146,16 +168,16 @@ def test_an_archive_that_yields_nothing_is_reported(tmp_path):
 def test_the_parts_of_a_rotated_log_are_read_oldest_first(tmp_path, names):
     for number, name in enumerate(names):
         (tmp_path / name).write_text(call(op_count=number))
-    recording = read([tmp_path])
-    assert column(recording.calls, "op_count") == list(range(len(names)))
-    assert len(recording.handles) == 1
+    logs = read([tmp_path])
+    assert column(logs.calls, "op_count") == list(range(len(names)))
+    assert len(logs.handles) == 1
 
 
 def test_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(LOG.read_bytes()))))
-    recording = read(["-"])
-    assert content(recording) == content(read([LOG]))
-    assert set(column(recording.calls, "file")) == {"<stdin>"}
+    logs = read(["-"])
+    assert content(logs) == content(read([LOG]))
+    assert set(column(logs.calls, "file")) == {"<stdin>"}
 
 
 def test_a_named_pipe(tmp_path):

@@ -14,7 +14,8 @@ from rayreplay.columns.tables import array, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.results.intervals import student_t
-from tests.replays import Call, make_plan, make_record, make_rows
+from tests.replays import Call, make_plan, make_rows
+from tests.results.runs import make_result
 
 TRAINING = make_plan(
     [Call(Func.AllGather, 1 << 22), Call(Func.ReduceScatter, 1 << 22), Call(count=256)] * 4
@@ -28,7 +29,7 @@ TRIALS = 200
 def runs(plan, repeat, seed, *, drift=0.0125, noise=0.05, floor_us=8.0, tick_us=0.032):
     """Makes runs that drift as a whole and by size, wander, and have noise, spikes and a coarse timer."""
     rng = np.random.default_rng(seed)
-    template = make_record(plan, make_rows(plan, repeat))
+    template = make_result(plan, make_rows(plan, repeat))
     rows = template.rank_rows
     call, repetition = array(rows, "call"), array(rows, "repeat")
     size = array(plan.group_calls, "size_bytes")[call]
@@ -84,18 +85,28 @@ def test_a_coarse_timer_is_no_change(tick_us):
 
 def test_a_slow_spell_is_not_a_slowdown():
     plan = make_plan([Call(count=1 << 24)] * 200, [(0,)])
-    steady = make_record(plan, make_rows(plan, 6, 1000.0))
-    spell = make_record(plan, make_rows(plan, 6, lambda keys: 1000.0 + 300 * (keys.repeat >= 4)))
+    steady = make_result(plan, make_rows(plan, 6, 1000.0))
+    spell = make_result(plan, make_rows(plan, 6, lambda keys: 1000.0 + 300 * (keys.repeat >= 4)))
     assert compare(Results(steady), Results(spell)).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(("freedom", "value"), [(2, 4.303), (4, 2.776), (10, 2.228), (1000, 1.962)])
-def test_critical_values_match_the_tables(freedom, value):
-    assert student_t(0.05, freedom) == pytest.approx(value, rel=0.01)
+@pytest.mark.parametrize(
+    ("alpha", "dof", "value"),
+    [
+        (0.05, 2, 4.303),
+        (0.05, 4, 2.776),
+        (0.05, 10, 2.228),
+        (0.05, 1000, 1.962),
+        (0.001, 3, 12.924),
+        (0.0005, 2, 44.705),
+    ],
+)
+def test_critical_values_match_the_tables(alpha, dof, value):
+    assert student_t(alpha, dof) == pytest.approx(value, abs=0.0005)
 
 
 def steady(plan=ONE_CALL, time_us=1000.0, wrong=0, **keys):
-    return Results(make_record(plan, make_rows(plan, 10, time_us, wrong=wrong), **keys))
+    return Results(make_result(plan, make_rows(plan, 10, time_us, wrong=wrong), **keys))
 
 
 def test_a_change_is_weighted_by_how_often_the_trace_makes_the_call():
@@ -147,11 +158,14 @@ def test_different_traces_are_marked_or_refused():
     with pytest.raises(InputError, match="nothing to compare"):
         compare(steady(), steady(make_plan([Call()])))
     with pytest.raises(InputError, match="no call finished in B"):
-        compare(steady(), Results(make_record(ONE_CALL, make_rows(ONE_CALL).slice(0, 0))))
+        compare(steady(), Results(make_result(ONE_CALL, make_rows(ONE_CALL).slice(0, 0))))
 
 
 def test_wrong_data_or_a_hang_is_a_regression_at_any_speed():
-    hung = steady(findings=[Finding(kind="stuck", severity="error", message="hung")], complete=False)
+    hung = steady(
+        findings=[Finding(rule="stuck-replay", kind="stuck", severity="error", message="hung")],
+        complete=False,
+    )
     crashed = steady(error="rank 1: unhandled system error", complete=False)
     for broken, words in [
         (steady(time_us=500.0, wrong=1), "wrong data"),
@@ -167,7 +181,7 @@ def test_wrong_data_or_a_hang_is_a_regression_at_any_speed():
 
 def test_an_inconclusive_comparison_passes_and_says_what_is_left_open(tmp_path):
     for name, time_us in (("a", 1000.0), ("b", 1300.0)):
-        make_record(ONE_CALL, make_rows(ONE_CALL, 1, time_us), out=tmp_path / name)
+        make_result(ONE_CALL, make_rows(ONE_CALL, 1, time_us), out=tmp_path / name)
     done = CliRunner().invoke(main, ["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--fail-over", "0"])
     assert done.exit_code == 0 and "Cannot tell" in done.stdout
     assert "over 0% is neither shown nor ruled out" in done.stdout

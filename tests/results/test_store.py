@@ -1,5 +1,6 @@
 """Result folders: written as the run goes, readable after a kill, resumed, never overwritten."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
@@ -16,14 +18,16 @@ from rayreplay.api.results import Results, compare, load_results
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import Finding
-from rayreplay.results.files import load, read_run
+from rayreplay.model.run_info import RankSetup, Restart
+from rayreplay.results.files import load, read_info
 from rayreplay.results.folder import Folder
 from rayreplay.results.writer import ResultWriter, default_folder
-from tests.replays import Call, make_plan, make_record, make_rows, make_run
+from tests.replays import Call, make_plan, make_rows
+from tests.results.runs import make_info, make_result
 
 PLAN = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)])
 ROWS = make_rows(PLAN, 2, lambda keys: 10.0 + keys.call + keys.rank, wrong=lambda keys: 1 * (keys.call == 1))
-WHOLE = make_record(PLAN, ROWS)
+WHOLE = make_result(PLAN, ROWS)
 
 
 def calls(first, last):
@@ -39,7 +43,7 @@ def assert_whole(result):
 @pytest.mark.parametrize("name", [str, Path.as_uri])
 def test_a_folder_holds_the_whole_result(tmp_path, name):
     out = name(tmp_path / "new" / "out")
-    make_record(PLAN, ROWS, out=out)
+    make_result(PLAN, ROWS, out=out)
     assert_whole(load(out))
     assert load(out).traffic.equals(WHOLE.traffic) and load(out).info == WHOLE.info
     folder = tmp_path / "new" / "out"
@@ -62,7 +66,7 @@ def test_a_store_without_renames_works_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pyarrow.fs, "FileSystem", Stores)
     uri = (tmp_path / "out").as_uri()
-    ResultWriter(PLAN, make_run(PLAN), out=uri).append(calls(0, 2))
+    ResultWriter(PLAN, make_info(PLAN), out=uri).append(calls(0, 2))
     writer = ResultWriter.resume(PLAN, uri)
     writer.append(calls(2, 6))
     writer.finish([], complete=True)
@@ -79,7 +83,7 @@ def test_the_csv_has_the_old_header_and_spellings(tmp_path):
         op_count=[26, 27, None],
         file="=cmd|' /C calc'!A0",
     )
-    make_record(plan, make_rows(plan, 3, lambda keys: 10.0**keys.repeat * 5), out=tmp_path)
+    make_result(plan, make_rows(plan, 3, lambda keys: 10.0**keys.repeat * 5), out=tmp_path)
     assert (tmp_path / "replayer_data.csv").read_text().splitlines() == [
         "callNumber, functionName, inPlace, count(numElements), datatype, op, root, time(msec), "
         "groupCallBusBandwidth(GB/s)",
@@ -92,7 +96,7 @@ def test_a_killed_writer_leaves_what_finished_and_is_resumed(tmp_path):
     script = f"""
 import os, runpy, signal
 here = runpy.run_path({__file__!r})
-writer = here["ResultWriter"](here["PLAN"], here["make_run"](here["PLAN"]), out={str(tmp_path)!r})
+writer = here["ResultWriter"](here["PLAN"], here["make_info"](here["PLAN"]), out={str(tmp_path)!r})
 writer.append(here["calls"](0, 1))
 writer.append(here["calls"](1, 4))
 os.kill(os.getpid(), signal.SIGKILL)
@@ -102,7 +106,7 @@ os.kill(os.getpid(), signal.SIGKILL)
     (tmp_path / "parts" / "000000000016.parquet.tmp").write_bytes(b"PAR1 torn")
     results = load_results(tmp_path)
     assert len(results.calls) == 4 and not results.ok
-    assert [finding.kind for finding in results.findings] == ["wrong_data"]
+    assert [finding.rule for finding in results.findings] == ["wrong-data"]
 
     writer = ResultWriter.resume(PLAN, tmp_path)
     assert writer.finished().to_pydict() == {"repeat": [0, 0, 0, 1], "call": [0, 1, 2, 0]}
@@ -113,7 +117,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 @pytest.mark.parametrize("writes", range(9))
 def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, writes):
-    writer = ResultWriter(PLAN, make_run(PLAN), out=tmp_path)
+    writer = ResultWriter(PLAN, make_info(PLAN), out=tmp_path)
     writer.append(calls(0, 2))
     allowed, real = iter(range(writes)), Folder.write
 
@@ -136,12 +140,42 @@ def test_each_call_is_kept_once_wherever_the_disk_fails(tmp_path, monkeypatch, w
 
 
 def test_resume_refuses_other_calls_but_not_a_moved_log(tmp_path):
-    make_record(PLAN, calls(0, 1), out=tmp_path, complete=False)
+    make_result(PLAN, calls(0, 1), out=tmp_path, complete=False)
     with pytest.raises(InputError, match="other calls"):
         ResultWriter.resume(make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=2)]), tmp_path)
     moved = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)], file="moved.log")
-    ResultWriter.resume(moved, tmp_path).note(setup_s=9)
-    assert read_run(tmp_path)["setup_s"] == 9 and read_run(tmp_path)["backend"] == "gpu"
+    writer = ResultWriter.resume(moved, tmp_path)
+    writer.update(dataclasses.replace(writer.info, setup_s=9))
+    assert read_info(tmp_path) == make_info(PLAN, setup_s=9)
+
+
+def test_run_json_keeps_every_field_and_each_findings_rule(tmp_path):
+    hung = Finding(rule="some-rule", kind="stuck", severity="error", message="hung", culprits=(np.int64(2),))
+    written = make_result(
+        PLAN,
+        ROWS,
+        out=tmp_path,
+        findings=[hung],
+        complete=False,
+        inputs=("caf\udce9.log",),  # as Python gives a name that is not UTF-8
+        run=2,
+        read={"ranks": 4},
+        options={"env": {"TOKEN": None}, "calls": [1, 2]},
+        restarts=(Restart(repeat=1, call=2, reason="resumed"),),
+        error="interrupted",
+    )
+    stored = load(tmp_path)
+    assert stored.info == written.info and stored.findings == written.findings
+    assert [finding.rule for finding in stored.findings] == ["some-rule", "wrong-data"]
+
+
+def test_a_resumed_replay_keeps_its_placement_until_new_ranks_start():
+    info, elsewhere = make_info(PLAN), make_info(PLAN, host="other").placement
+    assert info.with_setup(RankSetup(backend="gpu", shared_gpu=False)) == info
+    assert (
+        info.with_setup(RankSetup(backend="gpu", shared_gpu=False, placement=elsewhere)).placement
+        == elsewhere
+    )
 
 
 def test_nothing_is_overwritten(tmp_path, monkeypatch):
@@ -149,7 +183,7 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch):
     first, second = Results(WHOLE).save(), Results(WHOLE).save()
     assert len({first, second, default_folder()}) == 3
     assert_whole(load(second))
-    for write in (lambda: Results(WHOLE).save(first), lambda: ResultWriter(PLAN, {}, out=first)):
+    for write in (lambda: Results(WHOLE).save(first), lambda: ResultWriter(PLAN, make_info(PLAN), out=first)):
         with pytest.raises(InputError, match="would be overwritten"):
             write()
     assert_whole(load(first))
@@ -168,15 +202,15 @@ def test_a_folder_has_one_writer_and_an_unused_claim_leaves_nothing(tmp_path):
 
 def test_resuming_changes_nothing_until_there_is_news(tmp_path):
     hung = Finding(kind="stuck", severity="error", message="hung")
-    make_record(PLAN, calls(0, 1), out=tmp_path, findings=[hung], complete=False)
+    make_result(PLAN, calls(0, 1), out=tmp_path, findings=[hung], complete=False)
     ResultWriter.resume(PLAN, tmp_path)
-    assert load(tmp_path).stuck and read_run(tmp_path)["status"] == "incomplete"
+    assert load(tmp_path).stuck and read_info(tmp_path).status == "incomplete"
 
 
 def test_tiny_batches_take_little_more_memory_than_their_rows():
     plan = make_plan([Call()], [(0,)])
     rows = make_rows(plan, 640)
-    writer = ResultWriter(plan, {}, out=None)
+    writer = ResultWriter(plan, make_info(plan), out=None)
     before = pa.total_allocated_bytes()
     for row in range(len(rows)):
         writer.append(rows.take([row]))
@@ -198,11 +232,16 @@ def _edit_run(**keys):
         (lambda out: (out / "run.json").write_text('{"epochs": 3}'), "not written by rayreplay"),
         (lambda out: (out / "run.json").write_text('{"format_v'), "cannot read .*run.json"),
         (_edit_run(format_version=2), "format version 2.*upgrade"),
-        (_edit_run(findings=[{"kind": "stuck"}]), "run.json is damaged"),
-        (_edit_run(placement=[3]), "run.json is damaged"),
-        (_edit_run(restarts=[3]), "run.json is damaged"),
-        (_edit_run(options=[]), r"`\$.options`"),
-        (_edit_run(trace={}), "run.json is damaged"),
+        (_edit_run(findings=[{"kind": "stuck"}]), r"run.json is damaged: .*`severity`.*findings\[0\]"),
+        (_edit_run(findings=None), "run.json is damaged: .*findings"),
+        (_edit_run(status="done"), "run.json is damaged: .*status"),
+        (_edit_run(placement=[3]), r"run.json is damaged: .*placement\[0\]"),
+        (_edit_run(restarts=[{"repeat": 0, "call": "x"}]), r"run.json is damaged: .*restarts\[0\].call"),
+        (_edit_run(options=[]), "run.json is damaged: .*options"),
+        (_edit_run(options={"env": 3}), "run.json is damaged: .*options.env"),
+        (_edit_run(setup_s="soon"), "run.json is damaged: .*setup_s"),
+        (_edit_run(trace={}), "run.json is damaged: .*`fingerprint`.*trace"),
+        (_edit_run(trace={"world": 0}), "run.json is damaged: .*trace.world"),
         (lambda out: (out / "ranks.parquet").unlink(), "cannot read .*ranks.parquet"),
         (lambda out: (out / "ranks.parquet").write_bytes(b"PAR1"), "cannot read .*ranks.parquet"),
         (lambda out: shutil.copy(out / "calls.parquet", out / "ranks.parquet"), "lacks the columns rank"),
@@ -211,14 +250,14 @@ def _edit_run(**keys):
     ],
 )
 def test_a_damaged_or_foreign_folder_gets_a_clear_error(tmp_path, damage, words):
-    make_record(PLAN, ROWS, out=tmp_path / "out")
+    make_result(PLAN, ROWS, out=tmp_path / "out")
     damage(tmp_path / "out")
     with pytest.raises(InputError, match=words):
         load_results(tmp_path / "out")
 
 
 def test_a_lost_part_or_a_wrong_location_gets_a_clear_error(tmp_path):
-    writer = ResultWriter(PLAN, {}, out=tmp_path)
+    writer = ResultWriter(PLAN, make_info(PLAN), out=tmp_path)
     writer.append(calls(0, 1))
     writer.append(calls(1, 2))
     (tmp_path / "parts" / "000000000000.parquet").unlink()
@@ -244,6 +283,17 @@ def test_version_1_stays_readable():
     assert results.calls["name"].to_pylist() == ["AllReduce", "Send/Recv", "AllGather"] * 2
     assert [finding.kind for finding in results.findings] == ["wrong_data"]
     assert compare(results, VERSION_1).change_pct == 0
+
+
+@pytest.mark.parametrize("status", ["running", "incomplete", "complete"])
+def test_version_1_opens_without_a_placement(tmp_path, status):
+    """The first release left these keys out if it started no rank."""
+    out = shutil.copytree(VERSION_1, tmp_path / "copy")
+    run = json.loads((out / "run.json").read_text()) | {"status": status, "run": None, "error": None}
+    kept = {key: value for key, value in run.items() if key not in ("placement", "versions", "environment")}
+    (out / "run.json").write_text(json.dumps(kept))
+    result = load(out)
+    assert (result.info.status, result.nodes, len(result.calls)) == (status, [], 6)
 
 
 def test_the_fingerprint_of_version_1_still_holds(tmp_path):

@@ -5,13 +5,14 @@ import pytest
 
 from rayreplay.collectives import Func
 from rayreplay.results.stragglers import find_stragglers
-from tests.replays import Call, make_plan, make_record, make_rows
+from tests.replays import Call, make_plan, make_rows
+from tests.results.runs import make_result
 
 PLAN = make_plan([Call(), Call(Func.AllGather)] * 15)
 
 
 def found(time_us, plan=PLAN, wait_us=1.0, **run):
-    return find_stragglers(make_record(plan, make_rows(plan, 1, time_us, wait_us=wait_us), **run))
+    return find_stragglers(make_result(plan, make_rows(plan, 1, time_us, wait_us=wait_us), **run))
 
 
 def named(*args, **keys):
