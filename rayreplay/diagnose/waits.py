@@ -1,64 +1,48 @@
-"""Who waits for whom once the job has run as far as its log lets it."""
+"""Who waits for whom, once every rank has run as far as the logged calls let it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from rayreplay.columns.arrays import by_key, changes, marked, runs
-from rayreplay.columns.graph import cycles, reachable
-from rayreplay.diagnose.evidence import Evidence
-from rayreplay.match.ordering import previous_groups, wait_edges
+from rayreplay.columns.arrays import by_key, changes, runs
+from rayreplay.columns.graph import cycles
+from rayreplay.match.matching import Matching
 
 
-def downstream(evidence: Evidence, blocking: np.ndarray) -> np.ndarray:
-    """By operation: it is one of `blocking`, or cannot start until one of them is over."""
-    operations, order = evidence.operations, evidence.order
-    if not blocking.any():
-        return blocking
-    step = order.step[order.call]
-    held = order.sequence[step[order.sequence] >= step[blocking[operations.of_row]].min()]
-    opens_rank = changes(evidence.rows.rank[held])
-    opens_group = opens_rank | ~order.joined[held]
-    edges = wait_edges(operations.of_row[held], opens_group, previous_groups(opens_group, opens_rank))
-    size = max(int(edges.max(initial=0)) + 1, operations.size)
-    found = reachable(size, edges[0], edges[1], np.flatnonzero(blocking))
-    return found[: operations.size] & marked(operations.of_row[held], operations.size)
+class WaitGraph:
+    """A graph of ranks and operations. Rank r is node r, and operation k is node `ranks + k`.
 
-
-class Waits:
-    """Each rank is pending in its first group that has one of the `blocked` tasks, given in issuing order.
-
-    The graph's nodes are the ranks, then the operations. A rank waits for its pending operations, and an
-    operation for the ranks that never make it or are pending in an earlier group.
+    `blocked` lists the tasks that cannot finish, in the order in which they are issued. A rank is *pending*
+    in its first group that has one, and waits for that group's operations. An operation waits for the ranks
+    that never make it, and for those that are pending in an earlier group.
     """
 
-    def __init__(self, evidence: Evidence, blocked: np.ndarray) -> None:
-        rows, operations = evidence.rows, evidence.operations
+    def __init__(self, matching: Matching, blocked: np.ndarray) -> None:
+        rows, operations = matching.rows, matching.operations
         self.ranks = len(rows.job.ranks)
         opens_rank = changes(rows.rank[blocked])
-        group = evidence.group[blocked]
+        group = matching.order.group[blocked]
         arrived = group == group[opens_rank][runs(opens_rank)]
-        self.pending_rows = blocked[arrived]
         first = blocked[opens_rank]
         self.pending = dict(zip(rows.rank[first].tolist(), first.tolist(), strict=True))
         """For each rank that waits, the first task in which it does."""
-        side = np.where(rows.p2p[first], operations.size + rows.comm[first], operations.of_row[first])
-        camps = [ranks.tolist() for _, ranks in by_key(side, rows.rank[first])]
-        self.camp = {rank: camp for camp in camps for rank in camp}
+        place = np.where(rows.p2p[first], operations.size + rows.comm[first], operations.of_row[first])
+        sides = [ranks.tolist() for _, ranks in by_key(place, rows.rank[first])]
+        self.side = {rank: side for side in sides for rank in side}
         """For each of them, the ranks in the same collective, or in messages on the same communicator."""
 
-        entered = operations.of_row[self.pending_rows]
+        entered = operations.of_row[blocked[arrived]]
         late = blocked[~arrived & np.isin(operations.of_row[blocked], entered)]
         short = np.unique(entered[operations.stalled[entered]]).tolist()
         self.lacking = {operation: operations.lacking(operation) for operation in short}
+        """For each pending operation that some ranks never make, those ranks."""
         self.waits_for: dict[int, list[int]] = defaultdict(list)
         self.awaited_by: dict[int, list[int]] = defaultdict(list)
-        self.add(zip(rows.rank[self.pending_rows].tolist(), (self.ranks + entered).tolist(), strict=True))
+        self.add(zip(rows.rank[blocked[arrived]].tolist(), (self.ranks + entered).tolist(), strict=True))
         self.add(zip((self.ranks + operations.of_row[late]).tolist(), rows.rank[late].tolist(), strict=True))
-        self.add(
-            (self.ranks + operation, rank) for operation, ranks in self.lacking.items() for rank in ranks
-        )
+        for operation, ranks in self.lacking.items():
+            self.add((self.ranks + operation, rank) for rank in ranks)
 
     def add(self, edges: Iterable[tuple[int, int]]) -> None:
         for waiter, awaited in edges:
@@ -75,20 +59,23 @@ class Waits:
                     pending.append(waiter)
         return {node for node in seen if node < self.ranks}
 
-    def standoffs(self) -> list[set[int]]:
+    def operations_among(self, nodes: set[int]) -> list[int]:
+        return sorted(node - self.ranks for node in nodes if node >= self.ranks)
+
+    def cycles(self) -> list[set[int]]:
         """The sets of nodes that all wait for each other."""
         edges = [(waiter, node) for waiter, awaited in self.waits_for.items() for node in awaited]
-        nodes, numbered = np.unique(np.array(edges, np.int64).reshape(-1, 2), return_inverse=True)
-        cycle = cycles(len(nodes), numbered[:, 0], numbered[:, 1])
+        nodes, numbered = np.unique(np.array(edges, np.int64).ravel(), return_inverse=True)
+        cycle = cycles(len(nodes), numbered[0::2], numbered[1::2])
         return [set(members.tolist()) for _, members in by_key(cycle[cycle >= 0], nodes[cycle >= 0])]
 
-    def loop(self, standoff: set[int], start: int) -> list[tuple[int, int, int]]:
+    def shortest_loop(self, nodes: set[int], start: int) -> list[tuple[int, int, int]]:
         """A shortest cycle through one rank: each rank, its operation, and the rank that this waits for."""
         came_from: dict[int, int] = {}
         frontier = [start]
         for node in frontier:
             for other in self.waits_for[node]:
-                if other in standoff and other not in came_from:
+                if other in nodes and other not in came_from:
                     came_from[other] = node
                     frontier.append(other)
         steps: list[tuple[int, int, int]] = []
@@ -98,3 +85,23 @@ class Waits:
             steps.append((came_from[node], node - self.ranks, rank))
             rank = came_from[node]
         return steps[::-1]
+
+
+class WaitCycle:
+    """One of a graph's `cycles`, with the ranks that are out of order in it.
+
+    If ranks 0-2 wait in one collective and rank 3 in another, ranks 0-2 are the `majority`. The `culprits`
+    are the ranks that the majority waits for, here rank 3. In a `tie` they are all the cycle's `ranks`.
+    """
+
+    def __init__(self, waits: WaitGraph, nodes: set[int]) -> None:
+        self.waits, self.nodes, self.operations = waits, nodes, waits.operations_among(nodes)
+        self.ranks = sorted(rank for rank in nodes if rank in waits.pending)
+        sides = {waits.side[rank][0]: waits.side[rank] for rank in self.ranks}
+        self.majority, *others = sorted(sides.values(), key=len, reverse=True)
+        entered = {node for rank in self.majority for node in waits.waits_for[rank]}
+        awaited = {rank for node in entered for rank in waits.waits_for[node]}
+        culprits = [rank for rank in self.ranks if rank in awaited and waits.side[rank] is not self.majority]
+        self.tie = not culprits or len(self.majority) == len(others[0])
+        self.culprits = self.ranks if self.tie else culprits
+        self.loop = waits.shortest_loop(nodes, self.culprits[0])

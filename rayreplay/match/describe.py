@@ -17,7 +17,7 @@ def describe(tasks: pa.Table, like: pa.Table) -> pa.Table:
     """A row for each `call` among the tasks. `step` and `skipped` come from that call's row in `like`."""
     if not len(tasks):
         return GROUP_CALLS.empty_table()
-    calls = _Calls(tasks)
+    calls = _TasksByCall(tasks)
     listed = array(like, "call")
     order = sort_order(listed)
     like = like.select(["call", "step", "skipped"]).take(order[np.searchsorted(listed[order], calls.numbers)])
@@ -64,7 +64,7 @@ def describe(tasks: pa.Table, like: pa.Table) -> pa.Table:
     return make_table(GROUP_CALLS, columns)
 
 
-class _Calls:
+class _TasksByCall:
     """The tasks in order of call, then rank. A part is one rank's tasks in one call."""
 
     def __init__(self, tasks: pa.Table) -> None:
@@ -110,7 +110,7 @@ class _Calls:
 
 
 def _traffic(
-    calls: _Calls, func: np.ndarray, size: np.ndarray, factor: np.ndarray
+    calls: _TasksByCall, func: np.ndarray, size: np.ndarray, factor: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Size and bus factor of each call's busiest rank. What a rank sends and receives moves at once."""
     p2p = P2P[func]
@@ -125,11 +125,15 @@ def _traffic(
 
 
 def _patterns(
-    calls: _Calls, func: np.ndarray, nranks: np.ndarray, *, even: np.ndarray
+    calls: _TasksByCall, func: np.ndarray, nranks: np.ndarray, *, even: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By call: the collective that its messages would form, or -1, and its root."""
-    seat, peer = calls.column("comm_rank"), np.maximum(calls.column("root"), 0)
-    receives, to_self = func == Func.Recv, peer == seat
+    """By call: the collective that its messages would form, or -1, and its root.
+
+    Among 4 ranks, 3 Sends and 3 Recvs on each are an all-to-all. 3 Sends on one and a Recv on each of the
+    others are a scatter. `even` is by call: all its messages have one count.
+    """
+    comm_rank, peer = calls.column("comm_rank"), np.maximum(calls.column("root"), 0)
+    receives, to_self = func == Func.Recv, peer == comm_rank
     sends, receipts, self_sends, self_receipts = (
         calls.part_sums((receives == way) & (to_self == own))
         for own in (False, True)
@@ -151,20 +155,20 @@ def _patterns(
     dense &= (transfers > 2 * nranks) | (calls.count_parts(selves > 0) > 0)
     pattern[dense & ~exchanges & ~even & at_once] = Func.AllToAllv
     for rooted, outward, inward in (Func.Scatter, sends, receipts), (Func.Gather, receipts, sends):
-        hubs = whole & (outward == others) & (inward == 0)
-        spokes = (outward == 0) & (inward == 1) & (selves == 0)
-        found = even & (calls.count_parts(hubs) == 1) & (calls.count_parts(spokes) == calls.parts - 1)
-        hubs &= found[calls.of_part]
-        pattern[found], root[calls.of_part[hubs]] = rooted, seat[calls.part_starts[hubs]]
+        roots = whole & (outward == others) & (inward == 0)
+        leaves = (outward == 0) & (inward == 1) & (selves == 0)
+        found = even & (calls.count_parts(roots) == 1) & (calls.count_parts(leaves) == calls.parts - 1)
+        roots &= found[calls.of_part]
+        pattern[found], root[calls.of_part[roots]] = rooted, comm_rank[calls.part_starts[roots]]
 
     # The counts above could also be met by two messages to one peer and none to another.
-    held = np.flatnonzero(pattern[calls.of_task] >= 0)
-    lanes = pair(part[held], 2 * peer[held] + receives[held])
-    order = sort_order(lanes)
-    pattern[calls.of_task[held[order[~changes(lanes[order])]]]] = -1
+    subset = np.flatnonzero(pattern[calls.of_task] >= 0)
+    queues = pair(part[subset], 2 * peer[subset] + receives[subset])
+    order = sort_order(queues)
+    pattern[calls.of_task[subset[order[~changes(queues[order])]]]] = -1
     return pattern, root
 
 
-def _longest(calls: _Calls, recorded_us: np.ndarray) -> pa.Array:
+def _longest(calls: _TasksByCall, recorded_us: np.ndarray) -> pa.Array:
     longest = np.maximum.reduceat(recorded_us, calls.starts)
     return pa.array(longest, mask=longest < 0)

@@ -1,4 +1,4 @@
-"""Each rank's groups, as far as its log shows them."""
+"""Each rank's groups (its ncclGroupStart/End brackets), as far as its log shows them."""
 
 import re
 from typing import NamedTuple
@@ -18,44 +18,48 @@ _LONGEST_LAST_GROUP = 8
 """A longer run of collectives that ends a rank's log at one `opCount` is a counter that stopped."""
 
 
-class Seams(NamedTuple):
+class GroupLinks(NamedTuple):
     """By row: how a task relates to the one before it on its rank."""
 
     joined: np.ndarray
     """They are in one group."""
-    open: np.ndarray
-    """They may be, and are Sends or Recvs, which jobs often group."""
+    unknown_p2p: np.ndarray
+    """The part of `unknown` where a group is likely, mostly because both are Sends or Recvs."""
     unknown: np.ndarray
-    """They may be, whatever they are."""
+    """The log does not show whether they are in one group."""
 
 
-def logged_groups(rows: TaskColumns) -> Seams:
+def logged_groups(rows: TaskColumns) -> GroupLinks:
     """Groups from the best evidence that each task has: `group`, then RCCL's `task`, then `opCount`."""
     group = array(rows.job.tasks, "group")
     stated = group >= 0
     joined = stated & ~changes(group)
     if stated.all():
-        return Seams(joined & ~rows.opens_rank, *np.zeros((2, rows.size), bool))
+        return GroupLinks(joined & ~rows.opens_rank, *np.zeros((2, rows.size), bool))
 
     queued = np.full(rows.size, -1) if rows.job.queued is None else np.asarray(rows.job.queued.fill_null(-1))
     counted = ~stated & (queued >= 0)
-    # Both counters belong to one communicator, so neither speaks of a seam between two.
+    # Both counters belong to one communicator, so they say nothing about neighbours on different ones.
     follows = rows.previous_on_comm == np.arange(rows.size) - 1
     known = counted & follows
     joined |= _queued_together(rows, queued, counted)
-    open = rows.p2p & np.roll(rows.p2p, 1)
+    likely = rows.p2p & np.roll(rows.p2p, 1)
     if (rest := ~stated & ~counted & (rows.op_count >= 0)).any():
         together, apart, unsure = _launches(rows, rest)
         joined |= together & follows
         known |= apart & follows
-        open |= unsure & follows
+        likely |= unsure & follows
     inner = ~rows.opens_rank
     unknown = inner & ~(joined | known | stated | np.roll(stated, 1))
-    return Seams(joined & inner, open & unknown, unknown)
+    return GroupLinks(joined & inner, likely & unknown, unknown)
 
 
 def _queued_together(rows: TaskColumns, queued: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """A `task` above 0 shows that a group has been open since the last call on that communicator."""
+    """Links from RCCL's `task`, which counts the calls already queued in the open group.
+
+    Lines with `task 0`, `task 1`, `task 2`, `task 0` on one communicator are a group of three and the start
+    of another.
+    """
     last = np.flatnonzero(counted & (queued > 0) & (rows.previous_on_comm >= 0))
     first = rows.previous_on_comm[last]
     # A Send or Recv always adds to the queue. If the number did not grow, the group's start was lost.
@@ -64,7 +68,12 @@ def _queued_together(rows: TaskColumns, queued: np.ndarray, counted: np.ndarray)
 
 
 def _launches(rows: TaskColumns, usable: np.ndarray) -> np.ndarray:
-    """Three masks: `opCount` puts a task in the last one's launch, puts it in another, or may be stalling."""
+    """Links from `opCount`, which most versions raise once per launch, and so once per group.
+
+    Calls with `opCount` 4, 5, 5, 6 are three launches. Calls with 0, 0, 0, 0 show nothing, because the
+    counter may be stuck. Returns three masks by row: the task is in the same launch as the one before it
+    on its communicator; it is in another; the number repeats, but the counter may only have paused.
+    """
     order = np.flatnonzero(usable)
     order = order[sort_order(pair(rows.rank[order], rows.comm[order]))]
     comm, p2p = rows.comm[order], rows.p2p[order]
@@ -85,11 +94,13 @@ def _launches(rows: TaskColumns, usable: np.ndarray) -> np.ndarray:
     # A handle whose counter never moves may have made a single group, or may do no network work at all.
     stuck = ~marked(runs(opens_handle)[starts[ended]], len(order))[runs(opens_handle)]
 
+    # Some versions do not move the counter for messages within a host. If a communicator is seen to do
+    # other work too, a number that repeats after such a message may belong to a new launch.
     local = _stays_on_host(rows)[order]
     only_local = np.add.reduceat(local, starts, dtype=np.int64) == lengths
     mixed = (messages > 0) & (messages < lengths)
-    suspects = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows)])
-    stalls = marked(suspects, len(rows.comm_sizes))
+    networked = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows)])
+    stalls = marked(networked, len(rows.comm_sizes))
     stalls &= not ((ended & only_local & (messages > 0)).any() or _version_in(rows, _NEVER_STALLS))
     to_other = local & (rows.peer != rows.rank)[order]
     unsure = repeats & (stopped | stuck | (stalls[comm] & np.roll(to_other, 1)))
@@ -129,7 +140,7 @@ def _version_in(rows: TaskColumns, minors: range) -> bool:
 
 
 def _trailing_messages(rows: TaskColumns) -> np.ndarray:
-    """The tasks after a rank's last collective: those that nothing shows it to have got past."""
+    """The tasks after a rank's last collective. The log does not show that these finished."""
     last = np.full(len(rows.job.ranks), -1)
     np.maximum.at(last, rows.rank[~rows.p2p], np.flatnonzero(~rows.p2p))
     return np.arange(rows.size) > last[rows.rank]

@@ -1,80 +1,72 @@
-"""Which tasks, on different ranks, are the same operation."""
-
-from collections.abc import Sequence
-from functools import cached_property
+"""The result of matching: the operations, their order, and which of them are not as they should be."""
 
 import numpy as np
+import pyarrow.compute as pc
 
-from rayreplay.columns.arrays import coverage, first_rows, marked, sort_order, spread
-from rayreplay.match.channels import Channels
-from rayreplay.match.gaps import Gapped, positions
+from rayreplay.collectives import Func
+from rayreplay.columns.arrays import changes, pair, sort_order, spread
+from rayreplay.match.gaps import Confidence
+from rayreplay.match.grouping import GroupLinks
+from rayreplay.match.losses import Losses
+from rayreplay.match.operations import Operations
+from rayreplay.match.ordering import Order
 from rayreplay.match.rows import TaskColumns
 
 
-class Operations:
-    """Collectives, and pairs of a Send and its Recv, numbered by channel and then in order.
+class Matching:
+    """Arrays have a value per operation unless they say otherwise."""
 
-    Arrays have a value per operation unless they say otherwise.
-    """
+    def __init__(
+        self,
+        rows: TaskColumns,
+        losses: Losses,
+        logged: GroupLinks,
+        operations: Operations,
+        order: Order,
+        flow_confidence: np.ndarray,
+    ) -> None:
+        self.rows, self.losses, self.operations, self.order = rows, losses, operations, order
+        self.logged = logged
+        """The groups that the log shows. `order.joined` adds the inferred ones."""
+        self.confidence = flow_confidence[operations.flow]
+        """A `Confidence`: how far lost records may have put the wrong tasks together."""
+        self.confidence[operations.damaged & (self.confidence == Confidence.EXACT)] = Confidence.APPROXIMATE
+        self.confidence[operations.of_row[losses.unreliable[rows.rank]]] = Confidence.UNRELIABLE
+        self.count_conflicts = _count_conflicts(rows, operations)
+        """A column for each AllToAllv transfer whose ends disagree: the sender's row, the receiver's row,
+        the count sent and the count expected."""
 
-    def __init__(self, rows: TaskColumns, channels: Channels, gapped: Sequence[Gapped] = ()) -> None:
-        self._rows = rows
-        self.channels, self.gapped = channels, gapped
-        place = positions(channels, gapped) if gapped else channels.position
-        lengths = np.zeros(len(channels), np.int64)
-        np.maximum.at(lengths, channels.of_row, place + 1)
-        channel, position = spread(lengths)
-        first = np.cumsum(lengths) - lengths
-        slot = first[channels.of_row] + place
+        differs = operations.differs | operations.holding(self.count_conflicts[0])
+        in_cycle = order.cycle >= 0
+        inexact_cycles = order.cycle[in_cycle & (self.confidence < Confidence.EXACT)[operations.of_row]]
+        self.explained_by_loss = differs & (self.confidence == Confidence.UNRELIABLE)
+        """It seems to differ or to deadlock, but lost records could be the reason."""
+        self.explained_by_loss |= operations.holding(np.isin(order.cycle, inexact_cycles))
+        self.damaged = operations.damaged | self.explained_by_loss
+        """Lost records keep it from being checked or replayed."""
+        self.differs = differs & ~self.explained_by_loss
+        """Its tasks disagree on an argument."""
+        self.cyclic = operations.holding(in_cycle) & ~self.explained_by_loss
+        """It is part of a cycle of operations that each wait for another."""
+        self.diverging = self.differs | (operations.incomplete & ~operations.stalled)
+        """Its tasks disagree, or a rank leaves it out and goes on to later calls of the same flow."""
 
-        gaps = [
-            (lane.channel, start, start + gap.length, lane.lane.rank, gap.lost)
-            for lane in gapped
-            for start, gap in zip(lane.starts(), lane.gaps, strict=True)
-        ]
-        owner, starts, ends, ranks, lost = np.array(gaps, np.int64).reshape(-1, 5).T
-        tasks = np.bincount(slot, minlength=len(channel))
-        # Where every lane has a gap there is no operation.
-        number = np.concatenate([[0], np.cumsum(tasks > 0)])
-        starts, ends = (number[first[owner] + np.minimum(at, lengths[owner])] for at in (starts, ends))
-        self._lost_gaps = np.stack([starts, ends, ranks])[:, lost > 0]
 
-        self.of_row = number[slot]
-        self.channel, self.position, self.tasks = channel[tasks > 0], position[tasks > 0], tasks[tasks > 0]
-        self.size = len(self.channel)
-        self.first_row = first_rows(self.of_row, self.size)
-        torn, passed = (coverage(starts[kind], ends[kind], self.size) for kind in (lost > 0, lost == 0))
-        absent = channels.logged[self.channel] - self.tasks - torn
-        self.damaged = torn > 0
-        self.incomplete = absent > 0
-        """A rank that has a log does not make the call."""
-        self.stalled = absent > passed
-        """Such a rank makes no later call in the channel either."""
-        self.partial = (channels.logged < channels.size)[self.channel]
-        """It needs a rank that has no log."""
-        odd = rows.signature != rows.signature[self.first_row][self.of_row]
-        self.differs = marked(self.of_row[odd], self.size)
-
-    @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        return sort_order(self.of_row), np.cumsum(self.tasks) - self.tasks
-
-    def rows(self, operation: int) -> np.ndarray:
-        """Its tasks, by ascending rank."""
-        order, starts = self._index
-        return order[starts[operation] :][: self.tasks[operation]]
-
-    def lacking(self, operation: int) -> list[int]:
-        """The ranks that have a log and do not make the call, rather than having lost its record."""
-        rows, row = self._rows, self.first_row[operation]
-        if not self.incomplete[operation]:
-            return []
-        if rows.p2p[row]:
-            return [int(rows.peer[row])]
-        accounted = [-1, *self.excused(operation), *rows.rank[self.rows(operation)]]
-        return np.setdiff1d(rows.members(rows.comm[row]), accounted).tolist()
-
-    def excused(self, operation: int) -> list[int]:
-        """The ranks that are taken to have lost its record."""
-        starts, ends, ranks = self._lost_gaps
-        return ranks[(starts <= operation) & (operation < ends)].tolist()
+def _count_conflicts(rows: TaskColumns, operations: Operations) -> np.ndarray:
+    """Compares `send_counts[j]` on member i of each AllToAllv with `recv_counts[i]` on member j."""
+    subset = np.flatnonzero((rows.func == Func.AllToAllv) & ~operations.differs[operations.of_row])
+    if not len(subset):
+        return np.zeros((4, 0), np.int64)
+    ends = []
+    for name in "send_counts", "recv_counts":
+        lists = rows.job.tasks[name].take(subset).combine_chunks()
+        owner, peer = spread(pc.list_value_length(lists).fill_null(0).to_numpy())
+        own = rows.comm_rank[subset[owner]]
+        sender, receiver = (own, peer) if name == "send_counts" else (peer, own)
+        ends.append((subset[owner], sender, receiver, lists.flatten().to_numpy()))
+    row, sender, receiver, count = (np.concatenate(column) for column in zip(*ends, strict=True))
+    transfer = pair(pair(operations.of_row[row], sender), receiver)
+    order = sort_order(transfer)
+    second = np.flatnonzero(~changes(transfer[order]) & changes(count[order]))
+    sends, receipts = order[second - 1], order[second]
+    return np.stack([row[sends], row[receipts], count[sends], count[receipts]])

@@ -1,12 +1,21 @@
 """Group calls, their order, and the cycles in which ranks wait for each other.
 
-Two graphs are at work. Between *units*, the groups that shared operations tie together, each rank's
-order gives the edges: a strongly connected set of units has to be in flight at once, and is a group call.
-Within a group call, a group is over when its operations are, and an operation cannot start before the
-previous group of each of its ranks is over: only a cycle in this finer graph is a deadlock.
+Brackets are groups, and equal letters are tasks of one operation:
+
+    rank 0:  [a b]        rank 0:  [a] [b]
+    rank 1:  [a] [b]      rank 1:  [b] [a]
+
+Both cases are one group call, because a and b cannot be replayed apart. Only the right one is a deadlock.
+Two graphs tell this:
+
+- A *unit* is a set of groups that share operations. Each rank's order gives edges between units, and a
+  strongly connected set of units is a group call.
+- Within a group call, a group ends when its operations have, and an operation cannot start until the
+  previous group of each of its ranks has ended. A cycle in this wait graph is a deadlock.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,18 +29,19 @@ from rayreplay.columns.arrays import (
     runs,
     sort_order,
 )
-from rayreplay.columns.graph import components, condense, cycles
+from rayreplay.columns.graph import components, condense, cycles, reachable
 from rayreplay.columns.tables import array
-from rayreplay.match.grouping import Seams
-from rayreplay.match.matching import Operations
+from rayreplay.match.grouping import GroupLinks
+from rayreplay.match.operations import Operations
+from rayreplay.match.patterns import recognise_patterns
 from rayreplay.match.rows import TaskColumns
 
-NO_TIES = np.zeros((2, 0), np.int64)
-_DEEPEST_QUEUE = 2048
+_NO_TIES = np.zeros((2, 0), np.int64)
+_MOST_ENQUEUED = 2048
 """We take it that a rank does not enqueue more calls than this behind one that hangs."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Order:
     """Arrays have a value per row, except for `step`."""
 
@@ -40,49 +50,71 @@ class Order:
     joinable: np.ndarray
     """The log does not rule that out."""
     call: np.ndarray
+    """The task's group call."""
     step: np.ndarray
     """By call."""
     sequence: np.ndarray
     """All rows, each rank's in the order in which a replay issues them."""
     cycle: np.ndarray
     """A number for the deadlock that the task's operation is part of, or -1."""
-    overtaken: np.ndarray
+    crossed: np.ndarray
     """The same for a cycle that the job got past, because its calls were on different streams."""
 
+    @cached_property
+    def group(self) -> np.ndarray:
+        """The task's group, numbered through all ranks."""
+        return runs(~self.joined)
 
-def order_calls(rows: TaskColumns, operations: Operations, seams: Seams, ties: np.ndarray = NO_TIES) -> Order:
-    """Order the job. Each column of `ties` is two operations that have to share a group call."""
-    sequence = np.arange(rows.size)
-    call, step = _calls(rows, _units(operations, seams.joined, ties), sequence)
-    cycle = _deadlocks(rows, operations, seams.joined, call, sequence)
-    joined, joinable = seams.joined, seams.joined | seams.unknown
-    if (cycle >= 0).any() and seams.open.any():
-        joined = joined | (seams.open & _within_cycles(rows, cycle))
+    def step_of(self, tasks: np.ndarray | list[int] | int) -> np.ndarray:
+        return self.step[self.call[tasks]]
+
+
+def order_calls(
+    rows: TaskColumns, operations: Operations, logged: GroupLinks, ties: np.ndarray = _NO_TIES
+) -> Order:
+    """Infer the groups that the log does not show, and put the job's group calls in order.
+
+    Each column of `ties` is two operations that have to share a group call.
+    """
+    joined = logged.joined | recognise_patterns(rows, operations, logged)
+    joinable, sequence = joined | logged.unknown, np.arange(rows.size)
+    call, step = _calls(rows, _units(operations, joined, ties), sequence)
+    cycle = _deadlocks(rows, operations, joined, call, sequence)
+    # Two ranks that each log a Send and then a Recv would deadlock, unless those calls were one group.
+    if (cycle >= 0).any() and logged.unknown_p2p.any():
+        joined = joined | (logged.unknown_p2p & _within_cycles(rows, cycle))
         cycle = _deadlocks(rows, operations, joined, call, sequence)
 
-    overtaken = _overtaken(rows, operations, joined, cycle)
-    if (grouped := _grouped_after_all(rows, joinable, np.where(overtaken < 0, cycle, -1))).any():
+    crossed = _crossed(rows, operations, joined, cycle)
+    if (grouped := _grouped_after_all(rows, joinable, np.where(crossed < 0, cycle, -1))).any():
         joined = joined | grouped
         cycle = _deadlocks(rows, operations, joined, call, sequence)
-        overtaken = np.where(cycle < 0, -1, overtaken)
-    if (overtaken >= 0).any():
+        crossed = np.where(cycle < 0, -1, crossed)
+    if (crossed >= 0).any():
         units = _units(operations, joined, ties)
-        sequence = _untangled(rows, units, call, overtaken >= 0, cycle >= 0)
+        sequence = _in_one_order(rows, units, call, crossed >= 0, cycle >= 0)
         call, step = _calls(rows, units, sequence)
         cycle = _deadlocks(rows, operations, joined, call, sequence)
-        overtaken = np.where(cycle < 0, overtaken, -1)
-    return Order(
-        joined=joined,
-        call=call,
-        step=step,
-        sequence=sequence,
-        joinable=joinable,
-        cycle=cycle,
-        overtaken=overtaken,
-    )
+        crossed = np.where(cycle < 0, crossed, -1)
+    return Order(joined, joinable, call, step, sequence, cycle, crossed)
+
+
+def downstream(rows: TaskColumns, operations: Operations, order: Order, blocking: np.ndarray) -> np.ndarray:
+    """By operation: it is one of `blocking`, or cannot start until one of them has ended."""
+    if not blocking.any():
+        return blocking
+    step = order.step[order.call]
+    subset = order.sequence[step[order.sequence] >= step[blocking[operations.of_row]].min()]
+    opens_rank = changes(rows.rank[subset])
+    opens_group = opens_rank | ~order.joined[subset]
+    edges = _wait_edges(operations.of_row[subset], opens_group, _previous_groups(opens_group, opens_rank))
+    size = max(int(edges.max(initial=0)) + 1, operations.size)
+    found = reachable(size, edges[0], edges[1], np.flatnonzero(blocking))
+    return found[: operations.size] & operations.holding(subset)
 
 
 def _units(operations: Operations, joined: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """Each row's unit."""
     later = np.flatnonzero(joined)
     left = np.concatenate([operations.of_row[later - 1], ties[0]])
     right = np.concatenate([operations.of_row[later], ties[1]])
@@ -91,7 +123,7 @@ def _units(operations: Operations, joined: np.ndarray, ties: np.ndarray) -> np.n
 
 def _calls(rows: TaskColumns, units: np.ndarray, sequence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's call, and each call's step."""
-    size, unit = int(units.max()) + 1, units[sequence]
+    size, unit = int(units.max(initial=-1)) + 1, units[sequence]
     later = np.flatnonzero(changes(unit) & ~rows.opens_rank)
     component, level = condense(size, unit[later - 1], unit[later])
     heads = np.flatnonzero(component == np.arange(size))
@@ -102,8 +134,8 @@ def _calls(rows: TaskColumns, units: np.ndarray, sequence: np.ndarray) -> tuple[
     return number[component[units]], level[heads]
 
 
-def wait_edges(operation: np.ndarray, opens_group: np.ndarray, *previous: np.ndarray) -> np.ndarray:
-    """The finer graph of some tasks, as a row of earlier nodes and a row of later ones.
+def _wait_edges(operation: np.ndarray, opens_group: np.ndarray, *previous: np.ndarray) -> np.ndarray:
+    """The wait graph of some tasks, as a row of earlier nodes and a row of later ones.
 
     Each `previous` gives the task that each task waits for, or -1. Operations keep their numbers. A group
     of several tasks gets a node above them, and any other group is its operation.
@@ -118,95 +150,99 @@ def wait_edges(operation: np.ndarray, opens_group: np.ndarray, *previous: np.nda
     return np.concatenate(edges, axis=1)
 
 
-def previous_groups(opens_group: np.ndarray, opens_chain: np.ndarray) -> np.ndarray:
+def _previous_groups(opens_group: np.ndarray, opens_chain: np.ndarray) -> np.ndarray:
     """For each task, the last task of the group before its own, or -1 in a chain's first group."""
     start = np.flatnonzero(opens_group)[runs(opens_group)]
     return np.where(opens_chain[start], -1, start - 1)
 
 
 def _cyclic(operation: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """For each of these operations, the number of its cycle in the wait graph, or -1."""
     return cycles(int(max(edges.max(initial=0), operation.max(initial=0))) + 1, *edges)[operation]
 
 
 def _deadlocks(
     rows: TaskColumns, operations: Operations, joined: np.ndarray, call: np.ndarray, sequence: np.ndarray
 ) -> np.ndarray:
+    """Each row's cycle, or -1. Only a group call in which some rank has several groups can hold one."""
     cycle = np.full(rows.size, -1)
-    ordered, calls = call[sequence], int(call.max()) + 1
+    ordered, calls = call[sequence], int(call.max(initial=-1)) + 1
     opens_part = changes(ordered) | rows.opens_rank
-    tangled = marked(ordered[~opens_part & ~joined[sequence]], calls)[ordered]
-    if tangled.any():
-        held = sequence[tangled]
-        opens_group = ~joined[held]
-        edges = wait_edges(
-            operations.of_row[held], opens_group, previous_groups(opens_group, opens_part[tangled])
+    several_groups = marked(ordered[~opens_part & ~joined[sequence]], calls)[ordered]
+    if several_groups.any():
+        subset = sequence[several_groups]
+        opens_group = ~joined[subset]
+        edges = _wait_edges(
+            operations.of_row[subset], opens_group, _previous_groups(opens_group, opens_part[several_groups])
         )
-        cycle[held] = _cyclic(operations.of_row[held], edges)
+        cycle[subset] = _cyclic(operations.of_row[subset], edges)
     return cycle
 
 
 def _within_cycles(rows: TaskColumns, cycle: np.ndarray) -> np.ndarray:
-    """The seams that lie between a rank's first and last task in one cycle."""
-    held = np.flatnonzero(cycle >= 0)
-    earlier = previous_rows(pair(rows.rank[held], cycle[held]))
-    return coverage(held[earlier[earlier >= 0]] + 1, held[earlier >= 0] + 1, rows.size) > 0
+    """By row: it lies after its rank's first task in some cycle, and not after the last."""
+    subset = np.flatnonzero(cycle >= 0)
+    earlier = previous_rows(pair(rows.rank[subset], cycle[subset]))
+    return coverage(subset[earlier[earlier >= 0]] + 1, subset[earlier >= 0] + 1, rows.size) > 0
 
 
 def _grouped_after_all(rows: TaskColumns, joinable: np.ndarray, cycle: np.ndarray) -> np.ndarray:
-    """The seams in cycles with collectives that an unlogged group explains better than a deadlock does.
+    """The links to add where an unlogged group explains a cycle of collectives better than a deadlock does.
 
-    Those that mix a collective with messages on one communicator, as a coalesced group may in any order,
-    and those whose communicators the job was seen to go on using for longer than a queue could hide.
+    There are two cases. The cycle mixes a collective with messages on one communicator, as a coalesced
+    group may list them in any order. Or its ranks went on for more calls than fit behind one that hangs.
     """
-    held = np.flatnonzero(cycle >= 0)
-    if not len(held):
+    subset = np.flatnonzero(cycle >= 0)
+    if not len(subset):
         return cycle >= 0
-    number, comm, size = cycle[held], rows.comm[held], int(cycle.max()) + 1
+    number, comm, size = cycle[subset], rows.comm[subset], int(cycle.max()) + 1
     spanning = marked(number[comm != comm[first_rows(number, size)[number]]], size)
-    mixed = marked(number[rows.p2p[held]], size) & marked(number[~rows.p2p[held]], size) & ~spanning
-    late = np.searchsorted(rows.rank, rows.rank[held], side="right") - held <= _DEEPEST_QUEUE
+    mixed = marked(number[rows.p2p[subset]], size) & marked(number[~rows.p2p[subset]], size) & ~spanning
+    late = rows.rank_ends[rows.rank[subset]] - subset <= _MOST_ENQUEUED
     proven = marked(comm[~marked(number[late], size)[number]], len(rows.comm_sizes))
     excused = mixed | ~marked(number[~proven[comm]], size)
-    seams = _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
-    excused[cycle[seams & ~joinable & (cycle >= 0)]] = False
+    links = _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
+    excused[cycle[links & ~joinable & (cycle >= 0)]] = False
     return joinable & _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
 
 
-def _serialised(rows: TaskColumns, held: np.ndarray, scope: np.ndarray) -> list[np.ndarray]:
-    """The order that a GPU keeps among some tasks: on each stream, and on each communicator."""
-    part = runs(changes(rows.rank[held], scope))
-    return [previous_rows(pair(part, key[held])) for key in (array(rows.job.tasks, "stream"), rows.comm)]
+def _serialised(rows: TaskColumns, subset: np.ndarray, scope: np.ndarray) -> list[np.ndarray]:
+    """For each task, the one before it on its stream and the one before it on its communicator."""
+    part = runs(changes(rows.rank[subset], scope))
+    return [previous_rows(pair(part, key[subset])) for key in (array(rows.job.tasks, "stream"), rows.comm)]
 
 
-def _overtaken(
-    rows: TaskColumns, operations: Operations, joined: np.ndarray, cycle: np.ndarray
-) -> np.ndarray:
-    """The cycles that need an order between streams, and after which every rank in them carried on."""
-    held = np.flatnonzero(cycle >= 0)
-    if not len(held):
+def _crossed(rows: TaskColumns, operations: Operations, joined: np.ndarray, cycle: np.ndarray) -> np.ndarray:
+    """The cycles that the job got past, because their calls were on different streams.
+
+    Rank 0 enqueues a on stream 1 and then b on stream 2, and rank 1 enqueues b first. A GPU can run both at
+    once. If every rank went on to later calls, we take it that it did.
+    """
+    subset = np.flatnonzero(cycle >= 0)
+    if not len(subset):
         return cycle
-    number, operation, size = cycle[held], operations.of_row[held], int(cycle.max()) + 1
-    opens_group = changes(runs(~joined)[held])
-    edges = wait_edges(operation, opens_group, *_serialised(rows, held, number))
+    number, operation, size = cycle[subset], operations.of_row[subset], int(cycle.max()) + 1
+    opens_group = changes(runs(~joined)[subset])
+    edges = _wait_edges(operation, opens_group, *_serialised(rows, subset, number))
     blocked = marked(number[(_cyclic(operation, edges) >= 0) | operations.incomplete[operation]], size)
-    at_end = marked(number[np.roll(rows.opens_rank, -1)[held]], size)
-    # The last round of a loop has nothing after it, but the earlier rounds speak for it.
-    proven = marked(rows.comm[held[~(blocked | at_end)[number]]], len(rows.comm_sizes))
-    passed = ~blocked & ~marked(number[~proven[rows.comm[held]]], size)
+    at_end = marked(number[np.roll(rows.opens_rank, -1)[subset]], size)
+    # The last round of a loop has nothing after it, so it counts as passed if an earlier round was.
+    proven = marked(rows.comm[subset[~(blocked | at_end)[number]]], len(rows.comm_sizes))
+    passed = ~blocked & ~marked(number[~proven[rows.comm[subset]]], size)
     return np.where((cycle >= 0) & passed[cycle], cycle, -1)
 
 
-def _untangled(
-    rows: TaskColumns, units: np.ndarray, call: np.ndarray, overtaken: np.ndarray, cyclic: np.ndarray
+def _in_one_order(
+    rows: TaskColumns, units: np.ndarray, call: np.ndarray, crossed: np.ndarray, cyclic: np.ndarray
 ) -> np.ndarray:
-    """All rows, with those of the overtaken calls in one order on all ranks."""
-    free = marked(call[overtaken], int(call.max()) + 1)
-    free[call[cyclic & ~overtaken]] = False
-    held = np.flatnonzero(free[call])
-    unit = units[held]
-    earlier = np.concatenate(_serialised(rows, held, call[held]))
+    """All rows, with those of the crossed calls in one order on all ranks."""
+    free = marked(call[crossed], int(call.max(initial=-1)) + 1)
+    free[call[cyclic & ~crossed]] = False
+    subset = np.flatnonzero(free[call])
+    unit = units[subset]
+    earlier = np.concatenate(_serialised(rows, subset, call[subset]))
     edges = np.stack([unit[earlier], np.tile(unit, 2)])[:, earlier >= 0]
-    component, level = condense(int(units.max()) + 1, *edges)
+    component, level = condense(int(units.max(initial=-1)) + 1, *edges)
     sequence = np.arange(rows.size)
-    sequence[held] = held[np.lexsort((component[unit], level[unit], call[held], rows.rank[held]))]
+    sequence[subset] = subset[np.lexsort((component[unit], level[unit], call[subset], rows.rank[subset]))]
     return sequence

@@ -1,7 +1,8 @@
-"""All-to-all, gather and scatter in a run of Send and Recv calls whose groups the log does not show.
+"""Finds all-to-all, gather and scatter in a run of Send and Recv calls whose groups the log does not show.
 
-A window is a stretch of one rank's calls that has the shape of its part in a pattern. It becomes a group
-if the other ends of its messages have the shape of the other parts.
+Among three ranks, rank 0's part in an all-to-all is `Send to 1, Recv from 1, Send to 2, Recv from 2`.
+A *window* is a stretch of one rank's calls that has such a shape. It becomes a group if the other ends of
+its messages fit: in windows on the other ranks for an all-to-all, and in no window for a gather or scatter.
 """
 
 from typing import NamedTuple
@@ -10,8 +11,8 @@ import numpy as np
 
 from rayreplay.columns.arrays import changes, distinct, marked, pair, previous_rows, spread
 from rayreplay.columns.graph import components
-from rayreplay.match.grouping import Seams
-from rayreplay.match.matching import Operations
+from rayreplay.match.grouping import GroupLinks
+from rayreplay.match.operations import Operations
 from rayreplay.match.rows import TaskColumns
 
 FEWEST_WITHOUT_SELF = 3
@@ -23,12 +24,12 @@ class _Windows(NamedTuple):
     lengths: np.ndarray
 
 
-def recognise_patterns(rows: TaskColumns, operations: Operations, seams: Seams) -> np.ndarray:
+def recognise_patterns(rows: TaskColumns, operations: Operations, links: GroupLinks) -> np.ndarray:
     """By row: a pattern puts the task in one group with the task before it."""
     joined = np.zeros(rows.size, bool)
-    if not seams.open.any():
+    if not links.unknown_p2p.any():
         return joined
-    search = _Search(rows, operations, seams)
+    search = _Search(rows, operations, links)
     # Libraries and frameworks go through the peers in ascending order. Trying that first keeps a
     # neighbouring message from being taken for part of the pattern.
     for ascending in (True, False):
@@ -37,22 +38,22 @@ def recognise_patterns(rows: TaskColumns, operations: Operations, seams: Seams) 
                 windows = search.choose(*shape(with_self=with_self), ascending=ascending)
                 if len(windows.starts):
                     window, offset = spread(windows.lengths)
-                    held = windows.starts[window] + offset
-                    keep = holds(window, held)[window]
-                    joined[held[keep & (offset > 0)]] = True
-                    search.take(held[keep])
+                    subset = windows.starts[window] + offset
+                    keep = holds(window, subset)[window]
+                    joined[subset[keep & (offset > 0)]] = True
+                    search.take(subset[keep])
     return joined
 
 
 class _Search:
-    def __init__(self, rows: TaskColumns, operations: Operations, seams: Seams) -> None:
+    def __init__(self, rows: TaskColumns, operations: Operations, links: GroupLinks) -> None:
         self._rows, self._operations = rows, operations
         index = np.arange(rows.size)
-        # From each row, how far a window can reach before a lane repeats or the log shows a boundary.
+        # From each row, how far a window can reach before a queue repeats or the log shows a boundary.
         limit = np.full(rows.size, rows.size)
-        earlier = previous_rows(operations.channels.lane_of_row)
+        earlier = previous_rows(operations.flows.queue_of_row)
         limit[earlier[earlier >= 0]] = index[earlier >= 0]
-        breaks = ~(seams.open | seams.joined) | changes(rows.comm, rows.p2p)
+        breaks = ~(links.unknown_p2p | links.joined) | changes(rows.comm, rows.p2p)
         limit[:-1][breaks[1:]] = index[1:][breaks[1:]]
         self._room = np.minimum.accumulate(limit[::-1])[::-1] - index
         self._starts = np.flatnonzero(rows.p2p & (self._room >= np.maximum(rows.nranks - 1, 2)))
@@ -64,6 +65,7 @@ class _Search:
         self._taken_totals = _totals(self._taken)
 
     def _within(self, totals: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """By possible start: how many of the next `lengths` rows are set in the mask that gave `totals`."""
         return totals[np.minimum(self._starts + lengths, self._rows.size)] - totals[self._starts]
 
     def all_to_all(self, *, with_self: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -91,8 +93,8 @@ class _Search:
         """The windows that fit, from first to last, without those that overlap an earlier one."""
         starts, lengths = self._starts[fits], lengths[fits]
         if ascending:
-            peer, seat = self._rows.root[starts], self._rows.comm_rank[starts]
-            lowest = (peer == 0) | ((peer == 1) & (seat == 0))
+            peer, comm_rank = self._rows.root[starts], self._rows.comm_rank[starts]
+            lowest = (peer == 0) | ((peer == 1) & (comm_rank == 0))
             starts, lengths = starts[lowest], lengths[lowest]
         following = np.searchsorted(starts, starts + lengths).tolist()
         chosen, at = [], 0
@@ -101,34 +103,35 @@ class _Search:
             at = following[at]
         return _Windows(starts[chosen], lengths[chosen])
 
-    def take(self, held: np.ndarray) -> None:
-        self._taken[held] = True
+    def take(self, subset: np.ndarray) -> None:
+        """Mark these rows as part of a pattern, so that no later window uses them."""
+        self._taken[subset] = True
         self._taken_totals = _totals(self._taken)
 
-    def closed(self, window: np.ndarray, held: np.ndarray) -> np.ndarray:
+    def closed(self, window: np.ndarray, subset: np.ndarray) -> np.ndarray:
         """By window: it exchanges its messages with one window on each other member."""
         operations, count = self._operations, window[-1] + 1
-        operation = operations.of_row[held]
+        operation = operations.of_row[subset]
         other = np.zeros(operations.size, np.int64)
         other[operation] = window
-        family = components(count, window, other[operation])
+        exchange = components(count, window, other[operation])
         inside = np.bincount(operation, minlength=operations.size)[operation]
-        leaks = marked(family[window[inside < operations.tasks[operation]]], count)
-        # A rank that leaves out a message has no window. Most others still show what was meant.
-        broken = marked(family[window[operations.incomplete[operation]]], count)
-        first = held[changes(window)]
-        windows = np.bincount(family, minlength=count)
-        seats = distinct(pair(family, self._rows.rank[first])) // (self._rows.rank[first].max() + 1)
-        one_each = np.bincount(seats, minlength=count) == windows
-        most = 2 * windows[family] >= self._rows.logged_members[self._rows.comm[first]]
-        return one_each[family] & (~leaks[family] | (broken[family] & most))
+        leaks = marked(exchange[window[inside < operations.tasks[operation]]], count)
+        # A rank that leaves out a message has no window. It is enough if half the ranks have one.
+        broken = marked(exchange[window[operations.incomplete[operation]]], count)
+        first = subset[changes(window)]
+        windows = np.bincount(exchange, minlength=count)
+        owners = distinct(pair(exchange, self._rows.rank[first])) // (self._rows.rank[first].max() + 1)
+        one_each = np.bincount(owners, minlength=count) == windows
+        most = 2 * windows[exchange] >= self._rows.logged_members[self._rows.comm[first]]
+        return one_each[exchange] & (~leaks[exchange] | (broken[exchange] & most))
 
-    def answered(self, window: np.ndarray, held: np.ndarray) -> np.ndarray:
+    def answered(self, window: np.ndarray, subset: np.ndarray) -> np.ndarray:
         """By window: the other ends of its messages are in no window or pattern of their own."""
-        operations, operation = self._operations, self._operations.of_row[held]
-        claimed = self._taken | marked(held, self._rows.size)
+        operations, operation = self._operations, self._operations.of_row[subset]
+        claimed = self._taken | marked(subset, self._rows.size)
         shared = np.bincount(operations.of_row[claimed], minlength=operations.size)[operation] > 1
-        to_self = self._rows.root[held] == self._rows.comm_rank[held]
+        to_self = self._rows.root[subset] == self._rows.comm_rank[subset]
         return ~marked(window[shared & ~to_self], window[-1] + 1)
 
 

@@ -1,19 +1,24 @@
 """Finds where a gap belongs among identical calls, from the calls on other communicators.
 
-With the gap too late, the lane's calls are matched with earlier ones of the other ranks, and the job seems
-to deadlock from the true place on. So the gap is moved to the first cycle, and stays if cycles vanish.
+    rank 0:  A1 B1 A2 B2        every A is the same call on one communicator,
+    rank 1:     B1 A2 B2        and every B the same call on another
+
+The As alone do not show which one rank 1 skipped, so its A2 is first matched with rank 0's A1. Then rank 0
+makes that operation before B1 and rank 1 after it, which looks like a deadlock. So the gap is moved to
+the first cycle, and it stays there if fewer tasks are then in cycles.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
 from rayreplay.columns.arrays import distinct
-from rayreplay.match.gaps import Gap, Gapped
+from rayreplay.match.gaps import Gap, GappedQueue
+from rayreplay.match.grouping import GroupLinks
 from rayreplay.match.losses import Losses
-from rayreplay.match.matching import Operations
-from rayreplay.match.ordering import Order
+from rayreplay.match.operations import Operations
+from rayreplay.match.ordering import Order, order_calls
 from rayreplay.match.rows import TaskColumns
 
 _ROWS_TO_REORDER = 3_000_000
@@ -21,26 +26,23 @@ _ROWS_TO_REORDER = 3_000_000
 
 
 def relocate_gaps(
-    rows: TaskColumns,
-    losses: Losses,
-    operations: Operations,
-    order: Order,
-    arrange: Callable[[Operations], Order],
+    rows: TaskColumns, losses: Losses, logged: GroupLinks, operations: Operations, order: Order
 ) -> tuple[Operations, Order]:
     """The matching with the fewest tasks in cycles that moving gaps earlier can reach, and its order."""
-    attempts = min(max(_ROWS_TO_REORDER // rows.size, 3), 60)
+    attempts = min(max(_ROWS_TO_REORDER // max(rows.size, 1), 3), 60)
     while attempts and (cyclic := _in_cycles(order)).any():
+        # In turn: add a gap for a loss; move the gaps of all flows; of one flow; move one call of a gap.
         whole, single = (_moves(rows, operations, cyclic, most) for most in (rows.size, 1))
-        trials = [[lane for move in whole for lane in move], *whole[: attempts * (len(whole) > 1)]]
+        trials = [[queue for move in whole for queue in move], *whole[: attempts * (len(whole) > 1)]]
         trials += [
             move for move in single[:attempts] if not any(_same(move, other) for other in whole[:attempts])
         ]
         trials = [*islice(_insertions(losses, operations, cyclic), attempts // 4), *trials]
         for moved in filter(None, trials[:attempts]):
             attempts -= 1
-            lanes = {_name(lane): lane for lane in (*operations.gapped, *moved)}
-            tried = Operations(rows, operations.channels, list(lanes.values()))
-            outcome = arrange(tried)
+            queues = {_name(queue): queue for queue in (*operations.gapped, *moved)}
+            tried = Operations(rows, operations.flows, list(queues.values()))
+            outcome = order_calls(rows, tried, logged)
             if _in_cycles(outcome).sum() < cyclic.sum():
                 operations, order = tried, outcome
                 break
@@ -50,61 +52,66 @@ def relocate_gaps(
 
 
 def _in_cycles(order: Order) -> np.ndarray:
-    return (order.cycle >= 0) | (order.overtaken >= 0)
+    return (order.cycle >= 0) | (order.crossed >= 0)
 
 
-def _name(gapped: Gapped) -> tuple[int, int, bool]:
-    return gapped.channel, gapped.lane.rank, gapped.lane.receives
+def _name(gapped: GappedQueue) -> tuple[int, int, bool]:
+    return gapped.flow, gapped.queue.rank, gapped.queue.receives
 
 
-def _same(move: list[Gapped], other: list[Gapped]) -> bool:
-    return [(_name(lane), lane.gaps) for lane in move] == [(_name(lane), lane.gaps) for lane in other]
+def _same(move: list[GappedQueue], other: list[GappedQueue]) -> bool:
+    return [(_name(queue), queue.gaps) for queue in move] == [(_name(queue), queue.gaps) for queue in other]
 
 
-def _insertions(losses: Losses, operations: Operations, cyclic: np.ndarray) -> Iterator[list[Gapped]]:
-    """Lanes with a new gap for a lost record. Matching misses one if the other lanes end as early."""
+def _insertions(losses: Losses, operations: Operations, cyclic: np.ndarray) -> Iterator[list[GappedQueue]]:
+    """Trials that each add a gap for a lost record.
+
+    `realign` misses such a gap if the other queues are short by a call too, as when their logs were cut.
+    """
     if not losses.size:
         return
-    channels, known = operations.channels, {_name(lane): lane.gaps for lane in operations.gapped}
-    for channel in distinct(channels.of_row[cyclic]).tolist():
-        for lane in channels.lanes(channel):
-            if lane.rank in losses.rank and cyclic[lane.rows].any():
-                gaps = known.get((channel, lane.rank, lane.receives), ())
-                holes = losses.holes(lane.rank, channels.comm[channel], lane.rows)
-                places = holes.at[holes.owned & holes.likely & (holes.at <= cyclic[lane.rows].argmax())]
+    flows, known = operations.flows, {_name(queue): queue.gaps for queue in operations.gapped}
+    for flow in distinct(flows.of_row[cyclic]).tolist():
+        for queue in flows.queues(flow):
+            if queue.rank in losses.rank and cyclic[queue.rows].any():
+                gaps = known.get((flow, queue.rank, queue.receives), ())
+                sites = losses.sites(queue.rank, flows.comm[flow], queue.rows)
+                places = sites.at[sites.owned & sites.likely & (sites.at <= cyclic[queue.rows].argmax())]
                 for at in places[::-1].tolist():
                     if all(gap.at != at for gap in gaps):
-                        yield [Gapped(channel, lane, sorted([*gaps, Gap(at, 1, lost=True)]))]
+                        yield [GappedQueue(flow, queue, sorted([*gaps, Gap(at, 1, lost=True)]))]
 
 
-def _moves(rows: TaskColumns, operations: Operations, cyclic: np.ndarray, most: int) -> list[list[Gapped]]:
-    """For each channel in a cycle: its lanes with up to `most` calls of a gap moved to that cycle."""
-    channels, known = operations.channels, {_name(lane): lane.gaps for lane in operations.gapped}
-    short = operations.channel[operations.tasks < channels.logged[operations.channel]]
+def _moves(
+    rows: TaskColumns, operations: Operations, cyclic: np.ndarray, most: int
+) -> list[list[GappedQueue]]:
+    """For each flow in a cycle: its queues with up to `most` calls of a gap moved to that cycle."""
+    flows, known = operations.flows, {_name(queue): queue.gaps for queue in operations.gapped}
+    short = operations.flow[operations.tasks < flows.logged[operations.flow]]
     moves = []
-    for channel in np.intersect1d(channels.of_row[cyclic], short).tolist():
-        lanes = channels.lanes(channel)
+    for flow in np.intersect1d(flows.of_row[cyclic], short).tolist():
+        queues = flows.queues(flow)
         end = max(
-            operations.position[operations.of_row[lane.rows[-1]]] + 1 for lane in lanes if len(lane.rows)
+            operations.position[operations.of_row[queue.rows[-1]]] + 1 for queue in queues if len(queue.rows)
         )
         moved = []
-        for lane in lanes:
-            gaps = list(known.get((channel, lane.rank, lane.receives), ()))
-            tail = int(end) - len(lane.rows) - sum(gap.length for gap in gaps)
-            first = int(cyclic[lane.rows].argmax()) if cyclic[lane.rows].any() else len(lane.rows)
-            later = [gap for gap in gaps if gap.at > first] + [Gap(len(lane.rows), tail, False)] * (tail > 0)
+        for queue in queues:
+            gaps = list(known.get((flow, queue.rank, queue.receives), ()))
+            tail = int(end) - len(queue.rows) - sum(gap.length for gap in gaps)
+            first = int(cyclic[queue.rows].argmax()) if cyclic[queue.rows].any() else len(queue.rows)
+            later = [gap for gap in gaps if gap.at > first] + [Gap(len(queue.rows), tail, False)] * (tail > 0)
             if not later or later[0].at <= first:
                 continue
             gap, length = later[0], min(later[0].length, most)
-            shifted = lane.rows[first : gap.at]
+            shifted = queue.rows[first : gap.at]
             partners = operations.first_row.take(operations.of_row[shifted] + length, mode="clip")
-            if channels.of_row[partners[-1]] == channel and np.array_equal(
+            if flows.of_row[partners[-1]] == flow and np.array_equal(
                 rows.signature[shifted], rows.signature[partners]
             ):
                 if gap in gaps:
                     gaps.remove(gap)
                     gaps += [gap._replace(length=gap.length - length)] * (gap.length > length)
-                moved.append(Gapped(channel, lane, sorted([*gaps, Gap(first, length, gap.lost)])))
+                moved.append(GappedQueue(flow, queue, sorted([*gaps, Gap(first, length, gap.lost)])))
         if moved:
             moves.append(moved)
     return moves

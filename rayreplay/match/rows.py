@@ -1,5 +1,6 @@
-"""A job's tasks as the NumPy columns that every stage of planning reads."""
+"""A job's tasks as the NumPy columns that matching and diagnosis read. A task is named by its row."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -26,25 +27,40 @@ class TaskColumns:
         self.p2p = P2P[self.func]
         self.receives = self.func == Func.Recv
         self.opens_rank = changes(self.rank)
+        bounds = np.searchsorted(self.rank, np.arange(len(job.ranks) + 1, dtype=self.rank.dtype))
+        self.rank_starts, self.rank_ends = bounds[:-1], bounds[1:]
+        """By rank: its first row, and the row after its last."""
 
         members = job.communicators["ranks"].combine_chunks()
         self.comm_sizes = array(job.communicators, "nranks").astype(np.int64)
-        self._first_seat = np.cumsum(self.comm_sizes) - self.comm_sizes
-        seats = members.flatten().fill_null(-1).to_numpy()
+        self._first_member = np.cumsum(self.comm_sizes) - self.comm_sizes
+        ranks = members.flatten().fill_null(-1).to_numpy()
         logged = np.append(array(job.ranks, "logged", False), False)
-        self._seats = np.where(logged[seats], seats, -1)
-        self.logged_members = np.add.reduceat(self._seats >= 0, self._first_seat, dtype=np.int64)
+        self._members = np.where(logged[ranks], ranks, -1)
+        self.logged_members = np.add.reduceat(self._members >= 0, self._first_member, dtype=np.int64)
         """By communicator: how many of its members have a log."""
+
+    def last_row(self, rank: int) -> int | None:
+        """A rank's last task, if it has any."""
+        return int(self.rank_ends[rank]) - 1 if self.rank_ends[rank] > self.rank_starts[rank] else None
+
+    def last_rows(self, ranks: Iterable[int]) -> list[int]:
+        """The last task of each of these ranks that has any."""
+        return [row for row in map(self.last_row, ranks) if row is not None]
+
+    def ranks_of(self, tasks: np.ndarray | list[int]) -> list[int]:
+        """The ranks that made these tasks, in ascending order."""
+        return np.unique(self.rank[tasks]).tolist()
 
     def members(self, comm: int) -> np.ndarray:
         """A communicator's global ranks by comm_rank, with -1 for those that have no log."""
-        return self._seats[self._first_seat[comm] :][: self.comm_sizes[comm]]
+        return self._members[self._first_member[comm] :][: self.comm_sizes[comm]]
 
     @cached_property
     def peer(self) -> np.ndarray:
         """The global rank at the other end of a Send or Recv, if it has a log."""
-        seat = self._first_seat[self.comm] + np.where(self.p2p, self.root, 0)
-        return np.where(self.p2p, self._seats[seat], -1)
+        member = self._first_member[self.comm] + np.where(self.p2p, self.root, 0)
+        return np.where(self.p2p, self._members[member], -1)
 
     @cached_property
     def op_count(self) -> np.ndarray:

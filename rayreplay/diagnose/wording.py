@@ -1,64 +1,28 @@
-"""What the diagnosis works from, and how it names calls, ranks and places."""
+"""How findings name ranks, calls and places, and the last step from a hypothesis to a `Finding`."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
 
 from rayreplay.collectives import DataType, Func, Op
-from rayreplay.columns.arrays import runs
+from rayreplay.columns.arrays import distinct
 from rayreplay.columns.tables import array
-from rayreplay.findings import Finding, FindingKind, Location, Severity, name_ranks, rank_ranges
-from rayreplay.match.matching import Operations
-from rayreplay.match.ordering import Order
-from rayreplay.match.rows import TaskColumns
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.findings import Finding, Location, name_ranks, rank_ranges
+from rayreplay.match.matching import Matching
 from rayreplay.units import plural
 
-MOST_LINES = 8
-"""Of one sort in a finding: locations, steps of a cycle, warnings, stack frames."""
 SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
+NO_MAJORITY = "There is no majority, so the log does not show which is right."
+LATER_CALLS_MATCH = "The calls after it were enqueued, and match if this one is left out."
 
 
-@dataclass(kw_only=True)
-class Fault:
-    """A finding in the making."""
+class Words:
+    """Phrases about one job. Each docstring shows an example."""
 
-    rule: str
-    kind: FindingKind
-    severity: Severity = "error"
-    message: str
-    row: int
-    """A task of the call at which it shows."""
-    culprits: Collection[int]
-    tie: bool = False
-    """Only some of the culprits are at fault, and the log does not show which."""
-    disputed: list[int] = field(default_factory=list)
-    """The operations at issue, where the blame could lie with another of their ranks."""
-    cut_short: bool = False
-    """The culprits' logs simply end."""
-    waiting: set[int] = field(default_factory=set)
-    shown: list[int]
-    """The rows to point at, the most telling first."""
-    details: list[str] = field(default_factory=list)
-
-
-class Evidence:
-    def __init__(self, rows: TaskColumns, operations: Operations, order: Order) -> None:
-        self.rows, self.operations, self.order = rows, operations, order
-        self.rank_ends = np.cumsum(np.bincount(rows.rank, minlength=len(rows.job.ranks)))
-        self.rank_starts = np.append(0, self.rank_ends[:-1])
-
-    def last_row(self, rank: int) -> int | None:
-        return int(self.rank_ends[rank]) - 1 if self.rank_ends[rank] > self.rank_starts[rank] else None
-
-    def ranks_of(self, held: Iterable[int] | np.ndarray) -> list[int]:
-        return np.unique(self.rows.rank[np.fromiter(held, np.int64)]).tolist()
-
-    @cached_property
-    def group(self) -> np.ndarray:
-        """By row: its group, numbered through all ranks."""
-        return runs(~self.order.joined)
+    def __init__(self, matching: Matching) -> None:
+        self.rows, self.operations, self.order = matching.rows, matching.operations, matching.order
 
     @cached_property
     def _hosts(self) -> list[str | None]:
@@ -104,7 +68,7 @@ class Evidence:
         return "{function} of {count} {type}".format_map(self.arguments(row))
 
     def call(self, row: int) -> str:
-        """The same with its peer: `Send of 8 int8 to rank 3`."""
+        """`Send of 8 int8 to rank 3`, or as `operation` for a collective."""
         rows, text = self.rows, self.operation(row)
         if not rows.p2p[row]:
             return text
@@ -116,28 +80,69 @@ class Evidence:
         number = self.operations.position[self.operations.of_row[row]] + 1
         return f"{'message' if self.rows.p2p[row] else 'collective'} {number:,} on {self.communicator(row)}"
 
-    def finding(self, fault: Fault) -> Finding:
-        """The fault with its places, its ranks' warnings and its culprit's stack."""
-        culprits = sorted(int(rank) for rank in fault.culprits)
-        waiting = sorted(fault.waiting.difference(culprits))
-        shown = list(dict.fromkeys(fault.shown))[:MOST_LINES]
+    def call_at(self, row: int) -> str:
+        """`AllReduce of 8 int8, collective 9 on communicator 0 (ranks 0-3)`."""
+        return f"{self.call(row)}, {self.place(row)}"
+
+    def call_on(self, row: int) -> str:
+        """`AllReduce of 8 int8 on communicator 0 (ranks 0-3)`."""
+        return f"{self.call(row)} on {self.communicator(row)}"
+
+    def absent_call(self, operation: int) -> str:
+        """`the Recv for rank 0's Send of 8 int8 to rank 1, message 3 on ...`: a call that some rank lacks."""
+        tasks = self.operations.rows(operation)
+        row, makers = int(tasks[0]), name_ranks(self.rows.ranks_of(tasks))
+        if self.rows.p2p[row]:
+            return f"the {'Send' if self.rows.receives[row] else 'Recv'} for {makers}'s {self.call_at(row)}"
+        return f"the {self.call(row)} that {makers} enqueued as {self.place(row)}"
+
+    def group_calls(self, tasks: np.ndarray) -> str:
+        """`3 group calls`, given a mask of their tasks."""
+        return plural(len(distinct(self.order.call[tasks])), "group call")
+
+    def examples(self, tasks: np.ndarray) -> list[int]:
+        """A row from each of the first few group calls that have a task in this mask."""
+        rows = np.flatnonzero(tasks)
+        _, firsts = np.unique(self.order.call[rows], return_index=True)
+        return rows[firsts[: MOST_LINES // 2]].tolist()
+
+    def comparison(self, sides: list[np.ndarray]) -> tuple[str, list[str]]:
+        """`count and type`: what these sets of tasks differ in. Also a table with a line for each set."""
+        arguments = [self.arguments(side[0]) for side in sides]
+        names = list(dict.fromkeys(name for side in arguments for name in side))
+        differing = [name for name in names if len({side[name] for side in arguments if name in side}) > 1]
+        if self.rows.p2p[sides[0][0]]:
+            differing.remove("function")
+        table = [["", *(f"{name}*" if name in differing else name for name in names)]]
+        for side, values in zip(sides, arguments, strict=True):
+            table.append([name_ranks(self.rows.ranks_of(side)), *(values.get(name, "-") for name in names)])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        named = ["function"] if "function" in differing else differing
+        return " and ".join(filter(None, [", ".join(named[:-1]), named[-1]])), lines
+
+    def finding(self, hypothesis: Hypothesis) -> Finding:
+        """The hypothesis with its log lines, its ranks' WARN lines and its culprit's stack."""
+        culprits = sorted(int(rank) for rank in hypothesis.culprits)
+        waiting = sorted(hypothesis.waiting.difference(culprits))
+        shown = list(dict.fromkeys(hypothesis.shown))[:MOST_LINES]
         names = ["rank", "host", "pid", "file", "line"]
         locations = [
             Location(**self.rows.job.tasks.select(names).slice(row, 1).to_pylist()[0]) for row in shown
         ]
         # A culprit with no call to point at still has a host and a process.
-        silent = [rank for rank in culprits if self.last_row(rank) is None][: MOST_LINES // 2]
+        silent = [rank for rank in culprits if self.rows.last_row(rank) is None][: MOST_LINES // 2]
         processes = self.rows.job.ranks.select(names[:3])
         locations[:0] = [Location(**processes.slice(rank, 1).to_pylist()[0]) for rank in silent]
         return Finding(
-            rule=fault.rule,
-            kind=fault.kind,
-            severity=fault.severity,
-            message=fault.message,
+            rule=hypothesis.rule,
+            kind=hypothesis.kind,
+            severity=hypothesis.severity,
+            message=hypothesis.message,
             culprits=tuple(culprits),
             waiting=tuple(waiting),
             locations=tuple(locations[:MOST_LINES]),
-            details=(*fault.details, *self._warnings(culprits, waiting), *self._stack(shown)),
+            details=(*hypothesis.details, *self._warnings(culprits, waiting), *self._stack(shown)),
         )
 
     def _warnings(self, culprits: list[int], waiting: list[int]) -> list[str]:
@@ -163,9 +168,3 @@ class Evidence:
 def verb(ranks: Collection[int], plain: str) -> str:
     """`makes` for one rank, `make` for several."""
     return plain if len(ranks) > 1 else f"{plain}{'es' if plain.endswith('s') else 's'}"
-
-
-def side_by_side(lines: list[list[str]]) -> list[str]:
-    """Rows of cells as aligned text."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines]

@@ -1,0 +1,54 @@
+"""What the rules work from: the matching, and the analyses of it that several rules share."""
+
+from collections import defaultdict
+from typing import Literal
+
+import numpy as np
+
+from rayreplay.columns.arrays import changes, pair, sort_order
+from rayreplay.diagnose.hang import Hang
+from rayreplay.diagnose.repetition import Repetition
+from rayreplay.diagnose.wording import Words
+from rayreplay.match.matching import Matching
+
+MOST_EXAMINED = 200
+"""How many faulty calls of one sort are looked into, besides the first on each communicator."""
+
+Divergence = Literal["collective", "message", "alltoallv", "incomplete"]
+
+
+class Facts:
+    """Rules read these and change nothing."""
+
+    def __init__(self, matching: Matching) -> None:
+        self.matching = matching
+        self.rows, self.operations, self.order = matching.rows, matching.operations, matching.order
+        self.words = Words(matching)
+        self.repetition = Repetition(matching)
+        self.hang = Hang(matching, self.repetition)
+        self.diverging, self.unexamined = _diverging_calls(matching)
+        """The first group calls in which ranks diverge, by how they do, and the number of further ones.
+        Each is a list of its diverging operations on one communicator."""
+
+
+def _diverging_calls(matching: Matching) -> tuple[dict[Divergence, list[list[int]]], int]:
+    rows, operations = matching.rows, matching.operations
+    found = np.flatnonzero(matching.diverging)
+    comm, call = rows.comm[operations.first_row[found]], matching.order.call[operations.first_row[found]]
+    order = sort_order(pair(call, comm))
+    found, comm, call = found[order], comm[order], call[order]
+    starts = np.append(np.flatnonzero(changes(call, comm)), len(found))
+    _, earliest = np.unique(comm[starts[:-1]], return_index=True)
+    examined = np.union1d(earliest, np.arange(min(len(starts) - 1, MOST_EXAMINED)))
+    calls: dict[Divergence, list[list[int]]] = defaultdict(list)
+    for index in examined.tolist():
+        together = found[starts[index] : starts[index + 1]].tolist()
+        calls[_divergence(matching, together[0])].append(together)
+    return calls, len(starts) - 1 - len(examined)
+
+
+def _divergence(matching: Matching, operation: int) -> Divergence:
+    operations = matching.operations
+    if operations.differs[operation]:
+        return "message" if matching.rows.p2p[operations.first_row[operation]] else "collective"
+    return "alltoallv" if operation in operations.of_row[matching.count_conflicts[0]] else "incomplete"

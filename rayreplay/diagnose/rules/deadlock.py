@@ -1,0 +1,102 @@
+"""`deadlock`: ranks wait for each other in a cycle.
+
+    ranks 0-2:  AllReduce on A  Broadcast on B
+    rank 3:     Broadcast on B  AllReduce on A
+
+The ranks that the majority waits for are blamed, here rank 3. With no majority, all are. The logs may also
+end before each rank's second call.
+"""
+
+from collections.abc import Iterator
+
+from rayreplay.columns.arrays import by_key
+from rayreplay.diagnose.facts import MOST_EXAMINED, Facts
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.diagnose.waits import WaitCycle, WaitGraph
+from rayreplay.diagnose.wording import SHOWS_GROUPS, verb
+from rayreplay.findings import name_ranks
+from rayreplay.units import plural
+
+
+def check(facts: Facts) -> Iterator[Hypothesis]:
+    for cycle in _enqueued_cycles(facts):
+        yield _deadlock(facts, cycle, at_end=False)
+    for cycle in facts.hang.deadlocks:
+        yield _deadlock(facts, cycle, at_end=True)
+
+
+def _enqueued_cycles(facts: Facts) -> Iterator[WaitCycle]:
+    """The cycles among calls that every rank enqueued."""
+    order = facts.order
+    cyclic = order.sequence[facts.matching.cyclic[facts.operations.of_row[order.sequence]]]
+    found = sorted(
+        (own for _, own in by_key(order.cycle[cyclic], cyclic)), key=lambda own: order.call[own[0]]
+    )
+    seen = set()
+    for number, tasks in enumerate(found):
+        comms = frozenset(facts.rows.comm[tasks].tolist())
+        if number < MOST_EXAMINED or comms not in seen:
+            waits = WaitGraph(facts.matching, tasks)
+            yield from (WaitCycle(waits, nodes) for nodes in waits.cycles())
+        seen.add(comms)
+
+
+def _deadlock(facts: Facts, cycle: WaitCycle, *, at_end: bool) -> Hypothesis:
+    rows, waits = facts.rows, cycle.waits
+    details, shown = [], []
+    for rank, operation, other in cycle.loop[:MOST_LINES]:
+        row = next(row for row in facts.operations.rows(operation).tolist() if rows.rank[row] == rank)
+        arrives = "never enqueues it" if other in waits.lacking.get(operation, ()) else "enqueues it later"
+        details.append(f"rank {rank} waits in {facts.words.call_at(row)}, for rank {other}, which {arrives}")
+        shown.append(row)
+    if len(cycle.loop) > MOST_LINES:
+        details.append(f"and so on, back to rank {cycle.culprits[0]}")
+    if joinable := _could_be_one_group(facts, cycle):
+        details.append(f"If each rank made these calls in one group, they do not deadlock. {SHOWS_GROUPS}")
+    if (carried_on := min(rows.rank_ends[rows.rank[row]] - row for row in shown) - 1) > MOST_LINES:
+        details.append(
+            f"Each of them logged at least {plural(carried_on, 'later call')}, "
+            "but a log shows only that a call was enqueued, not that it finished."
+        )
+    return Hypothesis(
+        kind="deadlock",
+        # Messages are grouped with other calls far more often than collectives are with each other.
+        severity="warning" if joinable and rows.p2p[shown].any() else "error",
+        message=_message(facts, cycle),
+        shown=shown,
+        row=shown[0],
+        culprits=cycle.culprits,
+        waiting=waits.behind(cycle.nodes),
+        details=details,
+        tie=cycle.tie,
+        disputed=cycle.operations,
+        at_end=at_end,
+    )
+
+
+def _could_be_one_group(facts: Facts, cycle: WaitCycle) -> bool:
+    """Whether every rank enqueued all the cycle's calls, and the log shows no group ending between them."""
+    if any(operation in cycle.waits.lacking for operation in cycle.operations):
+        return False
+    after = [cycle.waits.pending[rank] + 1 for rank in cycle.ranks]
+    return bool(facts.order.joinable.take(after, mode="clip").all())
+
+
+def _message(facts: Facts, cycle: WaitCycle) -> str:
+    words, waits, culprits, majority = facts.words, cycle.waits, cycle.culprits, cycle.majority
+    if len(cycle.ranks) == 1:
+        return f"{words.who(culprits)} waits for a call of its own that comes in a later group."
+    if cycle.tie:
+        return (
+            f"{words.who(culprits)} wait for each other in a cycle. No call has a majority, so the log "
+            "does not show which of them is out of order."
+        )
+    usual, odd = waits.pending[majority[0]], waits.pending[culprits[0]]
+    message = (
+        f"{words.who(culprits)} {verb(culprits, 'depart')} from the others: {name_ranks(majority)} wait in "
+        f"{words.call_on(usual)}, while rank {culprits[0]} first enters {words.call_on(odd)}. "
+        "They wait for each other in a cycle."
+    )
+    if 0 < len(partners := waits.lacking.get(facts.operations.of_row[odd], ())) < len(majority):
+        message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
+    return message

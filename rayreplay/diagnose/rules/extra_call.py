@@ -1,0 +1,25 @@
+"""`extra-call`: a minority of ranks makes a call that the others leave out, and later calls match again.
+
+    ranks 0-2:  AllReduce             AllGather
+    rank 3:     AllReduce  Broadcast  AllGather
+
+The ranking also gives this id to a call that seemed to be missing on one rank, if the job's repetition
+shows it to be one too many on another.
+"""
+
+from collections.abc import Iterator
+
+from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.hypothesis import Hypothesis
+from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
+
+
+def check(facts: Facts) -> Iterator[Hypothesis]:
+    for operation, *_ in facts.diverging["incomplete"]:
+        tasks, lacking = facts.operations.rows(operation).tolist(), set(facts.operations.lacking(operation))
+        if len(makers := facts.rows.ranks_of(tasks)) < len(lacking):
+            message = (
+                f"{facts.words.who(makers)} {verb(makers, 'make')} a call that the other {len(lacking):,} "
+                f"ranks leave out: {facts.words.call_at(tasks[0])}. {LATER_CALLS_MATCH}"
+            )
+            yield Hypothesis("missing", message, tasks, tasks[0], makers, lacking, disputed=[operation])

@@ -1,0 +1,37 @@
+"""`skipped-call`: a rank leaves out a call, and its later calls on that communicator match again.
+
+    ranks 0-2:  AllReduce  Broadcast  AllGather
+    rank 3:     AllReduce             AllGather
+
+The library pairs rank 3's AllGather with the others' Broadcast. If most ranks lack the call, it is an
+`extra-call` instead.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
+
+
+def check(facts: Facts) -> Iterator[Hypothesis]:
+    words = facts.words
+    for operation, *_ in facts.diverging["incomplete"]:
+        tasks, lacking = facts.operations.rows(operation).tolist(), facts.operations.lacking(operation)
+        if len(makers := set(facts.rows.ranks_of(tasks))) >= len(lacking):
+            claim = f"{verb(lacking, 'skip')} {words.absent_call(operation)}"
+            message = f"{words.who(lacking)} {claim}. {LATER_CALLS_MATCH}"
+            following = [_next_call(facts, operation, rank) for rank in lacking[: MOST_LINES // 2]]
+            shown = [row for row in following if row is not None] + tasks[:MOST_LINES]
+            yield Hypothesis("missing", message, shown, tasks[0], lacking, makers, disputed=[operation])
+
+
+def _next_call(facts: Facts, operation: int, rank: int) -> int | None:
+    """The rank's first task in the same flow after the one that it skips, or else its last task."""
+    rows, operations = facts.rows, facts.operations
+    own = np.arange(rows.rank_starts[rank], rows.rank_ends[rank])
+    same_flow = operations.flows.of_row[own] == operations.flow[operation]
+    later = own[same_flow & (operations.of_row[own] > operation)]
+    return int(later[0]) if len(later) else rows.last_row(rank)
