@@ -1,4 +1,8 @@
-"""Sorting and grouping whole NumPy columns, so that no stage needs a Python object per call."""
+"""Sorting and grouping whole NumPy columns, so that no stage needs a Python object per call.
+
+A "run" in this file is a stretch of neighbouring rows, as in run-length encoding: the keys [7, 7, 9, 7]
+have three. It has nothing to do with a run of the job.
+"""
 
 from collections.abc import Iterator
 
@@ -11,14 +15,14 @@ def sort_order(keys: np.ndarray) -> np.ndarray:
     if largest < 2**16:  # NumPy sorts these in linear time
         return np.argsort(keys.astype(np.uint16), kind="stable")
     bits = len(keys).bit_length()
-    # Sorting values is several times faster than sorting indices.
-    if largest.bit_length() + bits < 64 and not few_runs(keys):
+    # Put each row's index in the low bits of its key and sort those: several times faster than `argsort`.
+    if largest.bit_length() + bits < 64 and not _nearly_sorted(keys):
         return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (2**bits - 1)
     return np.argsort(keys, kind="stable")
 
 
-def few_runs(keys: np.ndarray) -> bool:
-    """NumPy's stable sort merges ascending runs. With one for each of a few ranks, it is linear."""
+def _nearly_sorted(keys: np.ndarray) -> bool:
+    """Whether the keys are a few ascending runs, such as one per rank, which a stable sort only merges."""
     return int(np.count_nonzero(keys[1:] < keys[:-1])) < 16
 
 
@@ -33,25 +37,38 @@ def changes(*columns: np.ndarray) -> np.ndarray:
 
 def distinct(values: np.ndarray) -> np.ndarray:
     """The values, sorted and once each. `np.unique` hashes, which is slower for integers."""
-    ordered = np.sort(values, stable=few_runs(values))
+    ordered = np.sort(values, kind="stable" if _nearly_sorted(values) else "quicksort")
     return ordered[changes(ordered)]
 
 
 def runs(starts: np.ndarray) -> np.ndarray:
-    """Each row's run, numbered from 0, given which rows start one."""
+    """Each row's run, numbered from 0, given which rows start one: [T, F, T, T] gives [0, 0, 1, 2]."""
     return np.cumsum(starts) - 1
 
 
 def runs_within(starts: np.ndarray, restarts: np.ndarray) -> np.ndarray:
-    """The same, but numbered from 0 again at each of `restarts`."""
+    """Like `runs`, but numbered from 0 again at each of `restarts`, such as each rank's first row."""
     run = runs(starts)
     return run - run[restarts][runs(restarts)]
 
 
 def spread(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths laid end to end: each row's run, and its position within it."""
+    """For runs of these lengths laid end to end: each row's run, and its position within it.
+
+    [2, 0, 3] gives [0, 0, 2, 2, 2] and [0, 1, 0, 1, 2].
+    """
     run = np.repeat(np.arange(len(lengths)), lengths)
     return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
+
+
+def starts_within(sizes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each row, the sum of the sizes before it in its run. The runs have these lengths.
+
+    The sizes [4, 2, 5, 1] in runs of [2, 2] give [0, 4, 0, 5].
+    """
+    before = np.cumsum(sizes) - sizes
+    lengths = lengths[lengths > 0]
+    return before - np.repeat(before[np.cumsum(lengths) - lengths], lengths)
 
 
 def marked(indices: np.ndarray, size: int) -> np.ndarray:
@@ -99,6 +116,14 @@ def scramble(values: np.ndarray) -> np.ndarray:
     mixed ^= mixed >> np.uint64(29)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     return mixed ^ (mixed >> np.uint64(32))
+
+
+def hash_runs(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each run of equal keys: its first row, its length, and a hash of its 64-bit values in order."""
+    starts = np.flatnonzero(changes(keys))
+    lengths = np.diff(starts, append=len(keys))
+    hashes = scramble(values + spread(lengths)[1].astype(np.uint64))
+    return starts, lengths, np.add.reduceat(hashes, starts) if len(starts) else hashes
 
 
 def by_key(keys: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

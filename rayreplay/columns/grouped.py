@@ -1,30 +1,55 @@
-"""Statistics over groups of rows, a whole column at a time."""
+"""Grouping rows, and statistics over the groups, a whole column at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.arrays import changes, runs
 from rayreplay.columns.tables import array
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """The items under their keys, both in order of appearance. For Python objects, such as one per rank."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def run_starts(*keys: np.ndarray) -> np.ndarray:
     """The first row of each run of rows that are equal in all the keys."""
-    changes = np.zeros(len(keys[0]), bool)
-    changes[:1] = True
-    for key in keys:
-        changes[1:] |= key[1:] != key[:-1]
-    return np.flatnonzero(changes)
+    return np.flatnonzero(changes(*keys))
 
 
 def label_rows(table: pa.Table, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """A label from 0 for each row, equal where the key columns are, and each label's first row."""
     columns = [array(table, key) for key in keys]
     order = np.lexsort(columns[::-1])
-    starts = run_starts(*(column[order] for column in columns))
+    starts = changes(*(column[order] for column in columns))
     labels = np.empty(len(table), np.int64)
-    labels[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(table)))
+    labels[order] = runs(starts)
     return labels, order[starts]
+
+
+def number_within(column: pa.ChunkedArray, keys: np.ndarray) -> np.ndarray:
+    """The column's distinct values numbered from 0 by first use, separately under each of the sorted keys.
+
+    The streams [0x9, 0x5, 0x9, 0x5] on the ranks [0, 0, 0, 1] give [0, 1, 0, 0]. A null gives -1.
+    """
+    numbers = np.full(len(keys), -1)
+    if column.null_count < len(column):
+        valid = np.asarray(column.is_valid())
+        codes = column.drop_null().combine_chunks().dictionary_encode().indices.to_numpy()
+        keys = keys[valid].astype(np.int64)
+        overall = pa.array(keys * len(codes) + codes).dictionary_encode().indices.to_numpy()
+        starts = np.flatnonzero(changes(keys))
+        numbers[valid] = overall - np.repeat(overall[starts], np.diff(starts, append=len(keys)))
+    return numbers
 
 
 class GroupedValues:

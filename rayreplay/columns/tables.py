@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.collectives import DataType, Func, Op
 
@@ -35,6 +36,23 @@ def names(codes: np.ndarray, enum: type[IntEnum]) -> pa.DictionaryArray:
     """Codes as a `CODE` column. A negative code becomes null."""
     indices = pa.array(codes.astype(np.int8), mask=codes < 0)
     return pa.DictionaryArray.from_arrays(indices, pa.array([member.name for member in enum]))
+
+
+def text_in(table: pa.Table, name: str, *texts: str) -> np.ndarray:
+    """Where a column of text has one of these values."""
+    return pc.is_in(table[name].cast(pa.string()), pa.array(texts, pa.string())).to_numpy()
+
+
+def list_values(table: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A column of lists as its values end to end, and each row's length. A null has length 0."""
+    column = table[name].combine_chunks()
+    return column.flatten().to_numpy(), column.value_lengths().fill_null(0).to_numpy()
+
+
+def list_column(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
+    """The inverse of `list_values`: [1, 2, 3] with the lengths [2, 0, 1] gives [[1, 2], null, [3]]."""
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values.astype(np.int64), mask=pa.array(lengths == 0))
 
 
 def make_table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:

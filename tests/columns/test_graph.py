@@ -1,10 +1,13 @@
 """The graph algorithms, against reachability worked out by brute force."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
-from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.graph import components, condense, cycles, reachable
+from tests import TRACES
 
 
 def random_graph(seed):
@@ -49,7 +52,22 @@ def test_a_chain_deeper_than_the_interpreters_stack():
     assert condense(20_000, later, later - 1)[1][0] == 19_999
 
 
-@pytest.mark.parametrize("scale", [1, 2**20, 2**60])
-def test_keys_of_any_width_sort_stably(scale):
-    keys = np.random.default_rng(0).integers(4, size=100) * scale
-    assert sort_order(keys).tolist() == sorted(range(100), key=keys.__getitem__)
+@pytest.mark.parametrize("seed", range(5))
+def test_a_graph_that_is_large_enough_for_scipy(seed):
+    size = 400
+    # Rings of four, so that no node can be dropped as a dead end, and some edges between them.
+    nodes = np.arange(size)
+    extra = np.random.default_rng(seed).integers(size, size=(2, 110))
+    before, after = np.append(nodes, extra[0]), np.append(nodes // 4 * 4 + (nodes + 1) % 4, extra[1])
+    path = paths(size, before, after)
+    lowest = (path & path.T).argmax(axis=1)
+    assert (cycles(size, before, after) == lowest).all()
+    assert (condense(size, before, after)[0] == lowest).all()
+
+
+def test_the_examples_are_checked_without_importing_scipy():
+    script = (
+        "import sys, rayreplay\nfor path in sys.argv[1:]: rayreplay.load(path)\nprint('scipy' in sys.modules)"
+    )
+    logs = [TRACES / "ddp/logs", TRACES / "fsdp_tp/logs", *TRACES.glob("fault_*/logs")]
+    assert subprocess.check_output([sys.executable, "-c", script, *logs], text=True, timeout=120) == "False\n"
