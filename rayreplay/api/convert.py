@@ -32,6 +32,8 @@ _AS_SEND_RECV = Finding(
 )
 _NOT_IN_TEXT = {
     "recorded_us": "recorded times",
+    "time_us": "enqueue times",
+    "state": "call states",
     "stack": "stacks",
     "algorithm": "algorithms and protocols",
     "scalar_on_device": "where PreMulSum scalars were held",
@@ -92,7 +94,7 @@ def _local_files(inputs: Sequence[str]) -> Iterator[str]:
 
 
 def _with_groups(job: Job, plan: Plan, added: list[Finding]) -> Job:
-    """The job with the plan's groups stated, for when the evidence for them is about to be cut or changed."""
+    """The job with the plan's `group`, which cannot be inferred once calls are cut or rewritten."""
     kept = [finding for finding in plan.findings if finding.kind not in _FAULTS]
     tasks = replace(plan.tasks, operation=None, call=None)
     return dataclasses.replace(job, tasks=tasks, queued=None, findings=(*kept, *added))
@@ -131,7 +133,7 @@ def _check_same(plan: Plan, written: Plan, output: Path, *, whole: bool) -> None
 
 
 def _difference(plan: Plan, written: Plan, whole: bool) -> str | None:
-    """What a reader of the file would be told wrongly. A window may leave a fault out, but not add one."""
+    """What differs when the file is read back. `--calls` may leave a fault out, but not add one."""
     if not written.ranks["logged"].equals(plan.ranks["logged"]):
         return "ranks"
     for name in ("rank", "comm_rank", "nranks", "func", "count", "datatype", "op", "root", "in_place"):

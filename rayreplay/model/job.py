@@ -30,7 +30,9 @@ COMMUNICATORS = pa.schema(
     [
         required("comm", pa.int32()),
         required("nranks", pa.int32()),
-        required("ranks", pa.list_(pa.int32())),  # global, by comm_rank; null for a member nobody can name
+        required(
+            "ranks", pa.list_(pa.int32())
+        ),  # global, by comm_rank; null where the input does not show it
         pa.field("name", pa.string()),
     ]
 )
@@ -57,6 +59,7 @@ RANK_LOSSES = pa.schema(
         ("line", pa.int64()),
     ]
 )
+"""Places where the input lost call records, such as a torn line."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +71,9 @@ class Job:
     communicators: pa.Table
     ranks: pa.Table
     queued: pa.Array | None = None
-    """RCCL's `task` for each row of `tasks`."""
+    """RCCL's `task` for each row of `tasks`: how many calls of its group were queued before it."""
     losses: pa.Table = field(default_factory=RANK_LOSSES.empty_table)
     events: pa.Table = field(default_factory=EVENTS.empty_table)
     findings: tuple[Finding, ...] = ()
     guessed: bool = False
-    """Ranks are absent, and who is who among the rest is one guess of several that fit."""
+    """Some ranks have no log, and more than one numbering of the others fits. This one is a guess."""

@@ -1,4 +1,4 @@
-"""Counts the calls to which a remark applies, so that each remark becomes one finding."""
+"""Turns something that is true of many calls, such as "sum is assumed", into a single finding."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,16 +11,16 @@ _MOST_DETAILS = 8
 
 @dataclass(frozen=True)
 class Remark:
-    """A finding in the making. `{calls}` in its text stands for `1 call`, `2 calls` and so on."""
+    """A template for a finding. `{calls}` in its text becomes `1 call`, `2 calls` and so on."""
 
     rule: str
-    kind: FindingKind
-    severity: Severity
     text: str
+    kind: FindingKind = "assumed"
+    severity: Severity = "note"
 
 
 class Remarks:
-    """The remarks of one reading, each with its count, its first place and a few examples."""
+    """For each remark: how many calls it applies to, where the first one is, and a few examples."""
 
     def __init__(self) -> None:
         self._calls: Counter[Remark] = Counter()
@@ -31,13 +31,22 @@ class Remarks:
         """Note that the remark applies to more calls, the first of them at `line`."""
         if remark not in self._first:
             self._first[remark] = Location(file=file, line=line), []
+        self._add(remark, calls, [detail] if detail else [])
+
+    def update(self, other: "Remarks") -> None:
+        """Add what was counted in another file."""
+        self._others += other._others
+        for remark, (location, details) in other._first.items():
+            self._first.setdefault(remark, (location, []))
+            self._add(remark, other._calls[remark], details)
+
+    def _add(self, remark: Remark, calls: int, details: list[str]) -> None:
         self._calls[remark] += calls
-        details = self._first[remark][1]
-        if detail and len(details) < _MOST_DETAILS and detail not in details:
-            details.append(detail)
+        kept = self._first[remark][1]
+        kept[:] = list(dict.fromkeys(kept + details))[:_MOST_DETAILS]
 
     def report(self, finding: Finding) -> None:
-        """Add a finding that stands by itself."""
+        """Add a finding that is not counted."""
         self._others.append(finding)
 
     def findings(self) -> tuple[Finding, ...]:

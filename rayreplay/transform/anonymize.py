@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.columns.tables import array, replace
 from rayreplay.findings import Finding, Location
@@ -45,6 +46,7 @@ def anonymize(job: Job, names: Iterable[str]) -> Job:
             file=_renamed(tasks, "file", files),
             pid=None,
             stack=None,
+            time_us=pc.subtract(tasks["time_us"], pc.min(tasks["time_us"])),  # hides when the job ran
             **tuning,
         ),
         communicators=replace(job.communicators, name=None),
@@ -66,7 +68,7 @@ def _aliases(stem: str, names: Iterable[str | None]) -> dict[str | None, str]:
 
 
 def _renamed(table: pa.Table, column: str, aliases: dict[str | None, str]) -> pa.Array:
-    """A column of text with a dictionary of its own, since the old one is written even where unused."""
+    """The column with aliases for its values. It gets a new dictionary: Parquet would store the old names."""
     new = {alias: code for code, alias in enumerate(aliases.values())}
     old = table[column].combine_chunks().dictionary.to_pylist()
     codes = np.array([new[aliases[name]] if name in aliases else -1 for name in old] + [-1], np.int32)

@@ -1,20 +1,19 @@
 """PyTorch's Flight Recorder: a dump per rank, pickled or JSON, of the last calls that it enqueued."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from rayreplay.collectives import Func
 from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers.flight_recorder.calls import read_calls, uses_library
+from rayreplay.readers.flight_recorder.calls import read_calls
 from rayreplay.readers.flight_recorder.dump import Dump, load_dump, rank_in_name
-from rayreplay.readers.flight_recorder.progress import mark_progress
-from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups
-from rayreplay.readers.pytorch.model import ProcessGroup, RankFile
+from rayreplay.readers.flight_recorder.progress import Summaries, mark_progress, summarise
+from rayreplay.readers.fragments import Format, Fragment
+from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups, integer
 from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
 from rayreplay.readers.remarks import Remark, Remarks
 from rayreplay.readers.sources import Source
-
-NAME = "Flight Recorder"
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(
@@ -23,15 +22,13 @@ _JSON = re.compile(
 )
 _UNFINISHED = Remark(
     "unfinished-calls",
-    "assumed",
-    "note",
     "When the dumps were written, {calls} had not finished. If no rank is at fault and the job hung, "
     "suspect the GPUs and the network of these groups.",
 )
 
 
 def recognises(head: bytes) -> bool:
-    """Any pickle counts, so that a foreign one is refused for what it is."""
+    """Any pickle counts, so that the error for another program's pickle can say that it is not a dump."""
     return bool(_PICKLE.match(head) or _JSON.match(head))
 
 
@@ -41,49 +38,74 @@ def holds_calls(source: Source) -> bool:
     return b"pg_config" in head or b"profiling_name" in head
 
 
-def read(sources: Sequence[Source]) -> ParsedLogs:
-    """Read one dump per rank."""
-    # A file that is named like a dump has to be one. Others may be a checkpoint in the same folder.
-    meant = [each for each in sources if each.named or rank_in_name(each.name) or holds_calls(each)]
-    dumps = [load_dump(source) for source in meant or sources]
+def select(sources: Sequence[Source]) -> Sequence[Source]:
+    """Skips `model.pkl` in a folder of dumps. A file named like a dump, such as `trace_3`, has to be one."""
+    return [each for each in sources if each.named or rank_in_name(each.name) or holds_calls(each)] or sources
+
+
+def parse(source: Source) -> Fragment[tuple[Dump, Summaries]]:
+    try:
+        dump, entries = load_dump(source)
+        dump.calls = read_calls(dump, entries)
+    except Malformed as error:
+        raise InputError(f"{source.name}: cannot be read as a Flight Recorder dump: {error}.") from None
+    return Fragment(format=FORMAT, calls=(dump, summarise(dump, entries)))
+
+
+def combine(fragments: Sequence[Fragment[tuple[Dump, Summaries]]]) -> ParsedLogs:
+    """Find the groups' members and how far each rank got, then line the dumps up."""
+    dumps = dict(fragment.calls for fragment in fragments)
+    _find_members(dumps)
     remarks = Remarks()
-    ranks = {}
-    for dump, groups in zip(dumps, _groups(dumps), strict=True):
-        calls = read_calls(dump, groups, remarks)
-        rank = RankFile(
-            rank=dump.rank, file=dump.file, library=dump.library, groups=[*groups.values()], calls=calls
-        )
-        ranks[rank] = dump
-        for call in calls:
+    for dump in dumps:
+        remarks.update(dump.remarks)
+        for call in dump.calls:
             if not call.finished:
                 remarks.count(_UNFINISHED, dump.file, call.line, call.group.label)
-    ordered = in_rank_order(list(ranks))
-    mark_progress(ranks, remarks)
-    return build_logs(NAME, ordered, remarks)
+    ordered = in_rank_order(list(dumps))
+    mark_progress(dumps, remarks)
+    return build_logs(FORMAT.name, ordered, remarks)
 
 
-def _groups(dumps: Sequence[Dump]) -> list[dict[str, ProcessGroup]]:
-    """Each dump's groups by name."""
-    listed = (max(members, default=0) for dump in dumps for _, members in dump.config.values())
-    everyone = tuple(range(1 + max(*listed, 0, *(dump.rank for dump in dumps))))
+def _find_members(dumps: Mapping[Dump, Summaries]) -> None:
+    """Give each dump and each call its groups, with members. One dump alone may not list them."""
+    listed = {members for dump in dumps for _, members in dump.config.values() if members}
+    everyone = range(1 + max([*map(max, listed), *(dump.rank for dump in dumps)]))
     known = ProcessGroups()
-    found: list[dict[str, ProcessGroup]] = [{} for _ in dumps]
     try:
-        for dump, groups in zip(dumps, found, strict=True):
+        for dump in dumps:
             for name, (description, members) in dump.config.items():
-                group = groups[name] = known.get(name, description, members or everyone)
+                dump.groups.append(group := known.get(name, description, members or everyone))
                 if dump.rank not in group.comm_ranks:
                     raise Malformed(f"its name says rank {dump.rank}, which is not in its {group.label}")
-        # A rank that hung in a group's first call may not have listed the group yet.
-        for dump, groups in zip(dumps, found, strict=True):
-            for entry in filter(uses_library, dump.entries):
-                name = entry.group_name
-                if name not in groups:
-                    default = entry.description == "default_pg"
-                    other = known.holding(name, dump.rank)
-                    if not other and not default:
-                        raise Malformed(f"entry {entry.line}: no dump lists the members of group {name}")
-                    groups[name] = other or known.get(name, entry.description, everyone)
+        for dump, summaries in dumps.items():
+            # A rank that hung in a group's first call may not have listed the group yet.
+            for name in [name for name in summaries if name not in dump.config]:
+                first, other = summaries[name].first, known.holding(name, dump.rank)
+                if not other and first.process_group[1] != "default_pg":
+                    raise Malformed(f"entry {first.line}: no dump lists the members of group {name}")
+                dump.groups.append(other or known.get(*first.process_group, everyone))
+            _attach_groups(dump)
     except Malformed as error:
         raise InputError(f"{dump.file}: {error}.") from None
-    return found
+
+
+def _attach_groups(dump: Dump) -> None:
+    groups = {group.name: group for group in dump.groups}
+    for call in dump.calls:
+        call.group = groups[call.group.name]
+        nranks = len(call.group.members)
+        if call.p2p:
+            integer(call.root, f"entry {call.line}: the peer", high=nranks - 1)
+        elif call.func in (Func.Gather, Func.Scatter) and call.tensors == nranks:
+            call.root = call.group.comm_ranks[dump.rank]
+
+
+FORMAT: Format[tuple[Dump, Summaries]] = Format(
+    name="Flight Recorder",
+    recognises=recognises,
+    parse=parse,
+    combine=combine,
+    holds_calls=holds_calls,
+    select=select,
+)

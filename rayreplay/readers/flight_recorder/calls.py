@@ -1,123 +1,131 @@
-"""A dump's entries as library calls."""
+"""Turns one dump's entries into library calls.
 
+A batch (`batch_isend_irecv`) has an entry for each message and then an end marker, all with the same
+sequence numbers:
+
+    nccl:send 0->1    nccl:recv 0<-3    nccl:coalesced
+
+Only the end marker's state and duration are kept up to date, so they stand for the whole batch.
+"""
+
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import cache
 
 from rayreplay import limits
 from rayreplay.collectives import Func
-from rayreplay.errors import InputError
-from rayreplay.readers.flight_recorder.dump import Dump, Entry
-from rayreplay.readers.pytorch.fields import (
-    DATATYPES,
-    UNKNOWN_CALL,
-    Malformed,
-    function,
-    integer,
-    works_in_place,
-)
+from rayreplay.readers.flight_recorder.dump import Dump, Entry, StackFrame
+from rayreplay.readers.pytorch.fields import DATATYPES, UNKNOWN_CALL, function, integer, text, works_in_place
 from rayreplay.readers.pytorch.model import ProcessGroup, TorchCall
-from rayreplay.readers.remarks import Remark, Remarks
+from rayreplay.readers.remarks import Remark
 
+_MOST_FRAMES = 16
 _PEER = re.compile(r"(?:->|<-)([0-9]+)$")
 _OTHER_BACKEND = Remark(
-    "other-backend", "unsupported", "note", "Left out {calls} that used another backend than NCCL or RCCL."
+    "other-backend", "Left out {calls} that used another backend than NCCL or RCCL.", "unsupported"
 )
 
-_Launch = tuple[str, int, int]
+
+def _ends_batch(entry: Entry) -> bool:
+    return entry.profiling_name.endswith("coalesced") and not entry.input_sizes
 
 
-def uses_library(entry: Entry) -> bool:
-    return entry.backend in ("nccl", "rccl")
+def _batch(entry: Entry) -> tuple[str, int, int]:
+    """A key that the entries of one batch share."""
+    return entry.process_group[0], entry.collective_seq_id, entry.p2p_seq_id
 
 
-def closes_batch(entry: Entry) -> bool:
-    """The mark after a batch. It has the batch's sequence numbers, and its true state."""
-    return entry.name.endswith("coalesced") and not entry.inputs
-
-
-def _launch(entry: Entry) -> _Launch:
-    return entry.group_name, entry.collective_sequence, entry.p2p_sequence
-
-
-def read_calls(dump: Dump, groups: Mapping[str, ProcessGroup], remarks: Remarks) -> list[TorchCall]:
-    """The calls, in the order in which the rank made them."""
-    entries = [entry for entry in dump.entries if uses_library(entry)]
-    marks = {_launch(entry): entry for entry in entries if closes_batch(entry)}
-    batched = Counter(_launch(entry) for entry in entries if entry.p2p)
-    # Unbatched messages finish in any order, so the status says nothing of them until the group is idle.
-    batching = {key[0] for key, calls in batched.items() if calls > 1 or key in marks}
-    batching |= {entry.group_name for entry in entries if len(set(dump.status.get(entry.group_id, ()))) == 1}
-    # The ring buffer may have overwritten the start of its oldest batch of collectives.
-    cut = None if dump.whole or not entries or entries[0].p2p else marks.get(_launch(entries[0]))
+def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
+    """The calls, in the order in which the rank made them. Their groups do not have members yet."""
+    ours = [entry for entry in entries if entry.uses_library]
+    groups = {entry.process_group: ProcessGroup(*entry.process_group, ()) for entry in ours}
+    markers = {_batch(entry): entry for entry in ours if _ends_batch(entry)}
+    messages = Counter(_batch(entry) for entry in ours if entry.is_p2p)
+    # Groups in which "message 5 completed" means that messages 1 to 4 did too. That holds for batches,
+    # and once nothing is in flight. Unbatched messages to different peers finish in any order.
+    in_order = {key[0] for key, count in messages.items() if count > 1 or key in markers}
+    idle = {
+        pg_id
+        for pg_id, at in dump.status.items()
+        if at.last_enqueued_collective == at.last_completed_collective
+    }
+    in_order |= {entry.process_group[0] for entry in ours if entry.pg_id in idle}
+    # The ring buffer may have overwritten the start of its oldest batch of collectives: skip the rest.
+    cut = None if dump.whole or not ours or ours[0].is_p2p else markers.get(_batch(ours[0]))
     launches: dict[object, int] = {}
+    stack = cache(_stack)  # most entries come from the same few places
     calls = []
-    for entry in dump.entries:
-        key = _launch(entry)
-        if not uses_library(entry):
-            remarks.count(_OTHER_BACKEND, dump.file, entry.line, f"{entry.backend}:{entry.name}")
-        if not uses_library(entry) or closes_batch(entry) or (cut and key == _launch(cut)):
+    for entry in entries:
+        key = _batch(entry)
+        if not entry.uses_library:
+            dump.remarks.count(_OTHER_BACKEND, dump.file, entry.line, entry.profiling_name)
+        if not entry.uses_library or _ends_batch(entry) or (cut and key == _batch(cut)):
             continue
-        try:
-            found = _calls(entry, groups[entry.group_name], dump.rank)
-        except Malformed as error:
-            raise InputError(f"{dump.file}: entry {entry.line}: {error}.") from None
-        if not found:
-            types = ", ".join(sorted({dtype for dtype, _ in entry.inputs})[:4])
-            remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{entry.name} of {types}")
-        # A mark closes the entries before it, not a later collective with the same numbers.
-        mark = marks.get(key)
-        outcome = mark if mark and mark.record > entry.record else entry
-        finished = outcome.finished
-        if entry.p2p and not mark and entry.group_name in batching and not dump.whole:
-            # A dump of unfinished entries keeps a finished batch, but not its mark.
-            completed = dump.status.get(entry.group_id, (0, -1))[1]
-            finished |= entry.p2p_sequence <= completed
-        for call in found:
-            call.launch = launches.setdefault((key, entry.p2p), len(launches))
-            call.finished, call.recorded_us = finished, outcome.recorded_us
-            call.own_stream = entry.p2p and not mark and batched[key] == 1
-        calls += found
+        # An end marker belongs to the entries before it, not to a later collective with the same numbers.
+        marker = markers.get(key)
+        outcome = marker if marker and marker.record_id > entry.record_id else entry
+        # PyTorch also says `completed` of a batch that was never launched, but does not retire that one.
+        finished = outcome.state == "completed" and outcome.retired
+        status = dump.status.get(entry.pg_id)
+        if status and entry.is_p2p and not marker and key[0] in in_order and not dump.whole:
+            # A dump of unfinished entries keeps the messages of a finished batch, but not its end marker.
+            finished |= entry.p2p_seq_id <= status.last_completed_collective
+        for call in _calls(dump, entry, groups[entry.process_group]):
+            call.launch = launches.setdefault((key, entry.is_p2p), len(launches))
+            call.finished = finished
+            call.state = "completed" if finished else "started" if outcome.state == "started" else "enqueued"
+            call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000
+            call.own_stream = entry.is_p2p and not marker and messages[key] == 1
+            call.stack = stack(entry.frames[:_MOST_FRAMES])
+            calls.append(call)
     return calls
 
 
-def _calls(entry: Entry, group: ProcessGroup, rank: int) -> list[TorchCall]:
-    """One call, or one per tensor of a coalesced collective. None if it cannot be replayed."""
-    func = function(entry.name)
-    nranks = len(group.members)
-    root = None
-    received = 0
-    tensors = entry.inputs or entry.outputs
-    if func is None or not tensors:
-        return []
-    if func in (Func.Send, Func.Recv):
-        peer = _PEER.search(entry.name)
-        root = integer(peer and peer[1], "the peer", high=nranks - 1)
+def _stack(frames: tuple[StackFrame, ...]) -> str | None:
+    lines = (f"{text(frame.name)} at {text(frame.filename)}:{frame.line}" for frame in frames)
+    return "\n".join(line.replace("\n", " ") for line in lines) or None
+
+
+def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
+    """One call, or one for each tensor of a coalesced collective. None if it cannot be replayed."""
+    name = entry.profiling_name.partition(":")[2]
+    func = function(name)
+    # The type and the number of elements of each tensor.
+    inputs = list(zip(entry.input_dtypes, map(math.prod, entry.input_sizes), strict=True))
+    outputs = list(zip(entry.output_dtypes, map(math.prod, entry.output_sizes), strict=True))
+    tensors, peer, received = inputs or outputs, None, 0
+    if func in (Func.Send, Func.Recv) and tensors:
+        found = _PEER.search(name)
+        peer = integer(found and found[1], f"entry {entry.line}: the peer")
     elif func is Func.ReduceScatter:
-        tensors = entry.outputs
+        tensors = outputs
     elif func in (Func.Gather, Func.Scatter):
         # The root has a tensor for each member. The others have a placeholder without a type.
-        if any(len(side) == nranks for side in (entry.inputs, entry.outputs)):
-            root = group.comm_ranks[rank]
-        tensors = [tensor for tensor in entry.inputs + entry.outputs if tensor[0] in DATATYPES][:1]
-    elif func is Func.AllToAll:
-        tensors = [(tensors[0][0], sum(elements for _, elements in entry.inputs))]
-        received = sum(elements for _, elements in entry.outputs)
-    if any(dtype not in DATATYPES for dtype, _ in tensors):
+        tensors = [tensor for tensor in inputs + outputs if tensor[0] in DATATYPES][:1]
+    elif func is Func.AllToAll and tensors:
+        tensors = [(tensors[0][0], sum(elements for _, elements in inputs))]
+        received = sum(elements for _, elements in outputs)
+    if func is None or not tensors or any(dtype not in DATATYPES for dtype, _ in tensors):
+        types = ", ".join(sorted(set(map(text, entry.input_dtypes)))[:4])
+        dump.remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{name} of {types}")
         return []
+    size = f"entry {entry.line}: the size"
     return [
         TorchCall(
             group=group,
             func=func,
             datatype=DATATYPES[dtype][0],
-            count=integer(elements * DATATYPES[dtype][1], "the size", high=limits.MAX_CALL_BYTES),
-            received=integer(received * DATATYPES[dtype][1], "the size", high=limits.MAX_CALL_BYTES),
-            root=root,
-            in_place=works_in_place(func, entry.name),
-            sequence=0 if func in (Func.Send, Func.Recv) else entry.collective_sequence,
+            count=integer(elements * DATATYPES[dtype][1], size, high=limits.MAX_CALL_BYTES),
+            received=integer(received * DATATYPES[dtype][1], size, high=limits.MAX_CALL_BYTES),
+            root=peer,
+            tensors=max(len(inputs), len(outputs)),
+            in_place=works_in_place(func, name),
+            sequence=entry.collective_seq_id if peer is None else 0,
             line=entry.line,
-            time_us=entry.time_us,
-            stack=entry.stack,
+            time_us=entry.time_created_ns / 1000 if entry.time_created_ns > 0 else None,
+            align_us=entry.time_created_ns / 1000,
         )
         for dtype, elements in tensors
     ]

@@ -1,4 +1,4 @@
-"""Loads a pickle of plain data, and nothing else."""
+"""Loads a pickle that holds only plain data. Any other pickle is refused, since loading it could run code."""
 
 import io
 import pickle
@@ -41,18 +41,31 @@ def _step(code: int) -> _Step:
 class _PlainUnpickler(pickle._Unpickler):
     """The standard library's Python unpickler, with only the opcodes for plain data.
 
-    The C one allocates whatever size a file states. Tuples become lists, as in JSON: a list cannot be
-    a key, so nothing nested is ever hashed, however deep or widely shared it is.
+    The C unpickler is faster, but allocates whatever size a file claims. Tuples become lists, as in JSON.
+    A list cannot be a dict's key, so no deeply nested value is hashed, which could overflow the stack.
     """
 
     dispatch: ClassVar[dict[int, _Step]] = {code: _step(code) for code in range(256)}
 
 
 def load_plain(data: bytes) -> Any:
-    """Dicts, lists, strings, numbers, booleans and None. Lists may be shared, or hold themselves."""
+    """Dicts, lists, strings, numbers, booleans and None."""
     try:
-        return _PlainUnpickler(io.BytesIO(data)).load()
+        value = _PlainUnpickler(io.BytesIO(data)).load()
     except Malformed:
         raise
     except Exception as error:  # The unpickler documents no complete list of what bad data raises.
         raise Malformed("the pickle is cut short or damaged") from error
+    _limit_sharing(value, 16 * len(data))
+    return value
+
+
+def _limit_sharing(value: Any, most_items: int) -> None:
+    """A small pickle can refer to one long list many times, and the reader would copy it each time."""
+    level: list[Any] = [[value]]
+    for _ in range(5):  # the deepest that is read: the dump, its entries, an entry, its shapes, a shape
+        contents = (each.values() if type(each) is dict else each for each in level if type(each) is not str)
+        level = [item for items in contents for item in items if type(item) in (dict, list, str)]
+        most_items -= sum(map(len, level))
+        if most_items < 0:
+            raise Malformed("it refers to the same data far more often than a real dump does")

@@ -1,95 +1,107 @@
 """How far each rank got in each group, whether or not its dump still holds the calls."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
-from rayreplay.readers.flight_recorder.calls import uses_library
 from rayreplay.readers.flight_recorder.dump import Dump, Entry
 from rayreplay.readers.pytorch.align import last_joined
-from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
+from rayreplay.readers.pytorch.model import collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
 _UNNUMBERED = Remark(
     "unusable-sequence-numbers",
-    "unsupported",
-    "warning",
     "Left out {calls}: this PyTorch counts batches of Send and Recv as collectives, so dumps that have "
     "lost their oldest entries cannot be lined up. Raise TORCH_NCCL_TRACE_BUFFER_SIZE.",
+    "unsupported",
+    "warning",
 )
 
 
-def mark_progress(dumps: Mapping[RankFile, Dump], remarks: Remarks) -> None:
-    """Set each rank's `made` and `all_p2p`."""
-    entries = {rank: _by_group_name(dump) for rank, dump in dumps.items()}
-    used = dict.fromkeys(call.group for rank in dumps for call in rank.calls if call.p2p)
-    logged = {rank.rank: rank for rank in dumps}
-    for group in used:
-        for rank in (logged[member] for member in group.members if member in logged):
-            if _holds_all_messages(dumps[rank], entries[rank][group.name]):
-                rank.all_p2p.add(group)
+@dataclass(frozen=True, kw_only=True)
+class GroupEntries:
+    """A summary of one dump's entries for one process group."""
 
-    ids = {rank: _local_ids(dump) for rank, dump in dumps.items()}
-    for group, calls in collectives_by_group(list(dumps)).items():
-        if all(dumps[rank].whole for rank in calls):
-            _number_in_order(group, calls)
-        elif any(_counts_batches(entries[rank][group.name]) for rank in calls if dumps[rank].gapless):
-            for rank, own_calls in calls.items():
-                if own_calls:
-                    remarks.count(
-                        _UNNUMBERED, rank.file, own_calls[0].line, group.label, calls=len(own_calls)
-                    )
-                remove([rank], own_calls)
+    first: Entry
+    last_collective: int
+    last_p2p: int
+    all_p2p: bool
+    """The dump holds every Send and Recv that the rank made in the group."""
+    counts_batches: bool
+    """A batch of messages raised `collective_seq_id`, as it does in older PyTorch.
+
+    Ranks that sent different numbers of batches then give one collective different numbers.
+    """
+
+
+Summaries = dict[str, GroupEntries]
+"""By group name."""
+
+
+def summarise(dump: Dump, entries: Sequence[Entry]) -> Summaries:
+    by_name = defaultdict(list)
+    for entry in entries:
+        if entry.uses_library:
+            by_name[entry.process_group[0]].append(entry)
+    # If the oldest entry is a message, it may be the rest of a batch whose start was overwritten.
+    intact = dump.gapless and not entries[0].is_p2p
+    return {
+        name: GroupEntries(
+            first=own[0],
+            last_collective=max(entry.collective_seq_id for entry in own),
+            last_p2p=own[-1].p2p_seq_id,
+            all_p2p=intact and len({entry.p2p_seq_id for entry in own if entry.is_p2p}) == own[-1].p2p_seq_id,
+            counts_batches=any(
+                entry.is_p2p and entry.collective_seq_id > before.collective_seq_id
+                for before, entry in pairwise(own)
+                if dump.gapless and entry.record_id == before.record_id + 1
+            ),
+        )
+        for name, own in by_name.items()
+    }
+
+
+def mark_progress(dumps: Mapping[Dump, Summaries], remarks: Remarks) -> None:
+    """Set each dump's `made` and `all_p2p`."""
+    by_rank = {dump.rank: dump for dump in dumps}
+    for group in {call.group for dump in dumps for call in dump.calls if call.p2p}:
+        for dump in (by_rank[member] for member in group.members if member in by_rank):
+            if dump.whole or ((own := dumps[dump].get(group.name)) and own.all_p2p):
+                dump.all_p2p.add(group)
+
+    ids = {dump: _pg_ids(dump, summaries) for dump, summaries in dumps.items()}
+    for group, members in collectives_by_group(list(dumps)).items():
+        entries = {dump: dumps[dump].get(group.name) for dump in members}
+        if all(dump.whole for dump in members):
+            for dump, calls in members.items():
+                dump.made[group] = len(calls)
+                for sequence, call in enumerate(calls, 1):
+                    call.sequence = sequence
+        elif any(own and own.counts_batches for own in entries.values()):
+            for dump, calls in members.items():
+                if calls:
+                    remarks.count(_UNNUMBERED, dump.file, calls[0].line, group.label, calls=len(calls))
+                remove([dump], calls)
         else:
-            joined = last_joined([call for own_calls in calls.values() for call in own_calls])
-            for rank in calls:
-                dump, own = dumps[rank], entries[rank][group.name]
-                # Ranks whose dumps have the same ids have made their groups in the same order.
-                alike = (
-                    ids[peer] for peer in (rank, *calls) if dumps[peer].status.keys() == dump.status.keys()
-                )
-                local_id = next((known[group.name] for known in alike if group.name in known), None)
-                made = _last_made(dump, own, local_id, ids[rank])
-                # After a Send or Recv the status holds that count instead, which can be any lower number.
+            joined = last_joined([call for calls in members.values() for call in calls])
+            # Ranks whose `pg_status` has the same keys made their groups in the same order, so a rank
+            # with no entry for this group can take the group's `pg_id` from the first such peer.
+            knowing = [dump for dump in reversed(members) if group.name in ids[dump]]
+            peers_id = {frozenset(dump.status): ids[dump][group.name] for dump in knowing}
+            for dump, own in entries.items():
+                pg_id = ids[dump].get(group.name, peers_id.get(frozenset(dump.status)))
+                made = _last_made(dump, own, pg_id, ids[dump])
+                # If the rank's last call was a Send or Recv, `pg_status` counts those instead. So a
+                # number from there that is lower than a finished collective's is not believed.
                 if made is not None and (own or dump.whole or made >= joined or not dump.status):
-                    rank.made[group] = made
+                    dump.made[group] = made
 
 
-def _by_group_name(dump: Dump) -> dict[str, list[Entry]]:
-    entries = defaultdict(list)
-    for entry in filter(uses_library, dump.entries):
-        entries[entry.group_name].append(entry)
-    return entries
-
-
-def _holds_all_messages(dump: Dump, own: list[Entry]) -> bool:
-    if dump.whole:
-        return True
-    # The oldest entry may be the rest of a batch whose start was overwritten.
-    held = {entry.p2p_sequence for entry in own if entry.p2p}
-    cut = dump.gapless and dump.entries[0].p2p
-    return bool(own) and dump.gapless and not cut and len(held) == own[-1].p2p_sequence
-
-
-def _number_in_order(group: ProcessGroup, calls: Mapping[RankFile, list[TorchCall]]) -> None:
-    for rank, own in calls.items():
-        rank.made[group] = len(own)
-        for sequence, call in enumerate(own, 1):
-            call.sequence = sequence
-
-
-def _counts_batches(entries: list[Entry]) -> bool:
-    return any(
-        entry.p2p and entry.collective_sequence > before.collective_sequence
-        for before, entry in pairwise(entries)
-        if entry.record == before.record + 1
-    )
-
-
-def _local_ids(dump: Dump) -> dict[str, int]:
-    """The rank's key in `pg_status` for each group's name, as far as its own dump shows."""
-    stated = {entry.group_name: entry.group_id for entry in dump.entries if uses_library(entry)}
-    # Names that are numbers count up as groups are made, and so do the ids.
+def _pg_ids(dump: Dump, summaries: Summaries) -> dict[str, int]:
+    """The key in `pg_status` of each group name, as far as this dump shows it."""
+    stated = {name: own.first.pg_id for name, own in summaries.items()}
+    # Names that are numbers rise as groups are made, and so do ids: "0", "2", "5" are ids 0, 1, 2.
     if len(dump.config) == len(dump.status) and all(name.isdecimal() for name in dump.config):
         in_order = dict(zip(sorted(dump.config, key=int), sorted(dump.status), strict=True))
         if stated.items() <= in_order.items():
@@ -97,18 +109,19 @@ def _local_ids(dump: Dump) -> dict[str, int]:
     return stated
 
 
-def _last_made(dump: Dump, own: list[Entry], local_id: int | None, ids: Mapping[str, int]) -> int | None:
-    """The last collective that the rank made in a group, erring high. None if nothing bounds it."""
+def _last_made(dump: Dump, own: GroupEntries | None, pg_id: int | None, ids: Mapping[str, int]) -> int | None:
+    """The number of the rank's last collective in a group, or an upper bound. None if there is none."""
+    enqueued = {key: status.last_enqueued_collective for key, status in dump.status.items()}
     if own:
         # Every entry carries the count so far. Only a filtered dump can lack the group's last entry.
-        held = max(entry.collective_sequence for entry in own)
-        if dump.gapless or own[-1].p2p_sequence:
-            return held
-        return max(held, dump.status.get(own[-1].group_id, (0, 0))[0])
+        if dump.gapless or own.last_p2p:
+            return own.last_collective
+        return max(own.last_collective, enqueued.get(own.first.pg_id, 0))
     if dump.whole:
         return 0
-    if local_id in dump.status:
-        return dump.status[local_id][0]
-    if dump.entries and not dump.status:
+    if pg_id in enqueued:
+        return enqueued[pg_id]
+    if not dump.empty and not enqueued:
         return None
-    return max((status[0] for key, status in dump.status.items() if key not in ids.values()), default=0)
+    # The group is one of those in `pg_status` whose names are not known.
+    return max((number for key, number in enqueued.items() if key not in ids.values()), default=0)

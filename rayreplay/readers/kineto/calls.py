@@ -1,9 +1,12 @@
-"""A trace's events as library calls."""
+"""Turns one trace's events into library calls."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
@@ -13,90 +16,107 @@ from rayreplay.readers.pytorch.fields import (
     UNKNOWN_CALL,
     Malformed,
     ProcessGroups,
+    checked,
     function,
     integer,
     integers,
     library,
     text,
-    typed,
     works_in_place,
 )
 from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall
-from rayreplay.readers.remarks import Remark, Remarks
+from rayreplay.readers.remarks import Remark
 
 # Recorded like collectives, but they move no data of their own.
 _BOOKKEEPING = {"wait", "init", "broadcastUniqueNCCLID", "coalesced"}
+_YEAR_2001_US = 1e15
 
 _BARRIER = Remark(
     "assumed-barrier-size",
-    "assumed",
-    "note",
     "The profiler gives a barrier no size: an AllReduce of one float32 is assumed for {calls}.",
 )
 _SUMMED = Remark(
     "assumed-even-call",
-    "assumed",
-    "note",
     "The profiler gives only the total of a coalesced or uneven collective: one even call is assumed for "
     "each of {calls}.",
 )
 
 
+class _ListedGroup(Struct):
+    pg_name: str
+    pg_desc: str = ""
+    ranks: Any = []
+
+
+class _DistributedInfo(Struct):
+    rank: int
+    world_size: int
+    pg_config: list[_ListedGroup] = []
+    nccl_version: str | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class ProfiledRank(RankFile):
+    window_us: tuple[float, float]
+    """When its profiler started and stopped, on the clock of `align_us`."""
+
+
 class RankReader:
     """Reads one rank's calls."""
 
-    def __init__(self, file: str, events: Profile, groups: ProcessGroups, remarks: Remarks) -> None:
-        self._file, self._events, self._known, self._remarks = file, events, groups, remarks
-        size = integer(events.info.get("world_size"), "world_size", 1, limits.MAX_RANKS)
-        self._rank = integer(events.info.get("rank"), "its rank", high=size - 1)
+    def __init__(self, file: str, profile: Profile) -> None:
+        info = checked(profile.info, _DistributedInfo, "distributedInfo")
+        self._profile, self._known = profile, ProcessGroups()
+        self._size = integer(info.world_size, "world_size", 1, limits.MAX_RANKS)
+        self._rank = integer(info.rank, "its rank", high=self._size - 1)
+        window_us = profile.start_us, profile.end_us
+        self._file = ProfiledRank(
+            rank=self._rank, file=file, library=library(info.nccl_version), window_us=window_us
+        )
         self._groups: dict[str, ProcessGroup] = {}
-        for listed in typed(events.info.get("pg_config", []), list, "pg_config"):
-            members = integers(typed(listed, dict, "pg_config").get("ranks", []), "ranks", size - 1)
+        for listed in info.pg_config:
+            members = integers(listed.ranks, "ranks", self._size - 1)
             if members and self._rank in members:
-                self._add_group(listed.get("pg_name"), listed.get("pg_desc", ""), members)
-        self._size = size
+                self._add_group(listed.pg_name, listed.pg_desc, members)
 
-    def read(self) -> RankFile:
+    def read(self) -> ProfiledRank:
         """Each call once, although its metadata is on the CPU event and on each of its kernels."""
-        events = self._events
-        on_cpu = {event.external_id for event in events.calls}
-        described = list(events.calls)
-        for external_id, kernels in events.kernels.items():
+        profile = self._profile
+        on_cpu = {event.external_id for event in profile.calls}
+        described = list(profile.calls)
+        for external_id, kernels in profile.kernels.items():
             if external_id not in on_cpu:
                 kernels = [kernel for kernel in kernels if "Collective name" in kernel.args]
                 described += kernels if external_id is None else kernels[:1]
-        calls: list[TorchCall] = []
         waiting: dict[int, list[TorchCall]] = defaultdict(list)  # by thread: Sends and Recvs not yet launched
-        for event in sorted(described + events.notes, key=lambda event: event.start_us):
+        for event in sorted(described + profile.annotations, key=lambda event: event.start_us):
             try:
                 if "Collective name" not in event.args:
                     self._launch(waiting.pop(event.thread, []), event)
                 elif call := self._call(event):
-                    calls.append(call)
+                    self._file.calls.append(call)
                     if call.p2p:
                         waiting[event.thread].append(call)
             except Malformed as error:
                 raise Malformed(f"event {event.line}: {error}") from None
         if not any(len(group.members) == self._size for group in self._groups.values()):
-            self._add_group("world", "", list(range(self._size)))
-        return RankFile(
-            rank=self._rank,
-            file=self._file,
-            library=library(events.info.get("nccl_version")),
-            groups=list(self._groups.values()),
-            calls=calls,
-        )
+            self._add_group("world", "", range(self._size))
+        self._file.groups = list(self._groups.values())
+        return self._file
 
-    def _launch(self, calls: list[TorchCall], note: TraceEvent) -> None:
-        """An unbatched Send or Recv has an annotation of its own. A batch has one at its end."""
-        if note.name.startswith(("nccl:send", "nccl:recv")) and calls:
+    def _remark(self, remark: Remark, line: int, detail: str = "") -> None:
+        self._file.remarks.count(remark, self._file.file, line, detail)
+
+    def _launch(self, calls: list[TorchCall], annotation: TraceEvent) -> None:
+        """`nccl:send` or `nccl:recv` follows an unbatched message, and `nccl:coalesced` ends a batch."""
+        if annotation.name.startswith(("nccl:send", "nccl:recv")) and calls:
             calls[-1].launch, calls[-1].own_stream = calls[-1].line, True
-        elif note.name == "nccl:coalesced":
-            # Earlier spans are the library connecting the ranks, on a batch's first use.
-            spans = self._events.spans.get(note.external_id, [])
+        elif annotation.name == "nccl:coalesced":
+            # Only the last span is the batch. Any before it are NCCL connecting the ranks on first use.
+            spans = self._profile.spans.get(annotation.external_id, [])
             for call in calls:
-                call.launch = note.line
-                _time(call, sorted(spans, key=lambda span: span.start_us)[-1:])
+                call.launch = annotation.line
+                _set_duration(call, sorted(spans, key=lambda span: span.start_us)[-1:])
 
     def _call(self, event: TraceEvent) -> TorchCall | None:
         args = event.args
@@ -105,7 +125,7 @@ class RankReader:
             return None
         func, dtype = function(name), text(args.get("dtype", ""), "dtype")
         if func is None or (dtype not in DATATYPES and name != "barrier"):
-            self._remarks.count(UNKNOWN_CALL, self._file, event.line, f"{name} of {dtype}")
+            self._remark(UNKNOWN_CALL, event.line, f"{name} of {dtype}")
             return None
         call = TorchCall(
             group=self._group(args),
@@ -115,15 +135,18 @@ class RankReader:
             line=event.line,
             launch=None if FACTS[func].p2p else event.line,
             in_place=works_in_place(func, name),
-            time_us=event.end_us,
+            align_us=event.end_us,
         )
+        # A trace without a base time counts from the epoch, or else from a moment that it does not state.
+        if not event.on_gpu and self._profile.base_us + event.start_us > _YEAR_2001_US:
+            call.time_us = self._profile.base_us + event.start_us
         if name == "barrier":
-            self._remarks.count(_BARRIER, self._file, event.line)
+            self._remark(_BARRIER, event.line)
         else:
             self._size_call(call, name, args, *DATATYPES[dtype])
         call.root = _root(call, args)
         if event.external_id is not None:
-            _time(call, self._events.kernels.get(event.external_id, []))
+            _set_duration(call, self._profile.kernels.get(event.external_id, []))
         return call
 
     def _size_call(
@@ -147,10 +170,10 @@ class RankReader:
         elif call.func in (Func.Gather, Func.Scatter):
             call.count = min(sent, received) or call.count
         if uneven or name.endswith("coalesced"):
-            self._remarks.count(_SUMMED, self._file, call.line)
+            self._remark(_SUMMED, call.line)
 
     def _group(self, args: dict[str, Any]) -> ProcessGroup:
-        """`pg_config` lacks the groups that were made after the profiler began."""
+        """The call's group. One made after the profiler began is not in `pg_config`, only in the event."""
         name = text(args.get("Process Group Name", ""), "Process Group Name")
         if name in self._groups:
             return self._groups[name]
@@ -168,21 +191,21 @@ class RankReader:
             raise Malformed(
                 f"the members of process group {name} are not listed. Make groups before the profiler starts"
             )
-        # Old traces name no group, so their members have to.
+        # Old traces give no name, so make one from the members, such as `0..7`.
         return self._add_group(
             name or f"{members[0]}..{members[-1]}", args.get("Process Group Description", ""), members
         )
 
-    def _add_group(self, name: Any, description: Any, members: list[int]) -> ProcessGroup:
-        group = self._known.get(text(name, "pg_name"), text(description, "pg_desc"), tuple(members))
+    def _add_group(self, name: Any, description: Any, members: Sequence[int]) -> ProcessGroup:
+        group = self._known.get(text(name, "pg_name"), text(description, "pg_desc"), members)
         self._groups[group.name] = group
         return group
 
 
-def _time(call: TorchCall, on_gpu: list[TraceEvent]) -> None:
+def _set_duration(call: TorchCall, on_gpu: list[TraceEvent]) -> None:
     if on_gpu:
-        call.time_us = max(event.end_us for event in on_gpu)
-        call.recorded_us = round(call.time_us - min(event.start_us for event in on_gpu), 3)
+        call.align_us = max(event.end_us for event in on_gpu)
+        call.recorded_us = round(call.align_us - min(event.start_us for event in on_gpu), 3)
         call.finished = True
 
 
@@ -193,12 +216,17 @@ def _root(call: TorchCall, args: dict[str, Any]) -> int | None:
         return integer(args["Rank"], "the root or peer", high=highest)
     if call.p2p:
         peer = integer(args.get("Dst Rank" if call.func is Func.Send else "Src Rank"), "the peer")
-        return integer(call.group.comm_ranks.get(peer), "the peer", high=highest)
+        if peer not in call.group.members:
+            raise Malformed(f"the peer, rank {peer}, is not in {call.group.label}")
+        return call.group.members.index(peer)
     return None
 
 
 def _splits(value: Any, total: int, nranks: int) -> np.ndarray | None:
-    """Splits count rows, and no splits at all means even ones. None if they were cut short."""
+    """The elements for each peer, or None if PyTorch shortened the list.
+
+    PyTorch counts rows of the tensor: `[1, 3]` of 40 elements is [10, 30]. An empty list means even splits.
+    """
     rows = integers(value, "the splits", limits.MAX_CALL_BYTES)
     rows = [1] * nranks if rows == [] else rows
     if rows is None or len(rows) != nranks or (total and (not sum(rows) or total % sum(rows))):

@@ -1,19 +1,26 @@
 """Streams a trace, keeping only the events that concern communication."""
 
 import codecs
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec import Struct
 
 from rayreplay import limits
-from rayreplay.readers.pytorch.fields import Malformed, integer, number, typed
+from rayreplay.readers.pytorch.fields import Malformed, Time, checked, integer
 from rayreplay.readers.sources import Source
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds": ?([0-9]{1,19})[^0-9]')
+
+
+class _Timing(Struct):
+    ts: Time = 0.0
+    dur: Time = 0.0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -22,6 +29,7 @@ class TraceEvent:
     """Its number in `traceEvents`, from 1."""
     name: str
     thread: int
+    on_gpu: bool
     start_us: float
     end_us: float
     external_id: int | None
@@ -31,44 +39,66 @@ class TraceEvent:
 
 @dataclass(kw_only=True)
 class Profile:
-    info: dict[str, Any]
+    """The parts of one trace that concern communication. Its times count from `base_us`."""
+
+    info: Any
     """`distributedInfo`."""
     calls: list[TraceEvent] = field(default_factory=list)
     """CPU events with a collective's metadata."""
-    notes: list[TraceEvent] = field(default_factory=list)
+    annotations: list[TraceEvent] = field(default_factory=list)
     """The CPU's `nccl:` annotations, which show where a batch ends."""
     kernels: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     spans: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
-    """The annotations again, as the GPU ran them."""
+    """The same annotations on the GPU's timeline. These and the kernels are keyed by `external_id`."""
     start_us: float = 0.0
     end_us: float = 0.0
     """These two: when the profiler was on."""
+    base_us: float = 0.0
+    """Since the Unix epoch."""
 
 
-def read_events(source: Source) -> Profile:
-    """Memory follows the number of calls, not the size of the trace."""
-    events = Profile(info=typed(next(_items(source, "distributedInfo"), {}), dict, "distributedInfo"))
-    for line, raw in enumerate(_items(source, "traceEvents.item"), 1):
-        try:
-            _keep(events, line, typed(raw, dict, "it"))
-        except Malformed as error:
-            raise Malformed(f"event {line}: {error}") from None
-    return events
+def read_profile(source: Source) -> Profile:
+    """Memory use grows with the number of calls, not with the size of the trace."""
+    with source.open() as stream:
+        profile = Profile(info=next(_GuardedJson(stream).items("distributedInfo"), {}))
+    with source.open() as stream:
+        trace = _GuardedJson(stream)
+        for line, raw in enumerate(trace.items("traceEvents.item"), 1):
+            try:
+                _keep(profile, line, raw)
+            except Malformed as error:
+                raise Malformed(f"event {line}: {error}") from None
+    profile.base_us = trace.base_time_ns / 1000
+    return profile
 
 
 class _GuardedJson:
-    """Valid UTF-8, which names of kernels are not always, and of bounded depth.
+    """Streams JSON to the parser, with invalid UTF-8 replaced and the depth of nesting limited.
 
-    The parser's memory grows with the square of the depth: 60 KB of brackets would take gigabytes.
+    Kernel names are not always valid UTF-8. The parser's memory grows with the square of the depth:
+    60 KB of brackets would take gigabytes.
     """
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = codecs.EncodedFile(stream, "utf-8", errors="replace")
         self._depth = self._quotes = 0
-        self._escape = b""
+        self._escape = self._tail = b""
+        self.base_time_ns = 0
+
+    def items(self, prefix: str) -> Iterator[Any]:
+        import ijson  # Only this format needs it.
+
+        try:
+            yield from ijson.items(self, prefix)
+        except (ijson.JSONError, ArithmeticError, ValueError) as error:
+            raise Malformed("the JSON is cut short or damaged") from error
 
     def read(self, size: int) -> bytes:
         data = self._stream.read(size)
+        # Some versions write the base time after the events. Spotting it here saves parsing them twice.
+        if found := _BASE_TIME.search(self._tail + data):
+            self.base_time_ns = int(found[1])
+        self._tail = data[-64:]
         plain = (self._escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" * plain.endswith(b"\\")
         marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -82,49 +112,41 @@ class _GuardedJson:
         return data
 
 
-def _items(source: Source, prefix: str) -> Iterator[Any]:
-    import ijson  # Only this format needs it.
-
-    with source.open() as stream:
-        try:
-            yield from ijson.items(_GuardedJson(stream), prefix)
-        except (ijson.JSONError, ArithmeticError, ValueError) as error:
-            raise Malformed("the JSON is cut short or damaged") from error
-
-
-def _keep(events: Profile, line: int, raw: dict[str, Any]) -> None:
+def _keep(profile: Profile, line: int, raw: Any) -> None:
+    if not isinstance(raw, dict):
+        raise Malformed("it is not an object")
     name, category, args = raw.get("name"), raw.get("cat"), raw.get("args")
     if name == "Iteration Start: PyTorch Profiler":
-        events.start_us = _time(raw, "ts")
+        profile.start_us = _timing(raw).ts
     elif name == "Record Window End":
-        events.end_us = _time(raw, "ts")
+        profile.end_us = _timing(raw).ts
     if not isinstance(name, str) or not isinstance(args, dict) or raw.get("ph", "X") != "X":
         return
     kernel = category in ("kernel", "Kernel")
     described = "Collective name" in args
     if not described and not (name.startswith("nccl") and (kernel or name.startswith("nccl:"))):
         return
-    start_us = _time(raw, "ts")
+    timing = _timing(raw)
     thread, external_id = raw.get("tid"), args.get("External id")
     event = TraceEvent(
         line=line,
         name=name,
         thread=hash(thread) if isinstance(thread, int | str) else 0,
-        start_us=start_us,
-        end_us=start_us + _time(raw, "dur"),
+        on_gpu=kernel,
+        start_us=timing.ts,
+        end_us=timing.ts + timing.dur,
         external_id=None if external_id is None else integer(external_id, "External id"),
         args=args,
     )
     if kernel:
-        events.kernels[event.external_id].append(event)
+        profile.kernels[event.external_id].append(event)
     elif described:
-        events.calls.append(event)
+        profile.calls.append(event)
     elif category == "gpu_user_annotation":
-        events.spans[event.external_id].append(event)
+        profile.spans[event.external_id].append(event)
     else:
-        events.notes.append(event)
+        profile.annotations.append(event)
 
 
-def _time(raw: dict[str, Any], key: str) -> float:
-    value = raw.get(key, 0)
-    return number(float(value) if isinstance(value, Decimal) else value, key)
+def _timing(raw: dict[str, Any]) -> _Timing:
+    return checked(raw, _Timing, "its times")

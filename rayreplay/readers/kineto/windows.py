@@ -1,16 +1,16 @@
 """Numbers the collectives of traces whose profilers may have started and stopped at different calls."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 from rayreplay.collectives import Func
+from rayreplay.readers.kineto.calls import ProfiledRank
 from rayreplay.readers.pytorch.model import RankFile, TorchCall, collectives_by_group
 
 
-def number_calls(windows: Mapping[RankFile, tuple[float, float]]) -> None:
-    """Set each call's `sequence`, and each rank's `made` and `all_p2p`, given when its profiler was on."""
-    ranks = list(windows)
+def number_calls(ranks: Sequence[ProfiledRank]) -> None:
+    """Set each call's `sequence`, and each rank's `made` and `all_p2p`."""
     shifted = False
     for group, held in collectives_by_group(ranks).items():
         longest = max(held.values(), key=len)
@@ -19,14 +19,15 @@ def number_calls(windows: Mapping[RankFile, tuple[float, float]]) -> None:
         for rank, calls in held.items():
             for sequence, call in enumerate(calls, 1 + shifts[rank] - lowest):
                 call.sequence = sequence
-            # It never made the next call only if its profiler was on when another rank's call ended.
+            # This rank's calls stop at 7 and another's go on to 8. If this profiler was still on when
+            # 8 ended there, the rank never made it. Otherwise 8 is merely outside its trace.
             later = longest[max(shifts[rank] + len(calls), 0) :]
-            start_us, end_us = windows[rank]
-            if later and start_us < later[0].time_us < end_us:
+            start_us, end_us = rank.window_us
+            if later and start_us < later[0].align_us < end_us:
                 rank.made[group] = shifts[rank] - lowest + len(calls)
             else:
                 shifted |= bool(later or shifts[rank])
-        # A call that a member never made ended by being aborted.
+        # A collective that some member never made cannot have finished: its kernel was aborted.
         if stops := [rank.made[group] for rank in held if group in rank.made]:
             joined = min(stops)
             for call in chain.from_iterable(held.values()):
@@ -37,10 +38,13 @@ def number_calls(windows: Mapping[RankFile, tuple[float, float]]) -> None:
 
 
 def _shift(longest: Sequence[TorchCall], calls: Sequence[TorchCall]) -> int:
-    """Where a rank's calls begin among the longest list's. A collective ends on all members at once."""
+    """The index in `longest` of this rank's first call; negative if the rank's trace begins earlier.
+
+    A collective ends at about the same time on all members, so the nearest end time finds it.
+    """
     if not calls or (len(calls) == len(longest) and _fits(longest, calls, 0)):
         return 0
-    if calls[0].time_us >= longest[0].time_us:
+    if calls[0].align_us >= longest[0].align_us:
         shift = _nearest(longest, calls[0])
     else:
         shift = -_nearest(calls, longest[0])
@@ -50,7 +54,7 @@ def _shift(longest: Sequence[TorchCall], calls: Sequence[TorchCall]) -> int:
 def _nearest(calls: Sequence[TorchCall], to: TorchCall) -> int:
     return min(
         range(len(calls)),
-        key=lambda index: (calls[index].signature != to.signature, abs(calls[index].time_us - to.time_us)),
+        key=lambda index: (calls[index].signature != to.signature, abs(calls[index].align_us - to.align_us)),
     )
 
 

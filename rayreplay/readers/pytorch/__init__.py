@@ -1,1 +1,1 @@
-"""What PyTorch's two formats share: its names for calls, and the steps from its calls to a `Recording`."""
+"""What the Flight Recorder and Kineto readers share: PyTorch's names, and lining up the ranks' files."""

@@ -1,13 +1,15 @@
-"""Makes files that each hold a window of a rank's calls comparable by order.
+"""Lines up files that hold different stretches of each rank's calls, so that calls can be matched by order.
 
-A call that some rank made outside its window is taken out on all ranks. One that a rank never made
-stays, so that the planner finds it missing.
+Say that rank 0's file holds collectives 3 to 9 of a group, and rank 1's holds 5 to 8. Rank 1 made 3 and 4
+before its file begins, so they are dropped from rank 0. If rank 1 never made 9, that one stays, and the
+diagnosis later reports it as missing.
 """
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import Finding, Location, name_ranks
@@ -16,23 +18,17 @@ from rayreplay.readers.remarks import Remark, Remarks
 
 _DROPPED = Remark(
     "unshared-calls-dropped",
-    "assumed",
-    "note",
     "The files hold different stretches of each rank's calls. They were lined up, leaving out {calls} "
     "that another member made but does not hold. Findings count from the first call that was kept.",
 )
 _RESTORED = Remark(
-    "calls-restored",
-    "assumed",
-    "note",
-    "Copied {calls} from other members to ranks that made them but no longer hold them.",
+    "calls-restored", "Copied {calls} from other members to ranks that made them but no longer hold them."
 )
-_UNANCHORED = Remark(
+_GUESSED_PAIRING = Remark(
     "guessed-message-pairing",
-    "assumed",
-    "warning",
     "The files do not number the messages between two ranks, and hold no collective to count from. "
     "{calls} to Send and Recv were paired by counting from the first unfinished one on each side.",
+    severity="warning",
 )
 
 _Held = dict[int, dict[RankFile, list[TorchCall]]]
@@ -44,7 +40,9 @@ def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     groups = {
         group: (list(calls), _by_sequence(calls)) for group, calls in collectives_by_group(ranks).items()
     }
-    early = {rank for group, (members, held) in groups.items() for rank in _left_behind(group, members, held)}
+    early = {
+        rank for group, (members, held) in groups.items() for rank in _written_early(group, members, held)
+    }
     if early:
         remarks.report(
             Finding(
@@ -64,7 +62,7 @@ def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
         remarks.count(_DROPPED, rank.file, call.line)
     remove(ranks, (call for _, call in gone))
     for rank, calls in restored.items():
-        rank.calls[:0] = sorted(calls, key=lambda call: call.time_us)
+        rank.calls[:0] = sorted(calls, key=lambda call: call.align_us)
 
 
 def _by_sequence(calls: Mapping[RankFile, list[TorchCall]]) -> _Held:
@@ -76,11 +74,15 @@ def _by_sequence(calls: Mapping[RankFile, list[TorchCall]]) -> _Held:
 
 
 def last_joined(calls: Sequence[TorchCall]) -> int:
-    """The last of these collectives that every member must have made. A root can finish alone."""
+    """The last of these collectives that every member must have made, because it finished somewhere.
+
+    Those with a root prove nothing: the root of a Broadcast can finish before the others have called it.
+    """
     return max((call.sequence for call in calls if call.finished and not FACTS[call.func].rooted), default=0)
 
 
-def _left_behind(group: ProcessGroup, members: list[RankFile], held: _Held) -> list[RankFile]:
+def _written_early(group: ProcessGroup, members: list[RankFile], held: _Held) -> list[RankFile]:
+    """Members whose files stop before a collective that finished, and so were written before it ran."""
     joined = last_joined([calls[0] for holders in held.values() for calls in holders.values()])
     return [rank for rank in members if rank.made.get(group, joined) < joined]
 
@@ -93,6 +95,7 @@ def _align_collectives(
     restored: dict[RankFile, list[TorchCall]],
     remarks: Remarks,
 ) -> list[tuple[RankFile, TorchCall]]:
+    """Returns the calls to drop, and adds to `restored` those to copy."""
     gone: list[tuple[RankFile, TorchCall]] = []
     diverged = False
     for sequence, holders in sorted(held.items()):
@@ -101,11 +104,12 @@ def _align_collectives(
         lacking = [rank for rank in members if rank not in holders]
         made = [rank for rank in lacking if rank in early or rank.made.get(group, sequence) >= sequence]
         if made and len(made) < len(lacking) and agree:
-            # Someone never made it. To show who, the others need to have it.
+            # Rank 0 holds the call, rank 1 made it but no longer holds it, and rank 2 never made it.
+            # Rank 1 gets a copy, so that only rank 2 is reported.
             donor, calls = next(iter(holders.items()))
             remarks.count(_RESTORED, donor.file, calls[0].line, calls=len(made) * len(calls))
             for rank in made:
-                restored[rank] += [_stand_in(call) for call in calls]
+                restored[rank] += [_copy_for_peer(call) for call in calls]
         elif made:
             gone += [(rank, call) for rank, calls in holders.items() for call in calls]
             if not agree and not diverged:
@@ -123,8 +127,10 @@ def _align_collectives(
     return gone
 
 
-def _stand_in(call: TorchCall) -> TorchCall:
-    return replace(call, launch=-call.line, line=0, root=None, stack=None, recorded_us=None)
+def _copy_for_peer(call: TorchCall) -> TorchCall:
+    """The call without what is true only of the rank that holds it."""
+    unknown: dict[str, Any] = dict.fromkeys(("root", "stack", "recorded_us", "time_us", "state"))
+    return replace(call, launch=-call.line, line=0, **unknown)
 
 
 def disagreement(
@@ -134,7 +140,7 @@ def disagreement(
     rule: str,
     problem: str,
 ) -> Finding:
-    """A mismatch in a call that the planner will not see. Only a minority is blamed."""
+    """A mismatch in a call that is dropped, so no later stage can report it. Only a minority is blamed."""
     usual, votes = Counter(forms.values()).most_common(1)[0]
     odd = [rank for rank, form in forms.items() if form != usual]
     shown = [*odd[:7], next(rank for rank, form in forms.items() if form == usual)]
@@ -158,10 +164,14 @@ def _describe(call: TorchCall) -> str:
 def _align_messages(
     ranks: Sequence[RankFile], early: set[RankFile], remarks: Remarks
 ) -> list[tuple[RankFile, TorchCall]]:
-    """Sequence numbers of Send and Recv count per rank, so each direction of each pair is lined up alone."""
+    """Returns the Sends and Recvs to drop because their other halves are outside the peer's file.
+
+    A Send and its Recv share no sequence number, so each flow (one sender to one receiver) is lined up
+    by itself. A shift of 2 means that the sender's file begins two messages before the receiver's.
+    """
     logged = {rank.rank: rank for rank in ranks}
-    # The places, in each end's calls, of its Sends or Recvs, by group, sender and receiver.
-    channels: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = defaultdict(
+    # By group, sender and receiver: the indices of the Sends in the sender's calls, and of the Recvs.
+    flows: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = defaultdict(
         lambda: ([], [])
     )
     anchors: dict[RankFile, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
@@ -172,26 +182,29 @@ def _align_messages(
             elif call.root is not None and (peer := logged.get(call.group.members[call.root])):
                 receives = call.func is Func.Recv
                 ends = (peer, rank) if receives else (rank, peer)
-                channels[(call.group, *ends)][receives].append(place)
+                flows[(call.group, *ends)][receives].append(place)
 
     gone: list[tuple[RankFile, TorchCall]] = []
-    for (group, sender, receiver), (send_places, recv_places) in channels.items():
+    for (group, sender, receiver), (send_places, recv_places) in flows.items():
         sends = [sender.calls[place] for place in send_places]
         recvs = [receiver.calls[place] for place in recv_places]
         whole = group in sender.all_p2p and group in receiver.all_p2p
         shift = 0
         if not whole:
-            # Where both ranks are at the same collective, they have mostly seen the same messages.
+            # Ranks at the same collective have mostly exchanged the same messages. If 5 Sends and
+            # 3 Recvs come before it in the two files, that is a vote for a shift of 2.
             votes = Counter(
                 bisect_left(send_places, place) - bisect_left(recv_places, anchors[receiver][anchor])
                 for anchor, place in anchors[sender].items()
                 if anchor in anchors[receiver]
             )
-            shifts = [shift for shift, _ in votes.most_common(3)] + [_done(sends) - _done(recvs)]
-            shift = min(shifts, key=lambda shift: _unlike(sends, recvs, shift))
+            shifts = [shift for shift, _ in votes.most_common(3)] + [
+                _count_finished(sends) - _count_finished(recvs)
+            ]
+            shift = min(shifts, key=lambda shift: _contradicts(sends, recvs, shift))
             if not votes:
                 line = sends[0].line if sends else None
-                remarks.count(_UNANCHORED, sender.file, line, calls=len(sends) + len(recvs))
+                remarks.count(_GUESSED_PAIRING, sender.file, line, calls=len(sends) + len(recvs))
         for rank, peer, own, other, skip in (
             (sender, receiver, sends, recvs, shift),
             (receiver, sender, recvs, sends, -shift),
@@ -202,13 +215,13 @@ def _align_messages(
     return gone
 
 
-def _done(calls: Sequence[TorchCall]) -> int:
-    """How many calls are over. They finish in order, whatever the state of the earlier ones says."""
+def _count_finished(calls: Sequence[TorchCall]) -> int:
+    """A flow's calls finish in order, so all up to the last finished one count, whatever their own state."""
     return max((number for number, call in enumerate(calls, 1) if call.finished), default=0)
 
 
-def _unlike(sends: Sequence[TorchCall], recvs: Sequence[TorchCall], shift: int) -> bool:
-    """Whether pairing with this shift joins unlike calls that both finished, which cannot be right."""
+def _contradicts(sends: Sequence[TorchCall], recvs: Sequence[TorchCall], shift: int) -> bool:
+    """Whether this shift pairs a finished Send with a finished Recv of another type or count."""
     pairs = zip(sends[max(shift, 0) :], recvs[max(-shift, 0) :], strict=False)
     return any(
         send.finished and recv.finished and send.signature[1:] != recv.signature[1:] for send, recv in pairs

@@ -1,21 +1,27 @@
 """Reads PyTorch's names and values from untrusted data. A bad value raises `Malformed`."""
 
 import re
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from rayreplay import limits
 from rayreplay.collectives import DataType, Func
-from rayreplay.readers.pytorch.model import ProcessGroup
+from rayreplay.readers.pytorch.model import ProcessGroup, compact
 from rayreplay.readers.remarks import Remark
 
 _T = TypeVar("_T")
 _LONGEST_NAME = 200
 
+Whole = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Time = Annotated[float, msgspec.Meta(gt=-(2.0**63), lt=2.0**63)]
+
 UNKNOWN_CALL = Remark(
     "unsupported-pytorch-call",
+    "Left out {calls} of a function or data type that cannot be replayed.",
     "unsupported",
     "warning",
-    "Left out {calls} of a function or data type that cannot be replayed.",
 )
 
 # Keyed by the name without underscores, in lower case. The first prefix that fits wins.
@@ -33,7 +39,8 @@ _FUNCS = {
     "recv": Func.Recv,
 }
 
-# The type that the library is given, and how many of its elements one of PyTorch's makes.
+# By PyTorch's name: the type that NCCL is given, and how many of those make one element. For example,
+# PyTorch sends one ComplexFloat as two float32.
 DATATYPES = {
     "Char": (DataType.int8, 1),
     "Byte": (DataType.uint8, 1),
@@ -71,20 +78,23 @@ def function(name: str) -> Func | None:
 
 
 def works_in_place(func: Func, name: str) -> bool:
-    """PyTorch gives these three one tensor. For the rest it records no addresses."""
+    """PyTorch calls these three with one tensor, so in place. For the rest it records no addresses."""
     return func in (Func.AllReduce, Func.Broadcast, Func.Reduce) and not name.endswith("_oop")
 
 
-def typed(value: Any, kind: type[_T], what: str) -> _T:
-    """The value, if it is a list or a dict as expected."""
-    if not isinstance(value, kind):
-        raise Malformed(f"{what} is missing or is not a {kind.__name__}")
-    return value
+def checked(value: Any, kind: type[_T], what: str) -> _T:
+    """The value as this type or struct. Numbers may be strings, as they are in PyTorch's JSON."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise Malformed(f"{what}: {error}") from None
 
 
-def text(value: Any, what: str) -> str:
-    """A name, cut to a sane length and safe to encode."""
-    return typed(value, str, what)[:_LONGEST_NAME].encode(errors="replace").decode()
+def text(value: Any, what: str = "a name") -> str:
+    """A name, cut to a reasonable length and safe to encode."""
+    if not isinstance(value, str):
+        raise Malformed(f"{what} is missing or is not a string")
+    return value[:_LONGEST_NAME].encode(errors="replace").decode()
 
 
 def integer(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
@@ -96,38 +106,34 @@ def integer(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:
     return value
 
 
-def number(value: Any, what: str) -> float:
-    """A time or a duration."""
-    if not isinstance(value, int | float) or not abs(value) < 2**63:
-        raise Malformed(f"{what} is missing or is not a number")
-    return float(value)
-
-
 def integers(value: Any, what: str, high: int) -> list[int] | None:
-    """A list, or its printed form. None where PyTorch cut it short with `...`."""
+    """A list, or a string such as `"[0, 1, 2]"`. None if PyTorch shortened it, as in `"[0, 1, ..., 63]"`."""
     if isinstance(value, str):
         if "..." in value:
             return None
         value = value.strip("[]").replace(",", " ").split(maxsplit=limits.MAX_RANKS)
-    return [integer(item, f"an item of {what}", high=high) for item in typed(value, list, what)]
+    items = checked(value, list[Whole], what)
+    integer(max(items, default=0), f"an item of {what}", high=high)
+    return items
 
 
-def library(version: Any) -> str | None:
+def library(version: str | None) -> str | None:
     """PyTorch says NCCL for RCCL too."""
-    return f"NCCL {text(version, 'the version')}" if version else None
+    return f"NCCL {text(version)}" if version else None
 
 
 class ProcessGroups:
-    """Gives all ranks the same object for a group. Groups that were split off together can share a name."""
+    """Makes one object for each group, by name and members: the children of a split share a name."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[str, tuple[int, ...]], ProcessGroup] = {}
+        self._groups: dict[tuple[str, Sequence[int]], ProcessGroup] = {}
 
-    def get(self, name: str, description: str, members: tuple[int, ...]) -> ProcessGroup:
+    def get(self, name: str, description: str, members: Sequence[int]) -> ProcessGroup:
+        members = compact(members)
         group = self._groups.get((name, members))
         if group is None:
             group = self._groups[name, members] = ProcessGroup(name, description, members)
-            if len(group.comm_ranks) < len(members) or max(members) >= limits.MAX_RANKS:
+            if len(set(members)) < len(members) or max(members) >= limits.MAX_RANKS:
                 raise Malformed(f"{group.label} lists a rank twice, or one above {limits.MAX_RANKS - 1:,}")
         return group
 

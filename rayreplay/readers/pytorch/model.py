@@ -4,23 +4,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from rayreplay.collectives import FACTS, DataType, Func
+from rayreplay.readers.remarks import Remarks
 
 
 @dataclass(eq=False)
 class ProcessGroup:
-    """One object per group of the job, so groups compare by identity."""
+    """Groups compare by identity. Once the files are combined, all ranks share one object for each group."""
 
     name: str
     description: str
-    members: tuple[int, ...]
+    members: Sequence[int]
+    """Global ranks, by `comm_rank`."""
 
     @cached_property
     def comm_ranks(self) -> dict[int, int]:
-        """By global rank."""
+        """The `comm_rank` of each global rank."""
         return {rank: comm_rank for comm_rank, rank in enumerate(self.members)}
 
     @property
@@ -28,6 +31,14 @@ class ProcessGroup:
         """What findings call it."""
         described = self.description not in ("", "undefined")
         return f"{self.description} ({self.name})" if described else f"process group {self.name}"
+
+
+def compact(members: Sequence[int]) -> Sequence[int]:
+    """Evenly spaced ranks as a range, and others as a tuple. Every rank's file lists the whole world."""
+    if not members or isinstance(members, range):
+        return members
+    spaced = range(members[0], members[-1] + 1, max(members[1] - members[0], 1) if members[1:] else 1)
+    return spaced if len(spaced) == len(members) and list(spaced) == list(members) else tuple(members)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -44,7 +55,9 @@ class TorchCall:
     root: int | None = None
     in_place: bool = False
     received: int = 0
-    """All-to-all only, and `count` is what it sends: totals in elements, until its splits are settled."""
+    """All-to-all only: the elements received in all. Until `fill_unrecorded`, `count` is the total sent."""
+    tensors: int = 0
+    """How many tensors a dump lists. The root of a Gather or Scatter has one for each member."""
     send_counts: np.ndarray | None = None
     recv_counts: np.ndarray | None = None
     sequence: int = 0
@@ -52,7 +65,11 @@ class TorchCall:
     finished: bool = False
     own_stream: bool = False
     """An unbatched Send or Recv, which PyTorch queues on a stream kept for that peer."""
-    time_us: float = 0.0
+    align_us: float = 0.0
+    """The time by which the ranks' files are lined up: when it ended in a profile, or began in a dump."""
+    time_us: float | None = None
+    """This and the fields below become the columns of the same names."""
+    state: str | None = None
     recorded_us: float | None = None
     stack: str | None = None
 
@@ -68,23 +85,29 @@ class TorchCall:
 
 @dataclass(eq=False, kw_only=True)
 class RankFile:
-    """One rank's file."""
+    """One rank's dump or profile. Combining the ranks' files edits it in place."""
 
     rank: int
     file: str
     library: str | None
-    groups: list[ProcessGroup]
+    groups: list[ProcessGroup] = field(default_factory=list)
     """The groups that the file lists, with calls or none."""
-    calls: list[TorchCall]
+    calls: list[TorchCall] = field(default_factory=list)
+    remarks: Remarks = field(default_factory=Remarks)
     made: dict[ProcessGroup, int] = field(default_factory=dict)
-    """The last collective that it made in a group. With no item, it may have made any."""
+    """The `sequence` of the last collective that the rank made in each group, where that is known."""
     all_p2p: set[ProcessGroup] = field(default_factory=set)
     """Groups in which the file holds every Send and Recv that it made."""
 
 
-def collectives_by_group(ranks: Sequence[RankFile]) -> dict[ProcessGroup, dict[RankFile, list[TorchCall]]]:
+AnyRankFile = TypeVar("AnyRankFile", bound=RankFile)
+
+
+def collectives_by_group(
+    ranks: Sequence[AnyRankFile],
+) -> dict[ProcessGroup, dict[AnyRankFile, list[TorchCall]]]:
     """The collectives of every member that has a file, for each group that has any."""
-    held: dict[ProcessGroup, dict[RankFile, list[TorchCall]]] = defaultdict(lambda: defaultdict(list))
+    held: dict[ProcessGroup, dict[AnyRankFile, list[TorchCall]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         for call in rank.calls:
             if not call.p2p:

@@ -11,13 +11,17 @@ from rayreplay.errors import InputError
 from rayreplay.limits import MAX_CALL_BYTES
 from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
 from rayreplay.readers.pytorch.align import align
-from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall
-from rayreplay.readers.pytorch.settle import settle
+from rayreplay.readers.pytorch.model import AnyRankFile, ProcessGroup, RankFile, TorchCall
+from rayreplay.readers.pytorch.unrecorded import fill_unrecorded
 from rayreplay.readers.remarks import Remarks
 from rayreplay.units import format_size
 
+# Fields of a `TorchCall` that become columns unchanged.
+_COPIED = ["count", "datatype", "root", "in_place", "send_counts", "recv_counts"]
+_COPIED += ["time_us", "state", "recorded_us", "stack"]
 
-def in_rank_order(ranks: Sequence[RankFile]) -> list[RankFile]:
+
+def in_rank_order(ranks: Sequence[AnyRankFile]) -> list[AnyRankFile]:
     """The files sorted by rank. Two of one rank are refused."""
     ordered = sorted(ranks, key=lambda rank: rank.rank)
     for one, other in pairwise(ordered):
@@ -32,27 +36,28 @@ def in_rank_order(ranks: Sequence[RankFile]) -> list[RankFile]:
 def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> ParsedLogs:
     """Align the ranks' calls, fill in what is not recorded, and make the tables."""
     if not any(rank.calls for rank in ranks):
-        raise InputError(f"{ranks[0].file}: no file of this {format} input holds a call to replay.")
+        return ParsedLogs(
+            why_no_calls=f"{ranks[0].file}: no file of this {format} input holds a call to replay."
+        )
     _refuse_absurd_sizes(ranks)
     align(ranks, remarks)
-    settle(ranks, remarks)
+    fill_unrecorded(ranks, remarks)
     if not any(rank.calls for rank in ranks):
-        raise InputError(
-            f"{ranks[0].file}: the ranks' files have no call in common. Are they from the same run and time?"
-        )
+        reason = "the ranks' files have no call in common. Are they from the same run and time?"
+        return ParsedLogs(why_no_calls=f"{ranks[0].file}: {reason}")
 
-    # Every member with a file holds the group, even if it never got as far as listing it.
+    # Every member with a file gets a handle, even if it hung before it listed the group.
     groups = dict.fromkeys(
         group for rank in ranks for group in (*rank.groups, *(call.group for call in rank.calls))
     )
     identities = {group: f"{number}:{group.name}" for number, group in enumerate(groups)}
     process = {rank.rank: number for number, rank in enumerate(ranks)}
-    holds = [
+    handles = [
         (ranks[process[member]], group) for group in groups for member in group.members if member in process
     ]
-    holds.sort(key=lambda hold: hold[0].rank)
-    handle = {hold: number for number, hold in enumerate(holds)}
-    unlisted = {group: group.members for group in groups}  # One handle of each will do.
+    handles.sort(key=lambda pair: pair[0].rank)
+    handle = {pair: number for number, pair in enumerate(handles)}
+    unlisted = {group: list(group.members) for group in groups}  # only a group's first handle lists them
 
     calls = [call for rank in ranks for call in rank.calls]
     func = np.array([call.func for call in calls])
@@ -62,18 +67,11 @@ def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> Pars
             {
                 "handle": [handle[rank, call.group] for rank in ranks for call in rank.calls],
                 "func": func,
-                "count": [call.count for call in calls],
-                "datatype": [call.datatype for call in calls],
+                **{name: [getattr(call, name) for call in calls] for name in _COPIED},
                 "op": np.where(REDUCES[func], Op.sum, -1),
-                "root": [call.root for call in calls],
-                "in_place": [call.in_place for call in calls],
-                "send_counts": [call.send_counts for call in calls],
                 "send_displs": [_packed(call.send_counts) for call in calls],
-                "recv_counts": [call.recv_counts for call in calls],
                 "recv_displs": [_packed(call.recv_counts) for call in calls],
                 "op_count": [call.sequence or None for call in calls],
-                "recorded_us": [call.recorded_us for call in calls],
-                "stack": [call.stack for call in calls],
                 "file": [rank.file for rank in ranks for _ in rank.calls],
                 "line": [call.line or None for call in calls],
                 "stream": _numbered([_stream(call) for call in calls]),
@@ -86,14 +84,14 @@ def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> Pars
         handles=make_table(
             HANDLES,
             {
-                "process": [process[rank.rank] for rank, _ in holds],
-                "nranks": [len(group.members) for _, group in holds],
-                "identity": [identities[group] for _, group in holds],
-                "comm_rank": [group.comm_ranks[rank.rank] for rank, group in holds],
-                "rank": [rank.rank for rank, _ in holds],
-                "members": [unlisted.pop(group, None) for _, group in holds],
-                "name": [group.label for _, group in holds],
-                "file": [rank.file for rank, _ in holds],
+                "process": [process[rank.rank] for rank, _ in handles],
+                "nranks": [len(group.members) for _, group in handles],
+                "identity": [identities[group] for _, group in handles],
+                "comm_rank": [group.comm_ranks[rank.rank] for rank, group in handles],
+                "rank": [rank.rank for rank, _ in handles],
+                "members": [unlisted.pop(group, None) for _, group in handles],
+                "name": [group.label for _, group in handles],
+                "file": [rank.file for rank, _ in handles],
             },
         ),
         findings=remarks.findings(),
@@ -117,7 +115,11 @@ def _packed(counts: np.ndarray | None) -> np.ndarray | None:
 
 
 def _launch(rank: RankFile, call: TorchCall) -> tuple[RankFile, int] | None:
-    """An `isend` overlaps with the calls after it. If it finished, the planner may join them as it needs."""
+    """A key for the call's group. None leaves the group to be inferred.
+
+    That is the case for an unbatched message that finished. An `isend` runs beside the calls after it, so
+    a ring in which every rank calls `isend` and then `irecv` is no deadlock.
+    """
     return None if call.launch is None or (call.own_stream and call.finished) else (rank, call.launch)
 
 

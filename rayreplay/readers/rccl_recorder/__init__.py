@@ -2,97 +2,85 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from rayreplay import limits
 from rayreplay.collectives import ITEM_BYTES, P2P, REDUCES, ROOTED, DataType, Func, Op, size_bytes
-from rayreplay.columns.tables import make_table
+from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
+from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.rccl_recorder.binary import is_binary, read_binary
-from rayreplay.readers.rccl_recorder.handles import CommPointer, adopt_children, find_handles
+from rayreplay.readers.rccl_recorder.handles import CommPointer, find_handles, identify_children
 from rayreplay.readers.rccl_recorder.order import order_calls
 from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates, launched
 from rayreplay.readers.rccl_recorder.text import is_text, read_text
 from rayreplay.readers.remarks import Remark, Remarks
 from rayreplay.readers.sources import Source
 
-NAME = "RCCL recorder"
-
 _ALIASES = {"AllReduceWithBias": "AllReduce", "Bcast": "Broadcast"}
 _FUNCS = np.array([Func[_ALIASES.get(kind.name, kind.name)] for kind in CallType if kind <= CallType.Bcast])
 _SPLIT_COLUMNS = ("send_counts", "send_displs", "recv_counts", "recv_displs")
-_BIAS = Remark(
-    "bias-ignored",
-    "assumed",
-    "note",
-    "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.",
-)
+_HANDLE_FIELDS = ("process", "nranks", "identity", "comm_rank", "pointer", "device", "file", "line")
+_BIAS = Remark("bias-ignored", "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.")
+
+
+@dataclass(frozen=True)
+class RecordedProcess:
+    process: dict[str, str | int | None]
+    """Its row of `PROCESSES`."""
+    calls: pa.Table
+    """`CALLS`, with handles and groups numbered within this file."""
+    handles: list[CommPointer]
+    remarks: Remarks
 
 
 def recognises(head: bytes) -> bool:
     return is_text(head) or is_binary(head)
 
 
-def read(sources: Sequence[Source]) -> ParsedLogs:
-    """Read one file per process."""
-    remarks = Remarks()
-    files = [_read_file(source) for source in sources]
-    by_process = [find_handles(process, records) for process, records in enumerate(files)]
-    adopt_children([handle for own in by_process for handle in own], remarks)
-    handles = [handle for own in by_process for handle in own if handle.nranks]
+def parse(source: Source) -> Fragment[RecordedProcess]:
+    records, remarks = _read_file(source), Remarks()
+    handles, handle_of_row = find_handles(records)
+    _check_handles(records, handles, handle_of_row)
+    host, pid = _origin(records)
+    process = {"host": host, "pid": pid, "library": "RCCL", "file": records.file}
+    calls = _calls(records, handle_of_row, remarks)
+    return Fragment(format=FORMAT, calls=RecordedProcess(process, calls, handles, remarks))
+
+
+def combine(fragments: Sequence[Fragment[RecordedProcess]]) -> ParsedLogs:
+    """Identify the communicators that were split off, and number handles and groups across the files."""
+    files, remarks = [fragment.calls for fragment in fragments], Remarks()
+    for process, file in enumerate(files):
+        for handle in file.handles:
+            handle.process = process
+    identify_children([handle for file in files for handle in file.handles], remarks)
+    handles = [handle for file in files for handle in file.handles if handle.nranks]
     numbers = {handle: number for number, handle in enumerate(handles)}
-    tables = []
-    groups_before = 0
-    for records, own in zip(files, by_process, strict=True):
-        handle_of_row = np.zeros(len(records.rows), np.int32)
-        for handle in own:
-            _check_handle(records, handle)
-            handle_of_row[handle.rows] = numbers.get(handle, 0)
-        places, groups = order_calls(records, remarks)
-        groups = np.where(groups < 0, -1, groups_before + np.unique(groups, return_inverse=True)[1])
-        groups_before += len(groups)
-        tables.append(_calls(records, places, handle_of_row[places], groups, remarks))
-    if not groups_before:
-        raise InputError(f"{files[0].file}: this RCCL recording holds no call to replay.")
-    origins = [_origin(records) for records in files]
+    tables, calls_before = [], 0
+    for file in files:
+        remarks.update(file.remarks)
+        renumbered = np.array([numbers.get(handle, 0) for handle in file.handles], np.int32)
+        own, group = renumbered[array(file.calls, "handle")], array(file.calls, "group")
+        tables.append(replace(file.calls, handle=own, group=np.where(group < 0, -1, calls_before + group)))
+        calls_before += len(group)
+    columns = {name: [getattr(handle, name) for handle in handles] for name in _HANDLE_FIELDS}
+    columns["parent"] = [handle.parent and numbers.get(handle.parent) for handle in handles]
     return ParsedLogs(
         calls=pa.concat_tables(tables).unify_dictionaries().combine_chunks(),
-        processes=make_table(
-            PROCESSES,
-            {
-                "host": [host for host, _ in origins],
-                "pid": [pid for _, pid in origins],
-                "library": ["RCCL"] * len(files),
-                "file": [records.file for records in files],
-            },
-        ),
-        handles=make_table(
-            HANDLES,
-            {
-                **{
-                    name: [getattr(handle, name) for handle in handles]
-                    for name in (
-                        "process",
-                        "nranks",
-                        "identity",
-                        "comm_rank",
-                        "pointer",
-                        "device",
-                        "file",
-                        "line",
-                    )
-                },
-                "parent": [handle.parent and numbers.get(handle.parent) for handle in handles],
-            },
-        ),
+        processes=pa.Table.from_pylist([file.process for file in files], PROCESSES),
+        handles=make_table(HANDLES, columns),
         findings=remarks.findings(),
+        why_no_calls=f"{files[0].process['file']}: this RCCL recording holds no call to replay.",
     )
 
 
 def _read_file(source: Source) -> RecorderFile:
+    """Read either form, and refuse values that RCCL cannot have written."""
     with source.open() as stream:
         text = is_text(stream.read(4096))
     with source.open() as stream:
@@ -128,9 +116,12 @@ def _read_file(source: Source) -> RecorderFile:
     return records
 
 
-def _check_handle(records: RecorderFile, handle: CommPointer) -> None:
-    rows = records.rows[["line", "nranks", "rank"]][handle.rows]
-    wrong = (rows["nranks"] != handle.nranks) | (rows["rank"] != handle.comm_rank)
+def _check_handles(records: RecorderFile, handles: list[CommPointer], handle_of_row: np.ndarray) -> None:
+    calls = communicates(records.rows)
+    rows = records.rows[["line", "nranks", "rank"]][calls]
+    stated = np.array([(each.nranks or 0, each.comm_rank or 0) for each in handles]).reshape(-1, 2)
+    nranks, comm_rank = stated[handle_of_row[calls]].T
+    wrong = (rows["nranks"] != nranks) | (rows["rank"] != comm_rank)
     _refuse(records, rows["line"][wrong], "gives its communicator another size or rank than earlier ones")
 
 
@@ -146,9 +137,8 @@ def _origin(records: RecorderFile) -> tuple[str | None, int | None]:
     return (found[2], int(found[1])) if found else (None, records.pid)
 
 
-def _calls(
-    records: RecorderFile, places: np.ndarray, handles: np.ndarray, groups: np.ndarray, remarks: Remarks
-) -> pa.Table:
+def _calls(records: RecorderFile, handle_of_row: np.ndarray, remarks: Remarks) -> pa.Table:
+    places, groups, ran_at = order_calls(records, remarks)
     rows = records.rows[places]
     func = _FUNCS[rows["type"]]
     count = rows["count"].astype(np.int64)
@@ -164,7 +154,7 @@ def _calls(
     return make_table(
         CALLS,
         {
-            "handle": handles,
+            "handle": handle_of_row[places],
             "func": func,
             "count": count,
             "datatype": rows["datatype"].copy(),
@@ -176,8 +166,9 @@ def _calls(
                 for index, name in enumerate(_SPLIT_COLUMNS)
             },
             "op_count": rows["op_count"].astype(np.int64),
+            "time_us": records.rows["time"][ran_at] * 1000,
             "file": pa.repeat(records.file, len(rows)).dictionary_encode(),
-            "group": groups,
+            "group": np.where(groups < 0, -1, np.unique(groups, return_inverse=True)[1]),
             "task": np.minimum(rows["task"], 2**31 - 1),
             **{name: rows[name].copy() for name in ("line", "sendbuff", "recvbuff", "stream", "tid")},
         },
@@ -195,3 +186,8 @@ def _residences(rows: np.ndarray) -> np.ndarray:
             latest[operator] = rows["root"][place]
         residences[place] = latest.get(operator, -1)
     return residences
+
+
+FORMAT: Format[RecordedProcess] = Format(
+    name="RCCL recorder", recognises=recognises, parse=parse, combine=combine
+)

@@ -6,7 +6,7 @@ from rayreplay import limits
 from rayreplay.errors import InputError
 from rayreplay.readers.rccl_recorder.records import RECORD, CallType, RecorderFile, launched
 
-_SHORTEST_STRETCH = 64
+_SMALLEST_BLOCK = 64
 _SHARED_BYTES = 40
 
 
@@ -29,7 +29,7 @@ def _layout(*, acc: bool) -> np.dtype:
 _OLDER, _NEWER = _layout(acc=False), _layout(acc=True)
 
 
-class _Misfit(Exception):
+class _WrongLayout(Exception):
     """The data stops fitting a layout at this record."""
 
     def __init__(self, line: int, problem: str) -> None:
@@ -37,7 +37,7 @@ class _Misfit(Exception):
 
 
 def is_binary(head: bytes) -> bool:
-    """With no magic number, the first record has to look right, in the part that both layouts share."""
+    """The format has no magic number, so check that the first record's pid, time and type are plausible."""
     first = np.frombuffer(head[: _OLDER.itemsize].ljust(_OLDER.itemsize, b"\0"), _OLDER)
     return len(head) >= _SHARED_BYTES and bool(_plausible(first, first["pid"][0])[0])
 
@@ -58,30 +58,31 @@ def _plausible(rows: np.ndarray, pid: int) -> np.ndarray:
 
 def read_binary(file: str, data: bytes) -> RecorderFile:
     """Read whichever layout fits the whole file."""
-    misfits = []
+    failures = []
     for layout in (_NEWER, _OLDER):
         try:
             return _read(file, data, layout)
-        except _Misfit as misfit:
-            misfits.append(misfit)
-    furthest = max(misfits, key=lambda misfit: misfit.line)
+        except _WrongLayout as failure:
+            failures.append(failure)
+    furthest = max(failures, key=lambda failure: failure.line)
     raise InputError(f"{file}: record {furthest.line} of this RCCL recording {furthest.problem}.")
 
 
 def _read(file: str, data: bytes, layout: np.dtype) -> RecorderFile:
     pid = int.from_bytes(data[:4], "little")
-    stretches: list[np.ndarray] = []
+    blocks: list[np.ndarray] = []
     splits = {}
-    offset, line, length = 0, 0, _SHORTEST_STRETCH
+    offset, line, length = 0, 0, _SMALLEST_BLOCK
     while offset < len(data):
-        # View a stretch of records at once, and keep it up to the first that has an array after it.
+        # Records have a fixed size, but an array follows an AllToAllv or a CommInitAll. So view a block
+        # of records at once, and keep it up to the first one of those.
         raw = np.frombuffer(data, layout, min(length, (len(data) - offset) // layout.itemsize), offset)
         if not len(raw):
-            raise _Misfit(line + 1, "is cut short")
+            raise _WrongLayout(line + 1, "is cut short")
         rows = np.zeros(len(raw), RECORD)
         for name in set(RECORD.names or ()) - {"line"}:
             rows[name] = raw[name]
-        if layout is _OLDER:
+        if layout is _OLDER:  # it has no AllReduceWithBias, so its later types are numbered one lower
             rows["type"] += rows["type"] >= CallType.AllReduceWithBias
         has_splits = (rows["type"] == CallType.AllToAllv) & ~launched(rows)
         has_array = has_splits | ((rows["type"] == CallType.CommInitAll) & (rows["sendbuff"] != 0))
@@ -89,18 +90,18 @@ def _read(file: str, data: bytes, layout: np.dtype) -> RecorderFile:
         plausible = _plausible(raw[:kept], pid)
         if not plausible.all():
             problem = "is damaged, or in a layout that is not known (152 and 160 bytes are)"
-            raise _Misfit(line + 1 + int(plausible.argmin()), problem)
-        stretches.append(rows[:kept].copy())
-        offset, line, length = offset + kept * layout.itemsize, line + kept, max(2 * kept, _SHORTEST_STRETCH)
+            raise _WrongLayout(line + 1 + int(plausible.argmin()), problem)
+        blocks.append(rows[:kept].copy())
+        offset, line, length = offset + kept * layout.itemsize, line + kept, max(2 * kept, _SMALLEST_BLOCK)
         if has_array.any():
             last = rows[kept - 1]
             items = int(last["nranks"] if has_splits[kept - 1] else last["root"])
             size = items * (32 if has_splits[kept - 1] else 4)
             if not 0 < items <= limits.MAX_RANKS or offset + size > len(data):
-                raise _Misfit(line, "is cut short or damaged")
+                raise _WrongLayout(line, "is cut short or damaged")
             if has_splits[kept - 1]:
                 splits[line] = np.frombuffer(data, "<u8", 4 * items, offset).reshape(4, items).copy()
             offset += size
-    rows = np.concatenate(stretches)
+    rows = np.concatenate(blocks)
     rows["line"] = np.arange(1, len(rows) + 1)
     return RecorderFile(file=file, pid=pid, rows=rows, splits=splits)

@@ -1,4 +1,4 @@
-"""Which communicator each pointer stands for, within a process and across them."""
+"""Which communicator each `ncclComm_t` pointer stands for, within a process and across processes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,8 +14,6 @@ _FIRST_CALLS = 16
 _LIFECYCLE = (CallType.CommInitDev, CallType.CommSplit, CallType.CommDestroy, CallType.CommAbort)
 _GUESSED = Remark(
     "guessed-split-child",
-    "assumed",
-    "note",
     "RCCL does not record which communicator a split returned, and several splits fit those of {calls}. "
     "They were told apart by their first calls, then by order of use.",
 )
@@ -23,7 +21,9 @@ _GUESSED = Remark(
 
 @dataclass(eq=False, kw_only=True)
 class CommPointer:
-    process: int
+    """One `ncclComm_t` of one process, from its creation to its destruction: a row of the handles."""
+
+    process: int = 0
     file: str
     pointer: int
     line: int
@@ -34,9 +34,8 @@ class CommPointer:
     identity: str | None = None
     parent: "CommPointer | None" = None
     splits: list["CommSplit"] = field(default_factory=list)
-    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Its communication records."""
-    opening: list[tuple[int, ...]] = field(default_factory=list)
+    calls: int = 0
+    first_collectives: list[tuple[int, ...]] = field(default_factory=list)
     """Its first collectives, which are the same on every member."""
     messages: dict[tuple[int, int], list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
     """The count and type of its first messages, by Send or Recv and peer."""
@@ -55,20 +54,23 @@ class CommSplit:
     """The child's size and this process's rank in it, if every member of the parent has a file."""
 
 
-def find_handles(process: int, records: RecorderFile) -> list[CommPointer]:
-    """One process's handles. A pointer can be used again after its communicator is destroyed."""
+def find_handles(records: RecorderFile) -> tuple[list[CommPointer], np.ndarray]:
+    """One process's handles, and for each communication record the index of its handle.
+
+    A pointer can be used again after its communicator is destroyed. It is then a new handle.
+    """
     rows = records.rows
-    lives: dict[int, list[CommPointer]] = defaultdict(list)
-    ended: dict[int, int] = {}  # by pointer, while nothing lives there: the line of the last destruction
+    by_pointer: dict[int, list[CommPointer]] = defaultdict(list)
+    ended: dict[int, int] = {}  # by pointer, until it is used again: the line of the last destruction
     starts: dict[CommPointer, int] = {}
     seen: Counter[tuple[int, ...]] = Counter()
 
     def current(pointer: int, line: int, *, new: bool = False) -> CommPointer:
-        if new or pointer in ended or not lives[pointer]:
-            lives[pointer].append(CommPointer(process=process, file=records.file, pointer=pointer, line=line))
+        if new or pointer in ended or not by_pointer[pointer]:
+            by_pointer[pointer].append(CommPointer(file=records.file, pointer=pointer, line=line))
             since = ended.pop(pointer, 0)
-            starts[lives[pointer][-1]] = line if new else since
-        return lives[pointer][-1]
+            starts[by_pointer[pointer][-1]] = line if new else since
+        return by_pointer[pointer][-1]
 
     for row in rows[np.isin(rows["type"], _LIFECYCLE)]:
         line, pointer, comm_id, nranks, rank = (
@@ -87,75 +89,84 @@ def find_handles(process: int, records: RecorderFile) -> list[CommPointer]:
             current(pointer, line)
             ended[pointer] = line
 
+    rows_of: dict[CommPointer, np.ndarray] = {}
     calls = np.flatnonzero(communicates(rows))
     calls = calls[np.argsort(rows["comm"][calls], kind="stable")]
     pointers, firsts = np.unique(rows["comm"][calls], return_index=True)
     for pointer, own in zip(pointers.tolist(), np.split(calls, firsts)[1:], strict=True):
         lines = rows["line"][own]
         current(pointer, int(lines[-1]))
-        cuts = np.searchsorted(lines, [starts[handle] for handle in lives[pointer][1:]])
-        for handle, part in zip(lives[pointer], np.split(own, cuts), strict=True):
+        cuts = np.searchsorted(lines, [starts[handle] for handle in by_pointer[pointer][1:]])
+        for handle, part in zip(by_pointer[pointer], np.split(own, cuts), strict=True):
             if len(part):
-                _give_rows(handle, rows, part)
-    handles = [handle for life in lives.values() for handle in life if handle.nranks or handle.splits]
-    return sorted(handles, key=lambda handle: handle.line)
+                rows_of[handle] = part
+                _describe(handle, rows, part)
+    handles = [handle for own in by_pointer.values() for handle in own if handle.nranks or handle.splits]
+    handles.sort(key=lambda handle: handle.line)
+    handle_of_row = np.zeros(len(rows), np.int32)
+    for number, handle in enumerate(handles):
+        handle_of_row[rows_of.get(handle, [])] = number
+    return handles, handle_of_row
 
 
-def _give_rows(handle: CommPointer, rows: np.ndarray, own: np.ndarray) -> None:
+def _describe(handle: CommPointer, rows: np.ndarray, own: np.ndarray) -> None:
+    """Fill in what the handle's calls show. Without an Init record, they are all there is to go by."""
     first = rows[own[0]]
-    handle.rows, handle.line = own, min(handle.line, int(first["line"]))
+    handle.calls, handle.line = len(own), min(handle.line, int(first["line"]))
     if handle.identity is not None:
         return
     handle.nranks, handle.comm_rank, handle.device = (int(first[n]) for n in ("nranks", "rank", "device"))
     p2p = np.isin(rows["type"][own], (CallType.Send, CallType.Recv))
-    handle.opening = rows[own[~p2p][:_FIRST_CALLS]][["type", "count", "datatype"]].tolist()
+    handle.first_collectives = rows[own[~p2p][:_FIRST_CALLS]][["type", "count", "datatype"]].tolist()
     messages = rows[own[p2p][: 2 * _FIRST_CALLS * int(first["nranks"])]]
     for kind, peer, count, datatype in messages[["type", "root", "count", "datatype"]].tolist():
         handle.messages[kind, peer].append((count, datatype))
 
 
-def adopt_children(handles: Sequence[CommPointer], remarks: Remarks) -> None:
-    """Give identities to the communicators that were split off, a generation at a time.
+def identify_children(handles: Sequence[CommPointer], remarks: Remarks) -> None:
+    """Give identities to the communicators made by `ncclCommSplit`: children first, then their children.
 
     A split is recorded before its child exists. The child is a pointer that appears later with no Init
-    record, and with the size and rank that the members' colours and keys imply.
+    record, and with the size and rank that the members' colours and keys imply. For example, if ranks
+    0 to 3 split with colours 0, 0, 1, 1 and equal keys, then rank 3's child is rank 1 of 2.
     """
-    orphans = [handle for handle in handles if handle.identity is None]
+    unknown = [handle for handle in handles if handle.identity is None]
     parents = [handle for handle in handles if handle.identity is not None]
     members: dict[str, dict[int | None, CommPointer]] = defaultdict(dict)
     free: dict[int, list[CommSplit]] = defaultdict(list)
 
-    def adopt(child: CommPointer, *, guess: bool) -> bool:
-        scores = {split: _likeness(child, members[split.identity]) for split in _candidates(child, free)}
+    def assign(child: CommPointer, *, guess: bool) -> bool:
+        scores = {split: _agreement(child, members[split.identity]) for split in _candidates(child, free)}
         best = sorted(
             scores, key=lambda split: (-scores[split], lacking.get(_claim(child, split), 0), split.line)
         )
-        # Being the only one that fits is clear. So is agreeing best with members that are known.
+        # Without guessing, take a split only if no other fits, or if the child's first calls agree
+        # better with its known members than with any other split's.
         if not best or not (guess or len(best) == 1 or scores[best[0]] > max(scores[best[1]], 0)):
             return False
-        if len(best) > 1 and len(child.rows):
-            remarks.count(_GUESSED, child.file, child.line, calls=len(child.rows))
+        if len(best) > 1 and child.calls:
+            remarks.count(_GUESSED, child.file, child.line, calls=child.calls)
         split = best[0]
         free[child.process].remove(split)
         child.identity, child.parent = split.identity, split.parent
-        if len(child.rows):
+        if child.calls:
             members[split.identity][child.comm_rank] = child
         elif split.place:
             child.nranks, child.comm_rank = split.place
         return True
 
-    while orphans and parents:
+    while unknown and parents:
         for split in _identify_splits(parents):
             free[split.parent.process].append(split)
-        lacking = _lacking(orphans, free)
+        lacking = _lacking(unknown, free)
         parents, guess = [], False
         while True:
-            adopted = [child for child in orphans if adopt(child, guess=guess)]
-            parents += adopted
-            orphans = [child for child in orphans if child.identity is None]
+            assigned = [child for child in unknown if assign(child, guess=guess)]
+            parents += assigned
+            unknown = [child for child in unknown if child.identity is None]
             if guess:
                 break
-            guess = not adopted
+            guess = not assigned
 
 
 def _identify_splits(parents: Sequence[CommPointer]) -> list[CommSplit]:
@@ -190,24 +201,30 @@ def _candidates(child: CommPointer, free: dict[int, list[CommSplit]]) -> list[Co
 
 
 def _claim(child: CommPointer, split: CommSplit) -> tuple[object, ...]:
-    return split.identity, *child.opening[:1]
+    """What assigning the child to the split would imply: that this communicator starts with this call."""
+    return split.identity, *child.first_collectives[:1]
 
 
 def _lacking(
-    orphans: Sequence[CommPointer], free: dict[int, list[CommSplit]]
+    unknown: Sequence[CommPointer], free: dict[int, list[CommSplit]]
 ) -> dict[tuple[object, ...], int]:
-    """For each split and first collective, how many members have no child that could bear that out."""
+    """For each claim, how many of the split's members have no child that starts with the same collective.
+
+    It breaks ties: a communicator is unlikely to start with an AllGather if only one member has one.
+    """
     sizes = Counter(split.identity for splits in free.values() for split in splits)
-    claims = {(split, _claim(child, split)) for child in orphans for split in _candidates(child, free)}
-    backers = Counter(claim for _, claim in claims)
-    return {claim: sizes[split.identity] - backers[claim] for split, claim in claims}
+    claims = {(split, _claim(child, split)) for child in unknown for split in _candidates(child, free)}
+    support = Counter(claim for _, claim in claims)
+    return {claim: sizes[split.identity] - support[claim] for split, claim in claims}
 
 
-def _likeness(child: CommPointer, members: dict[int | None, CommPointer]) -> int:
+def _agreement(child: CommPointer, members: dict[int | None, CommPointer]) -> int:
     """How many of the child's first calls agree with the members found so far. -1 if the first differ."""
     if not members or child.comm_rank is None:
         return 0
-    pairs: list[tuple[list[Any], list[Any]]] = [(child.opening, next(iter(members.values())).opening)]
+    pairs: list[tuple[list[Any], list[Any]]] = [
+        (child.first_collectives, next(iter(members.values())).first_collectives)
+    ]
     for (kind, peer), own in child.messages.items():
         if peer in members:
             mirrored = CallType.Recv if kind == CallType.Send else CallType.Send

@@ -7,30 +7,25 @@ from rayreplay.errors import InputError
 from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates, launched
 from rayreplay.readers.remarks import Remark, Remarks
 
-_SIMULATED = Remark(
-    "simulated-group", "assumed", "note", "Left out {calls} of simulated groups, which never ran."
-)
-_UNLAUNCHED = Remark(
-    "unlaunched-graph", "assumed", "note", "Left out {calls} captured in graphs that were never launched."
-)
+_SIMULATED = Remark("simulated-group", "Left out {calls} of simulated groups, which never ran.")
+_UNLAUNCHED = Remark("unlaunched-graph", "Left out {calls} captured in graphs that were never launched.")
 _LAUNCHED = Remark(
     "assumed-graph-order",
-    "assumed",
-    "note",
     "RCCL records a graph's calls as it runs, in no fixed order. For {calls}, each launch is taken to "
     "repeat the captured calls and groups, at the place of its first record.",
 )
 _DIRECT = Remark(
     "direct-algorithm-messages",
-    "assumed",
-    "note",
     "Left out {calls} to Send and Recv that RCCL's direct AllGather or ReduceScatter made for itself.",
 )
 _UNCAPTURED = "is from the launch of a graph whose capture is not in the file"
 
 
-def order_calls(records: RecorderFile, remarks: Remarks) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the group of each call. A group is negative where the file cannot tell."""
+def order_calls(records: RecorderFile, remarks: Remarks) -> tuple[np.ndarray, ...]:
+    """For each call that ran, in order: its row, its group, and the row at which it ran.
+
+    The two rows differ for a call in a graph. A group is negative where the file does not show it.
+    """
     rows = records.rows
     groups, simulated = _groups(rows)
     keep = communicates(rows)
@@ -38,7 +33,7 @@ def order_calls(records: RecorderFile, remarks: Remarks) -> tuple[np.ndarray, np
         if unwanted.any():
             remarks.count(remark, records.file, int(rows["line"][unwanted][0]), calls=int(unwanted.sum()))
         keep &= ~unwanted
-    return _expand_graphs(records, keep & ~_bcast_twins(rows), groups, remarks)
+    return _expand_graphs(records, keep & ~_bcast_repeats(rows), groups, remarks)
 
 
 def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +41,8 @@ def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     groups = np.arange(len(rows))
     step = (rows["type"] == CallType.GroupStart).astype(np.int64)
     step -= np.isin(rows["type"], (CallType.GroupEnd, CallType.GroupSimulatedEnd))
-    # The text form's braces name no thread.
+    # The text form's braces do not say which thread wrote them, so all threads are read as one. If that
+    # puts two threads' calls in one group, no group of the file can be trusted.
     anonymous = (rows["tid"][step != 0] == 0).any()
     threads = np.where(launched(rows), -1, 0 if anonymous else rows["tid"])
     for own in _split_by(threads):
@@ -66,7 +62,7 @@ def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _split_by(keys: np.ndarray) -> list[np.ndarray]:
-    """The places of each distinct key, ascending."""
+    """The indices of each distinct key: [7, 3, 7] gives [1] and [0, 2]."""
     order = np.argsort(keys, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
@@ -76,19 +72,23 @@ def _calls_by_thread(rows: np.ndarray) -> np.ndarray:
     return calls[np.argsort(rows["tid"][calls], kind="stable")]
 
 
-def _bcast_twins(rows: np.ndarray) -> np.ndarray:
-    """`ncclBcast` records itself, then calls `ncclBroadcast`, which does too."""
+def _bcast_repeats(rows: np.ndarray) -> np.ndarray:
+    """Marks the Broadcast after a Bcast: `ncclBcast` calls `ncclBroadcast`, and both write a record."""
     calls = _calls_by_thread(rows)
-    twin = (rows["type"][calls[:-1]] == CallType.Bcast) & (rows["type"][calls[1:]] == CallType.Broadcast)
+    same = (rows["type"][calls[:-1]] == CallType.Bcast) & (rows["type"][calls[1:]] == CallType.Broadcast)
     for name in ("tid", "comm", "recvbuff", "count", "root"):
-        twin &= rows[name][calls[:-1]] == rows[name][calls[1:]]
-    twins = np.zeros(len(rows), bool)
-    twins[calls[1:][twin]] = True
-    return twins
+        same &= rows[name][calls[:-1]] == rows[name][calls[1:]]
+    repeats = np.zeros(len(rows), bool)
+    repeats[calls[1:][same]] = True
+    return repeats
 
 
 def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """A direct algorithm follows its collective with a Send from the same buffer and a Recv per member."""
+    """Marks the messages that RCCL's direct algorithm makes for itself.
+
+    On two ranks they look like `AllGather, Send, Recv, Send, Recv`, all with the collective's count, and
+    with its send buffer in the first Send. In place, the pair for the rank itself is left out.
+    """
     calls = _calls_by_thread(rows)
     types = rows["type"][calls]
     direct = np.zeros(len(rows), bool)
@@ -117,8 +117,8 @@ def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _expand_graphs(
     records: RecorderFile, keep: np.ndarray, groups: np.ndarray, remarks: Remarks
-) -> tuple[np.ndarray, np.ndarray]:
-    """A captured call does not run then. It runs at each launch."""
+) -> tuple[np.ndarray, ...]:
+    """A call that is captured in a graph does not run at capture. It runs at each launch of the graph."""
     rows = records.rows
     launches = launched(rows)
     in_graph = communicates(rows) & (launches | (rows["captured"] == 1))
@@ -144,4 +144,4 @@ def _expand_graphs(
         calls.append(np.tile(body, len(starts)))
         numbers.append(np.where(groups[calls[-1]] < 0, -1, groups[calls[-1]] + (1 + places[-1]) * len(rows)))
     order = np.argsort(np.concatenate(places), kind="stable")
-    return np.concatenate(calls)[order], np.concatenate(numbers)[order]
+    return tuple(np.concatenate(parts)[order] for parts in (calls, numbers, places))

@@ -18,6 +18,7 @@ CallType = IntEnum(
 RECORD = np.dtype(
     [(name, "<i8") for name in "line type tid device captured datatype op root nranks task rank".split()]  # noqa: SIM905
     + [(name, "<u8") for name in "graph op_count sendbuff recvbuff count comm stream comm_id".split()]  # noqa: SIM905
+    + [("time", "<f8")]  # milliseconds since the Unix epoch
 )
 """In a CommSplit, `comm_id` is the parent's pointer, `nranks` the colour and `rank` the key."""
 

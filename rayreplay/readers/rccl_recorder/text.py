@@ -16,8 +16,9 @@ _HEADER = re.compile(rb"\s*\{\s*(?:hostname : \S+, )?version : [0-9]+,")
 _POINTER = r"0x[0-9a-f]{1,16}|\(nil\)"
 _INT = r"-?[0-9]{1,10}"
 _SIZE = r"[0-9]{1,20}"
+_TIME = r"[0-9]{1,14}(?:\.[0-9]+)?"
 _CONTEXT = (
-    rf"context : \[time : [^,]*, thread : (?P<tid>{_INT}), device : (?P<device>{_INT}), "
+    rf"context : \[time : (?P<time>{_TIME}), thread : (?P<tid>{_INT}), device : (?P<device>{_INT}), "
     rf"captured : (?P<captured>{_INT}), graphID : (?P<graph>{_SIZE}) ?\]\]"
 )
 # The oldest files give a buffer's bare address.

@@ -17,12 +17,14 @@ from rayreplay.errors import InputError
 from rayreplay.model.job import TASKS
 
 ESSENTIAL = ("rank", "func", "count", "datatype")
+# Only some inputs have these two. A user's own column may have such a name, or one like it (`time_ms`).
+_RARE = ("time_us", "state")
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
 def check_names(present: list[str], origin: str) -> None:
     """Refuse columns that cannot be those of tasks."""
-    absent = [name for name in TASKS.names if name not in present]
+    absent = [name for name in TASKS.names if name not in (*present, *_RARE)]
     for name in present:
         if present.count(name) > 1:
             raise InputError(f"{origin} has two columns named {name!r}")
@@ -42,6 +44,7 @@ class UserTable:
         check_names(table.column_names, origin)
         if not len(table):
             raise InputError(f"{origin} has no rows")
+        table = table.drop_columns([name for name in _RARE if _is_users_own(table, name)])
         self.table = pa.table({field.name: self._convert(table, field) for field in TASKS})
         for name in ("rank", "func", "datatype"):
             self.require(name)
@@ -111,6 +114,16 @@ class UserTable:
         choices = ", ".join(member.name for member in enum)
         self.refuse(name, codes == -2, lambda row: f"{column[row].as_py()!r:.60} is none of {choices}")
         return names(codes, enum)
+
+
+def _is_users_own(table: pa.Table, name: str) -> bool:
+    """Whether `state` or `time_us` is there but holds something else, such as a state of "warm-up"."""
+    if name not in table.column_names or table[name].null_count == len(table):
+        return False
+    column = table[name].combine_chunks()
+    if name == "time_us":
+        return not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type))
+    return not set(_encoded(column).dictionary.to_pylist()) <= {"enqueued", "started", "completed", None}
 
 
 def _encoded(column: pa.Array) -> pa.DictionaryArray:

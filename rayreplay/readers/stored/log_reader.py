@@ -2,59 +2,82 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
-from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.tables import array
+from rayreplay.findings import Finding
 from rayreplay.limits import MAX_LINE_BYTES
 from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.logs import LOSSES, ParsedLogs
 from rayreplay.readers import text
+from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
-from rayreplay.readers.stored.metadata import check_version, decode_finding, decoding, only_source
+from rayreplay.readers.stored.metadata import (
+    check_version,
+    decoding,
+    only_fragment,
+    only_source,
+    whole_fragment,
+)
 
-NAME = "converted log"
+
+class _LostNote(msgspec.Struct):
+    host: str | None
+    pid: int | None
+    comm: int | None  # the pointer that the call lines show
+    records: int | None
+
+
+class _WarningNote(msgspec.Struct):
+    host: str | None
+    pid: int | None
+    text: str | None
 
 
 def recognises(head: bytes) -> bool:
     return head.startswith(HEADER.encode())
 
 
-def read(sources: Sequence[Source]) -> ParsedLogs:
-    source = only_source(sources)
+def parse(source: Source) -> Fragment[ParsedLogs]:
     head = source.head().splitlines()
     with decoding(f"{source.name}:1"):
         check_version(int(head[0][len(HEADER) :]), source.name)
-    logs = text.read(sources)
+    logs = merge([text.FORMAT.parse(source)])
     processes = {(row["host"], row["pid"]): n for n, row in enumerate(logs.processes.to_pylist())}
     handles = {(row["process"], row["pointer"]): n for n, row in enumerate(logs.handles.to_pylist())}
     findings, losses, warnings = [], [], []
     call_lines = array(logs.calls, "line")
     for line, kind, body in _notes(source):
         with decoding(f"{source.name}:{line}"):
-            note: dict[str, Any] = json.loads(body)
+            content, place = json.loads(body), {"file": source.name, "line": line}
             if kind == b"finding":
-                findings.append(decode_finding(note))
-                continue
-            process = processes.get((note["host"], note["pid"]))
-            place = {"process": process, "file": source.name, "line": line}
-            if kind == b"lost":
-                place |= {"handle": handles.get((process, note["comm"])), "records": note["records"]}
+                findings.append(msgspec.convert(content, Finding))
+            elif kind == b"lost":
+                lost = msgspec.convert(content, _LostNote)
+                process = processes.get((lost.host, lost.pid))
+                place |= {
+                    "process": process,
+                    "handle": handles.get((process, lost.comm)),
+                    "records": lost.records,
+                }
                 losses.append(place | {"before": int(np.searchsorted(call_lines, line))})
             else:
-                warnings.append(place | {"kind": LIBRARY_WARNING, "text": note["text"]})
+                warning = msgspec.convert(content, _WarningNote)
+                place |= {"process": processes.get((warning.host, warning.pid))}
+                warnings.append(place | {"kind": LIBRARY_WARNING, "text": warning.text})
     with decoding(source.name):
-        return dataclasses.replace(
+        logs = dataclasses.replace(
             logs,
             losses=pa.concat_tables([logs.losses, pa.Table.from_pylist(losses, LOSSES)]),
             events=pa.concat_tables([logs.events, pa.Table.from_pylist(warnings, PROCESS_EVENTS)]),
             findings=(*findings, *logs.findings),
             guessed=GUESSED.encode() in head,
         )
+    return whole_fragment(FORMAT, logs)
 
 
 def _notes(source: Source) -> list[tuple[int, bytes, bytes]]:
@@ -64,3 +87,8 @@ def _notes(source: Source) -> list[tuple[int, bytes, bytes]]:
         starts = (b"# finding ", b"# lost ", b"# warning ")
         notes = [(number, line[2:].partition(b" ")) for number, line in lines if line.startswith(starts)]
     return [(number, kind, body) for number, (kind, _, body) in notes if body.startswith(b"{")]
+
+
+FORMAT: Format[ParsedLogs] = Format(
+    name="converted log", recognises=recognises, parse=parse, combine=only_fragment, select=only_source
+)

@@ -1,4 +1,4 @@
-"""Print a trace as the log that a tidy job would have written.
+"""Writes a job as a clean debug log: only version, Init and call lines, none of them damaged.
 
 What no library line can say (findings, warnings, the places of lost records) goes in `#` notes, which
 `log_reader` understands and other tools pass over.
@@ -20,6 +20,7 @@ from rayreplay.units import printable
 
 HEADER = "# rayreplay log, format version "
 GUESSED = "# ranks guessed"
+# Made-up addresses: every receive buffer, and the distance to an out-of-place send buffer.
 _BUFFER, _APART = 1 << 48, 1 << 44
 _QUOTATION = re.compile(r"[NR](?=CCL (?:[A-Z]{4}|version))|o(?=pCount )|](?= stream )|\[(?=repeated )")
 _NAMES = [func.name.replace("AllToAll", "AlltoAll") for func in Func]
@@ -35,7 +36,7 @@ def _pointer(comm: int) -> int:
 
 
 def _note(kind: str, content: dict[str, Any]) -> str:
-    """A note may quote the library. JSON escapes keep such a quotation from being read as a record."""
+    """A note may quote a log line. Writing `NCCL` as `\\u004eCCL` keeps it from being read as one."""
     escaped = _QUOTATION.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(content))
     return f"# {kind} {escaped}"
 
@@ -47,7 +48,7 @@ class _Log:
         hosts = [re.sub(r"[^A-Za-z0-9_-]", "-", row["host"] or "unknown")[:63] for row in self._ranks]
         pids = [row["pid"] for row in self._ranks]
         if None in pids or len(set(zip(hosts, pids, strict=True))) < len(pids):
-            pids = [row["rank"] + 1 for row in self._ranks]  # a process for each rank leaves nothing to infer
+            pids = [row["rank"] + 1 for row in self._ranks]  # so that each rank reads back as one process
         self._who = {
             row["rank"]: (host, pid) for row, host, pid in zip(self._ranks, hosts, pids, strict=True)
         }
@@ -80,13 +81,13 @@ class _Log:
         everyone = list(range(len(self._job.ranks)))
         members = [*self._job.communicators["ranks"].to_pylist(), everyone]
         world = members.index(everyone)
-        held = [
+        handles = [
             (rank, comm, comm_rank)
             for comm in dict.fromkeys([world, *range(len(members) - 1)])
             for comm_rank, rank in enumerate(members[comm])
             if rank in self._who
         ]
-        for rank, comm, comm_rank in held:
+        for rank, comm, comm_rank in handles:
             yield (
                 f"{self._info[rank]} ncclCommInitRank comm {_pointer(comm):#x} rank {comm_rank} "
                 f"nranks {len(members[comm])} cudaDev {self._device[rank]} busId {rank + 1:x} "
@@ -141,7 +142,10 @@ def _printed_columns(job: Job) -> pa.Table:
 
 
 def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:
-    """Tasks, then notes, sorted as the input had them, since a loss counts only for the calls near it."""
+    """The order in which to print: indices into the tasks followed by the notes.
+
+    It is the order of the input, because a lost record can only explain a missing call near it.
+    """
     files = {name: code for code, name in enumerate(tasks["file"].combine_chunks().dictionary.to_pylist())}
     noted = [(files.get(note["file"], len(files)), note["line"] or 0) for note in notes]
     called = np.column_stack([array(tasks, "file", 0), array(tasks, "line", 0)])

@@ -6,42 +6,60 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
+from rayreplay.findings import Finding
 from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
 from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
+from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
 from rayreplay.readers.stored.metadata import (
     FORMAT_VERSION,
     check_version,
-    decode_finding,
     decoding,
+    only_fragment,
     only_source,
+    whole_fragment,
 )
 from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
-NAME = "Parquet"
 _KEY = b"rayreplay.trace"
-_SIDE_TABLES = ("communicators", "ranks", "losses")
+
+
+class _Metadata(msgspec.Struct):
+    """The JSON under `_KEY`. Its lists of dicts are the rows of tables, whose Arrow schemas check them."""
+
+    communicators: list[dict[str, Any]]
+    ranks: list[dict[str, Any]]
+    losses: list[dict[str, Any]]
+    warnings: list[dict[str, Any]]
+    guessed: bool
+    findings: tuple[Finding, ...]
+    format_version: int = FORMAT_VERSION
 
 
 def write(job: Job, file: BinaryIO) -> None:
     import pyarrow.parquet as pq  # slow to import, and most inputs are logs
 
-    notes = {name: getattr(job, name).to_pylist() for name in _SIDE_TABLES}
-    notes["warnings"] = job.events.select(["rank", "text", "file", "line"]).to_pylist()
-    notes |= {"format_version": FORMAT_VERSION, "guessed": job.guessed}
-    notes |= {"findings": [each.to_dict() for each in job.findings]}
+    metadata = _Metadata(
+        communicators=job.communicators.to_pylist(),
+        ranks=job.ranks.to_pylist(),
+        losses=job.losses.to_pylist(),
+        warnings=job.events.select(["rank", "text", "file", "line", "time_us"]).to_pylist(),
+        guessed=job.guessed,
+        findings=job.findings,
+    )
     table = job.tasks.drop_columns(["operation", "call"])
     if job.queued is not None:
         table = table.append_column("task", job.queued)
-    table = table.replace_schema_metadata({_KEY: json.dumps(notes)})
+    table = table.replace_schema_metadata({_KEY: json.dumps(msgspec.to_builtins(metadata))})
     pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 
@@ -49,21 +67,24 @@ def recognises(head: bytes) -> bool:
     return head.startswith(b"PAR1")
 
 
-def read(sources: Sequence[Source]) -> ParsedLogs:
+def select(sources: Sequence[Source]) -> Sequence[Source]:
+    return only_source([each for each in sources if each.named or holds_calls(each)] or sources[:1])
+
+
+def parse(source: Source) -> Fragment[ParsedLogs]:
     """A converted trace, or a plain table of tasks that another program saved."""
-    source = only_source([each for each in sources if each.named or holds_calls(each)] or sources[:1])
     table = _read_table(source)
     stored = (table.schema.metadata or {}).get(_KEY)
     if stored is None:
-        return from_table(table, source.name)
+        return whole_fragment(FORMAT, from_table(table, source.name))
     with decoding(source.name):
-        notes = json.loads(stored)
-        check_version(notes["format_version"], source.name)
+        content = json.loads(stored)
+        check_version(content["format_version"], source.name)
         logs = to_logs(checked_tasks(table, source.name))
         if "task" in table.column_names:
             queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
             logs = dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
-        return _with_notes(logs, notes)
+        return whole_fragment(FORMAT, _with_metadata(logs, msgspec.convert(content, _Metadata)))
 
 
 def holds_calls(source: Source) -> bool:
@@ -87,7 +108,7 @@ def _opened(source: Source) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with source.open() as stream:
-        # Parquet is read from its end, which an archive cannot do.
+        # Parquet is read from its end, which a compressed stream cannot seek to.
         content = stream if stream.seekable() else pa.BufferReader(stream.read())
         try:
             yield pq.ParquetFile(content, page_checksum_verification=True)
@@ -95,15 +116,15 @@ def _opened(source: Source) -> Iterator[Any]:
             raise InputError(f"{source.name} is damaged or cut short: {error}") from error
 
 
-def _with_notes(logs: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
+def _with_metadata(logs: ParsedLogs, metadata: _Metadata) -> ParsedLogs:
     """Add what rows cannot show: ranks and members without calls, damage, warnings and findings."""
-    ranks = pa.Table.from_pylist(notes["ranks"], RANKS)
-    communicators = pa.Table.from_pylist(notes["communicators"], COMMUNICATORS)
+    ranks = pa.Table.from_pylist(metadata.ranks, RANKS)
+    communicators = pa.Table.from_pylist(metadata.communicators, COMMUNICATORS)
     if len(ranks) > MAX_RANKS:
         raise ValueError(f"{len(ranks):,} ranks")
     logged = ranks.filter(ranks["logged"])
     process_of = {rank: process for process, rank in enumerate(logged["rank"].to_pylist())}
-    # The world comes last. It has no calls, and keeps the ranks that no other communicator mentions.
+    # Add a communicator of all ranks, with no calls, so that a rank in no other one is still counted.
     members = [*communicators["ranks"].to_pylist(), list(range(len(ranks)))]
     names = [*communicators["name"].to_pylist(), None]
     devices = ranks["device"].to_pylist()
@@ -117,9 +138,9 @@ def _with_notes(logs: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
             row |= {"identity": str(comm), "nranks": len(listed), "name": names[comm]}
             rows.append(row | {"members": listed if comm_rank == present[0][0] else None})
     renumbered = []
-    for held in logs.handles.to_pylist():
-        rank, comm = held["rank"], int(held["identity"])
-        if members[comm][held["comm_rank"]] != rank or len(members[comm]) != held["nranks"]:
+    for handle in logs.handles.to_pylist():
+        rank, comm = handle["rank"], int(handle["identity"])
+        if members[comm][handle["comm_rank"]] != rank or len(members[comm]) != handle["nranks"]:
             raise ValueError(f"the rows of rank {rank} do not fit the stored members of communicator {comm}")
         renumbered.append(handle_of[rank, comm])
     losses = [
@@ -129,10 +150,10 @@ def _with_notes(logs: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
             "process": process_of.get(row["rank"]),
             "handle": handle_of.get((row["rank"], row["comm"])),
         }
-        for row in notes["losses"]
+        for row in metadata.losses
     ]
     warnings = [
-        row | {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])} for row in notes["warnings"]
+        row | {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])} for row in metadata.warnings
     ]
     return ParsedLogs(
         calls=replace(logs.calls, handle=np.array(renumbered)[array(logs.calls, "handle")]),
@@ -140,6 +161,16 @@ def _with_notes(logs: ParsedLogs, notes: dict[str, Any]) -> ParsedLogs:
         handles=pa.Table.from_pylist(rows, HANDLES),
         losses=pa.Table.from_pylist(losses, LOSSES),
         events=pa.Table.from_pylist(warnings, PROCESS_EVENTS),
-        findings=tuple(map(decode_finding, notes["findings"])),
-        guessed=bool(notes["guessed"]),
+        findings=metadata.findings,
+        guessed=metadata.guessed,
     )
+
+
+FORMAT: Format[ParsedLogs] = Format(
+    name="Parquet",
+    recognises=recognises,
+    parse=parse,
+    combine=only_fragment,
+    holds_calls=holds_calls,
+    select=select,
+)

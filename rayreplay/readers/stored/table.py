@@ -15,7 +15,7 @@ from rayreplay.units import format_size
 def from_table(table: pa.Table, origin: str = "the table of tasks") -> ParsedLogs:
     """Check a user's tasks and fill in what they leave out. `operation` and `call` are not read."""
     tasks = checked_tasks(table, origin)
-    return to_logs(replace(tasks, group=_brackets(tasks)))
+    return to_logs(replace(tasks, group=_number_groups(tasks)))
 
 
 def checked_tasks(table: pa.Table, origin: str) -> pa.Table:
@@ -32,12 +32,12 @@ def to_logs(tasks: pa.Table) -> ParsedLogs:
     """Checked tasks as one process for each rank, whose handles state their ranks."""
     rank, comm = array(tasks, "rank").astype(np.int64), array(tasks, "comm")
     ranks, first, counts = np.unique(rank, return_index=True, return_counts=True)
-    _, held, handle = np.unique(rank << 32 | comm, return_index=True, return_inverse=True)
-    starts, holders = tasks.take(first), tasks.take(held)
+    _, first_use, handle = np.unique(rank << 32 | comm, return_index=True, return_inverse=True)
+    starts, uses = tasks.take(first), tasks.take(first_use)
     processes = {name: starts[name] for name in ("host", "pid", "file")}
     processes |= {"first_line": starts["line"], "last_line": tasks["line"].take(first + counts - 1)}
-    handles = {name: holders[name] for name in ("nranks", "comm_rank", "rank", "file", "line")}
-    handles |= {"process": np.searchsorted(ranks, rank[held]), "identity": holders["comm"]}
+    handles = {name: uses[name] for name in ("nranks", "comm_rank", "rank", "file", "line")}
+    handles |= {"process": np.searchsorted(ranks, rank[first_use]), "identity": uses["comm"]}
     calls = {name: tasks[name] for name in CALLS.names if name in TASKS.names}
     return ParsedLogs(
         calls=make_table(CALLS, calls | {"handle": handle}),
@@ -46,8 +46,8 @@ def to_logs(tasks: pa.Table) -> ParsedLogs:
     )
 
 
-def _brackets(tasks: pa.Table) -> np.ndarray:
-    """Neighbouring rows of a rank with one `group` are a bracket, so a table may be joined to itself."""
+def _number_groups(tasks: pa.Table) -> np.ndarray:
+    """Renumbers `group`: 0, 0, 1, 0, 0 is three groups. A table can therefore be appended to itself."""
     group, rank = array(tasks, "group"), array(tasks, "rank")
     if (group < 0).all():
         return group
@@ -71,7 +71,8 @@ def _identity(cells: UserTable) -> dict[str, np.ndarray]:
         nranks = callers
     _refuse_variation(cells, "nranks", nranks, comm, "communicator")
     if comm_rank[0] < 0:
-        # With members missing, only a communicator of the whole job shows the places of the rest.
+        # If only ranks 0 and 3 of a communicator of 4 have rows, it can be the world, where `comm_rank`
+        # is `rank`. If it is ranks 0 and 5, nothing shows which two of the four they are.
         whole_job = (nranks > rank.max()) & (callers < nranks)
         cells.refuse(
             "comm_rank",
@@ -182,6 +183,5 @@ def _flat_lists(cells: UserTable, name: str, rows: np.ndarray, nranks: np.ndarra
 
 
 def _marks(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
-    marks = np.zeros(len(like), bool)
-    marks[rows] = True
-    return marks
+    """A mask as long as `like` that is true at `rows`."""
+    return np.isin(np.arange(len(like)), rows)

@@ -1,4 +1,7 @@
-"""Fills in what PyTorch does not record, alike on all members, so that a guess never looks like a fault."""
+"""Fills in the roots and all-to-all splits that PyTorch does not record.
+
+All members of a collective get the same guess, so that a guess never looks like a mismatch.
+"""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -12,19 +15,10 @@ from rayreplay.readers.pytorch.align import disagreement
 from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
-_OPERATOR = Remark(
-    "assumed-operator", "assumed", "note", "PyTorch does not record the operator: sum is assumed for {calls}."
-)
-_ROOT = Remark(
-    "assumed-root",
-    "assumed",
-    "note",
-    "The root is not recorded for {calls}: the lowest possible one is assumed.",
-)
+_OPERATOR = Remark("assumed-operator", "PyTorch does not record the operator: sum is assumed for {calls}.")
+_ROOT = Remark("assumed-root", "The root is not recorded for {calls}: the lowest possible one is assumed.")
 _SPLITS = Remark(
     "assumed-splits",
-    "assumed",
-    "note",
     "The all-to-all splits are not recorded for {calls}: each rank's totals are kept, and spread as "
     "evenly as they allow.",
 )
@@ -33,7 +27,7 @@ _Members = dict[RankFile, TorchCall]
 """One collective, on the ranks that hold it."""
 
 
-def settle(ranks: Sequence[RankFile], remarks: Remarks) -> None:
+def fill_unrecorded(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Give the ranks' calls their roots and splits, in place. The calls must be aligned."""
     splits = 0
     for group, held in collectives_by_group(ranks).items():
@@ -50,8 +44,8 @@ def settle(ranks: Sequence[RankFile], remarks: Remarks) -> None:
                 if FACTS[first.func].reduces:
                     remarks.count(_OPERATOR, rank.file, first.line, calls=len(calls))
                 if FACTS[first.func].rooted:
-                    _settle_root(group, calls, remarks)
-                if first.func is not Func.AllToAll or _settle_plain_splits(group, calls, remarks):
+                    _fill_root(group, calls, remarks)
+                if first.func is not Func.AllToAll or _use_known_splits(group, calls, remarks):
                     continue
                 splits += len(calls) * len(group.members)
                 if splits > limits.MAX_SPLITS:
@@ -69,14 +63,14 @@ def settle(ranks: Sequence[RankFile], remarks: Remarks) -> None:
         remove(held, impossible)
 
 
-def _settle_root(group: ProcessGroup, calls: _Members, remarks: Remarks) -> None:
+def _fill_root(group: ProcessGroup, calls: _Members, remarks: Remarks) -> None:
     rank, first = next(iter(calls.items()))
     # Older profilers write the caller's own rank where newer ones write the root.
     own = len(calls) > 1 and all(call.root == group.comm_ranks[rank.rank] for rank, call in calls.items())
     root = None if own else next((call.root for call in calls.values() if call.root is not None), None)
     if root is None:
         remarks.count(_ROOT, rank.file, first.line, calls=len(calls))
-        # The root of a Gather or Scatter shows itself, so it is none of these ranks.
+        # The root of a Gather or Scatter can tell from its own file, so here it is a rank without one.
         others = {rank.rank for rank in calls} if first.func in (Func.Gather, Func.Scatter) else set()
         root = next((place for place, member in enumerate(group.members) if member not in others), 0)
     for call in calls.values():
@@ -84,8 +78,8 @@ def _settle_root(group: ProcessGroup, calls: _Members, remarks: Remarks) -> None
             call.root = root
 
 
-def _settle_plain_splits(group: ProcessGroup, calls: _Members, remarks: Remarks) -> bool:
-    """Settle an all-to-all that is even, or whose splits are all recorded. False if it is neither."""
+def _use_known_splits(group: ProcessGroup, calls: _Members, remarks: Remarks) -> bool:
+    """Finish an all-to-all that is even, or whose splits are all recorded. False if it is neither."""
     nranks = len(group.members)
     rank, first = next(iter(calls.items()))
     recorded = [
@@ -141,11 +135,14 @@ def _fit_splits(group: ProcessGroup, calls: _Members) -> bool:
 
 
 def _spread(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Whole numbers with these row and column sums, each about in proportion to both."""
+    """A matrix of whole numbers with these row and column sums, each about in proportion to both.
+
+    For example, rows [4, 8] and columns [3, 9] give [[1, 3], [2, 6]].
+    """
     # Shrunk a little, so that rounding never hands out more than there is.
     shares = columns / max(columns.sum(), 1) * (1 - 2**-40)
     matrix = np.outer(rows, shares).astype(np.int64)
-    # Lay what is left of the rows beside what is left of the columns: each cell gets their overlap.
+    # Hand out what rounding left over from the top left: each row's rest fills the columns in turn.
     row_rest, column_rest = rows - matrix.sum(axis=1), columns - matrix.sum(axis=0)
     row_ends, column_ends = np.cumsum(row_rest), np.cumsum(column_rest)
     starts = np.maximum.outer(row_ends - row_rest, column_ends - column_rest)
