@@ -12,8 +12,7 @@ import pytest
 
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
-from tests.jobs import plant, random_job
-from tests.recordings import Dump, errors, job_dumps, says
+from tests.jobs import Dump, errors, job_dumps, plant, random_job, says
 
 WORLD = {"0": range(4)}
 

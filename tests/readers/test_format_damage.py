@@ -12,8 +12,7 @@ import pytest
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
 from tests import TRACES
-from tests.jobs import generate
-from tests.recordings import FORMS, job_processes
+from tests.jobs import FORMS, generate, job_processes
 
 KINDS = ("pickle", "json", "kineto", *FORMS)
 ODD_VALUES = [

@@ -10,7 +10,7 @@ from rayreplay.errors import InputError
 from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from rayreplay.transform import fill_absent
-from tests.recordings import errors, says
+from tests.jobs import errors, says
 
 
 def events(name, at, count=8, *, size=4, thread=1, kernels=(5,), **more):

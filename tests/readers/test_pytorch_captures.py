@@ -10,7 +10,7 @@ from rayreplay.api.session import replay
 from rayreplay.api.trace import load
 from rayreplay.collectives import ITEM_BYTES, DataType
 from tests import TRACES
-from tests.recordings import errors, says
+from tests.jobs import errors, says
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 CAPTURES = sorted(

@@ -4,8 +4,19 @@ import pytest
 
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
-from tests.jobs import FAULTS, assert_same_group_calls, assert_same_tasks, generate, plant, random_job
-from tests.recordings import FORMS, Process, errors, job_processes, says
+from tests.jobs import (
+    FAULTS,
+    FORMS,
+    Process,
+    assert_same_group_calls,
+    assert_same_tasks,
+    errors,
+    generate,
+    job_processes,
+    plant,
+    random_job,
+    says,
+)
 
 WORLD = 0x1000
 every_form = pytest.mark.parametrize("form", FORMS)
