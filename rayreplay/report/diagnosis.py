@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from rich.console import Console
 from rich.text import Text
 
@@ -160,19 +161,11 @@ def _members(ranks: list[int | None]) -> str:
 
 def _traffic(plan: Plan) -> TextTable:
     """A row for each kind of group call, with sizes as nccl-tests counts them."""
-    names = plan.group_calls["name"].combine_chunks()
-    sizes, codes = array(plan.group_calls, "size_bytes"), array(plan.group_calls, "name")
+    names, sizes = plan.group_calls["name"], array(plan.group_calls, "size_bytes")
+    by_name = {name: sizes[pc.equal(names, name).to_numpy()] for name in names.unique().to_pylist()}
+    totals = {name: own.sum(dtype=float) for name, own in by_name.items()}
     rows = []
-    for code in np.unique(codes):
-        own = sizes[codes == code]
-        rows.append(
-            (own.sum(dtype=float), names.dictionary[int(code)].as_py(), len(own), own.min(), own.max())
-        )
-    return _table(
-        ["traffic", "group calls", "smallest", "largest", "total"],
-        ["traffic"],
-        (
-            [name, f"{calls:,}", format_size(smallest), format_size(largest), format_size(total)]
-            for total, name, calls, smallest, largest in sorted(rows, reverse=True)
-        ),
-    )
+    for name in sorted(by_name, key=lambda name: (totals[name], name), reverse=True):
+        own = by_name[name]
+        rows.append([name, f"{len(own):,}", *map(format_size, (own.min(), own.max(), totals[name]))])
+    return _table(["traffic", "group calls", "smallest", "largest", "total"], ["traffic"], rows)

@@ -9,17 +9,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, NullLocator
 
 from rayreplay.columns.tables import array
-from rayreplay.report.style import (
-    MUTED,
-    Plot,
-    colour,
-    empty_plot,
-    new_plot,
-    rank_ticks,
-    style_axes,
-    ticks,
-    time_ticks,
-)
+from rayreplay.report import style
+from rayreplay.report.style import Plot, colour, empty_plot, new_plot, style_axes
 from rayreplay.results.result import RunResult
 from rayreplay.results.tables import positions
 from rayreplay.results.traffic import traffic_matrix
@@ -72,7 +63,7 @@ def timeline(result: RunResult) -> Plot:
         ncols=6,
         frameon=False,
         fontsize=9,
-        labelcolor=MUTED,
+        labelcolor=style.MUTED,
         handlelength=1,
     )
     return figure
@@ -110,8 +101,8 @@ def _draw_spans(
         axes.hlines(
             np.arange(height - 1) + 0.5, 0, total_us, color="white", linewidth=2 if height <= 12 else 0.8
         )
-    axes.xaxis.set_major_formatter(time_ticks(total_us))
-    axes.yaxis.set_major_locator(rank_ticks(height * block))
+    axes.xaxis.set_major_formatter(style.time_ticks(total_us))
+    axes.yaxis.set_major_locator(style.rank_ticks(height * block))
 
 
 def traffic(result: RunResult) -> Plot:
@@ -138,11 +129,11 @@ def traffic(result: RunResult) -> Plot:
         if size >= 1:
             shade = "white" if norm(size) > 0.45 else "black"
             axes.text(destination, source, format_size(size), ha="center", va="center", size=8.5, color=shade)
-    axes.xaxis.set_major_locator(rank_ticks(side * block))
-    axes.yaxis.set_major_locator(rank_ticks(side * block))
+    axes.xaxis.set_major_locator(style.rank_ticks(side * block))
+    axes.yaxis.set_major_locator(style.rank_ticks(side * block))
     style_axes(axes, x="to rank", y="from rank")
     marks = FixedLocator((2 ** np.arange(high, max(low, 0) - 1, -np.ceil((high - low) / 6))).tolist())
-    scale = figure.colorbar(image, ticks=marks, format=ticks(format_size), shrink=0.8)
+    scale = figure.colorbar(image, ticks=marks, format=style.ticks(format_size), shrink=0.8)
     scale.ax.yaxis.set_minor_locator(NullLocator())
     scale.ax.spines["outline"].set_visible(False)
     style_axes(scale.ax, y=f"between blocks of {block} ranks" if block > 1 else "")

@@ -116,7 +116,7 @@ def size_table(result: RunResult, most: int) -> TextTable:
     return tabulate(rows, columns, more, optional=("algbw", "p99", "spread", "p95", "calls"))
 
 
-def call_table(result: RunResult, most: int) -> TextTable:
+def costliest_calls_table(result: RunResult, most: int) -> TextTable:
     """The group calls that took the most time."""
     table = per_call(result.calls)
     columns = [

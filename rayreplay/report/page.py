@@ -16,7 +16,7 @@ from rayreplay.report import overview
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
 from rayreplay.report.text_table import format_time, left_out, one_line
-from rayreplay.results.differences import settings
+from rayreplay.results.differences import first_few, settings
 from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
@@ -40,17 +40,18 @@ def render_page(result: RunResult) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = partial(_text, folders=_private_folders(result))
+    environment.filters["time"] = format_time
     stragglers = find_stragglers(result)
     return environment.get_template("page.html").render(
         result=result,
-        inputs=_inputs(result),
+        inputs=first_few(result.info.inputs, _MAX_INPUTS) or "a table of tasks",
         status=overview.status_line(result),
         headline=overview.headline(result),
         figures=_figures(result),
         events=overview.event_lines(result),
         findings=[(finding, finding_lines(finding, False)) for finding in result.findings[:_MAX_FINDINGS]],
         more_findings=left_out(_MAX_FINDINGS, len(result.findings), "first findings"),
-        calls=overview.call_table(result, _MAX_ROWS),
+        calls=overview.costliest_calls_table(result, _MAX_ROWS),
         has_recorded=result.calls["recorded_us"].null_count < len(result.calls),
         communicators=overview.communicator_table(result, _MAX_ROWS),
         sizes=overview.size_table(result, _MAX_SIZES),
@@ -59,7 +60,7 @@ def render_page(result: RunResult) -> str:
         slow=name_ranks(one.rank for one in stragglers.ranks),
         straggler_lines=overview.straggler_lines(result, stragglers),
         layout=overview.layout_table(result, _MAX_NODES),
-        settings={**settings(result), **_durations(result)}.items(),
+        settings=settings(result).items(),
         plot=lambda name: _plot_uri(name, result),
     )
 
@@ -94,27 +95,14 @@ def _plot_uri(name: str, result: RunResult) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
-def _inputs(result: RunResult) -> str:
-    inputs = result.info.inputs
-    more = f" and {len(inputs) - _MAX_INPUTS:,} more" if len(inputs) > _MAX_INPUTS else ""
-    return ", ".join(inputs[:_MAX_INPUTS]) + more or "a table of tasks"
-
-
 def _figures(result: RunResult) -> list[tuple[str, str, bool]]:
     """The tiles under the status line: label, value, and whether it is bad news."""
     steps, _ = label_rows(result.calls, ["repeat", "step"])  # the calls of one step run side by side
-    in_calls_us = GroupedValues(steps, array(result.calls, "time_us")).percentile(100).sum() / max(
-        result.repetitions, 1
-    )
+    step_us = GroupedValues(steps, array(result.calls, "time_us")).percentile(100)
     return [
         ("executed", f"{result.executed:,}", False),
         ("skipped", f"{result.skipped:,}", result.skipped > 0),
         ("failed", f"{result.failed:,}", result.failed > 0),
         ("repetitions", f"{result.repetitions:,}", False),
-        ("call time per repetition", format_time(in_calls_us), False),
+        ("call time per repetition", format_time(step_us.sum() / max(result.repetitions, 1)), False),
     ]
-
-
-def _durations(result: RunResult) -> dict[str, str]:
-    info = result.info
-    return {"set-up": format_time(info.setup_s * 1e6), "execution": format_time(info.execution_s * 1e6)}

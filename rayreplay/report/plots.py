@@ -9,23 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
 from rayreplay.columns.tables import array
+from rayreplay.report import style
 from rayreplay.report.maps import timeline, traffic
 from rayreplay.report.overview import size_range
-from rayreplay.report.style import (
-    ALARM,
-    GRID,
-    INK,
-    MUTED,
-    NEUTRAL,
-    Plot,
-    colour,
-    empty_plot,
-    new_plot,
-    rank_ticks,
-    style_axes,
-    ticks,
-    time_ticks,
-)
+from rayreplay.report.style import Plot, colour, empty_plot, new_plot, style_axes
 from rayreplay.report.text_table import format_time
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers, typical_delays
@@ -58,10 +45,10 @@ def costs(result: RunResult) -> Plot:
     axes = figure.subplots()
     bars = axes.barh(range(len(labels)), shares, color=colours, height=0.68)
     texts = [f"{share:.1%}   {note}" for share, note in zip(shares, notes, strict=True)]
-    axes.bar_label(bars, texts, padding=6, size=9, color=MUTED)
+    axes.bar_label(bars, texts, padding=6, size=9, color=style.MUTED)
     style_axes(axes)
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
-    axes.tick_params(axis="y", length=0, labelcolor=INK)
+    axes.tick_params(axis="y", length=0, labelcolor=style.INK)
     axes.set(xticks=[], xlim=(0, max(shares) * 1.4), ylim=(len(labels) - 0.5, -0.5))
     axes.spines["bottom"].set_visible(False)
     return figure
@@ -111,12 +98,14 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
         FixedLocator((2 ** np.arange(np.ceil(max(low, 0) / step) * step, high + 1, step)).tolist())
     )
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(ticks(format_size))
+    axes.xaxis.set_major_formatter(style.ticks(format_size))
     axes.yaxis.set_major_locator(MaxNLocator(5))
     unit, scale = ("GB/s", 1) if rate.max() >= 1 else ("MB/s", 1e3) if rate.max() >= 1e-3 else ("kB/s", 1e6)
-    axes.yaxis.set_major_formatter(ticks(lambda gbps: f"{gbps * scale:,.6g}"))
+    axes.yaxis.set_major_formatter(style.ticks(lambda gbps: f"{gbps * scale:,.6g}"))
     style_axes(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
-    axes.legend(fontsize=8.5, labelcolor=MUTED, edgecolor=GRID)  # framed, to set it apart from the data
+    axes.legend(
+        fontsize=8.5, labelcolor=style.MUTED, edgecolor=style.GRID
+    )  # framed, to set it apart from the data
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +129,7 @@ def lateness(result: RunResult) -> Plot:
     figure = new_plot(result, 2.3)
     axes = figure.subplots()
     dot = 36 if len(ranks) <= 64 else 7
-    for chosen, shade in ((~slow, NEUTRAL), (slow, ALARM)):
+    for chosen, shade in ((~slow, style.NEUTRAL), (slow, style.ALARM)):
         axes.vlines(ranks[chosen], 0, delay_us[chosen], color=shade, linewidth=1.2)
         axes.scatter(
             ranks[chosen], delay_us[chosen], s=dot, color=shade, linewidths=0, zorder=3, clip_on=False
@@ -148,8 +137,8 @@ def lateness(result: RunResult) -> Plot:
     # Scaled to at least a typical call, so that noise does not look like a finding.
     top = max(delay_us.max() * 1.15, float(np.median(array(result.calls, "time_us"))), 1)
     axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
-    axes.xaxis.set_major_locator(rank_ticks(ranks.max() + 1, 16))
-    axes.yaxis.set_major_formatter(time_ticks(top))
+    axes.xaxis.set_major_locator(style.rank_ticks(ranks.max() + 1, 16))
+    axes.yaxis.set_major_formatter(style.time_ticks(top))
     style_axes(axes, x="rank", y="the others wait", grid="y")
     return figure
 

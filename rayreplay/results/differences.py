@@ -1,6 +1,6 @@
 """What differed between two runs, and what makes comparing them doubtful."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,10 +45,14 @@ def settings(result: RunResult) -> dict[str, str]:
     return {key: str(value) for key, value in found.items() if value not in (None, "")}
 
 
+def first_few(items: Sequence[str], limit: int) -> str:
+    """`a, b and 3 more`."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
 def _listed(values: Iterable[Any]) -> str:
-    distinct = sorted({str(value) for value in values if value is not None})
-    more = f" and {len(distinct) - _MAX_VALUES:,} more" if len(distinct) > _MAX_VALUES else ""
-    return ", ".join(distinct[:_MAX_VALUES]) + more
+    return first_few(sorted({str(value) for value in values if value is not None}), _MAX_VALUES)
 
 
 def differences(a: RunResult, b: RunResult) -> list[Difference]:
@@ -73,14 +77,10 @@ def warnings(
             "A and B replayed DIFFERENT TRACES. Only calls of the same collective, size, type and number of "
             "ranks are compared, weighted as in A's trace."
         )
-    lines += [
-        f"The {what} differ ({in_a} and {in_b}), and so does what their times mean."
-        for what, in_a, in_b in (
-            ("backends", a.info.backend, b.info.backend),
-            ("modes", a.info.mode, b.info.mode),
-        )
-        if in_a != in_b
-    ]
+    pairs = {"backends": (a.info.backend, b.info.backend), "modes": (a.info.mode, b.info.mode)}
+    for what, (in_a, in_b) in pairs.items():
+        if in_a != in_b:
+            lines.append(f"The {what} differ ({in_a} and {in_b}), and so does what their times mean.")
     for label, result, used in (("A", a, used_a), ("B", b, used_b)):
         time_us = array(result.calls, "time_us")
         if not used.all():

@@ -120,9 +120,7 @@ def load(out: str | os.PathLike[str]) -> RunResult:
     ):
         raise InputError(f"{folder.location} is damaged: its files do not come from one replay")
     result = RunResult(**tables, rank_rows=rows, findings=findings, info=info, folder=folder.location)
-    if info.status == "running":
-        return dataclasses.replace(result, findings=with_validation(result, findings))
-    return result
+    return with_validation(result) if info.status == "running" else result
 
 
 def _read_rows(folder: Folder, *, finished: bool) -> pa.Table:

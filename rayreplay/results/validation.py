@@ -1,6 +1,6 @@
 """What the ranks' rows say about the data and the timings, as findings."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
@@ -16,10 +16,11 @@ _MAX_RANKS = 8
 _HOST_BOUND_SHARE = 0.1  # fewer host-bound timings than this get no note
 
 
-def with_validation(result: RunResult, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """These findings plus those about the rows, without duplicates. Errors come first, notes last."""
-    every = without_repeats((*findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
-    return tuple(sorted(every, key=lambda finding: get_args(Severity).index(finding.severity)))
+def with_validation(result: RunResult) -> RunResult:
+    """The result with findings about its rows added, without duplicates. Errors come first, notes last."""
+    findings = without_repeats((*result.findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
+    ordered = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    return replace(result, findings=tuple(ordered))
 
 
 def _wrong_data(result: RunResult) -> list[Finding]:

@@ -114,7 +114,7 @@ class ResultWriter:
         return writer
 
     def append(self, rank_rows: pa.Table) -> None:
-        """Add the rows of complete calls. A call that is already recorded keeps its first rows."""
+        """Add the rows of complete calls. A call that is already stored keeps its first rows."""
         rows = self._unseen(rank_rows)
         if not len(rows):
             return
@@ -139,7 +139,7 @@ class ResultWriter:
             self._ready_for_parts = True
 
     def finished(self) -> pa.Table:
-        """The `repeat` and `call` of every call that is recorded, in order."""
+        """The `repeat` and `call` of every call that has rows, in order."""
         repeat, row = np.divmod(np.flatnonzero(self._seen), max(len(self._plan.group_calls), 1))
         return pa.table(
             {"repeat": repeat.astype(np.int32), "call": array(self._plan.group_calls, "call")[row]}
@@ -152,12 +152,11 @@ class ResultWriter:
         result = dataclasses.replace(
             self._empty,
             rank_rows=self._merged[0],
+            findings=(*self._plan.findings, *findings),
             info=dataclasses.replace(self.info, status="complete" if complete else "incomplete"),
             folder=self._folder.location if self._folder else None,
         )
-        result = dataclasses.replace(
-            result, findings=with_validation(result, (*self._plan.findings, *findings))
-        )
+        result = with_validation(result)
         if self._folder:
             with _storing():
                 files.end(self._folder, result)

@@ -23,7 +23,8 @@ from rayreplay.report.overview import status_line
 from rayreplay.report.page import render_page
 from rayreplay.report.summary import print_summary
 from rayreplay.report.text_table import format_number
-from tests.replays import Call, make_plan, make_rows
+from tests.jobs import Call
+from tests.replays import make_plan, make_rows
 from tests.results.runs import make_result
 
 HOSTILE = '<script>alert(1)</script>[bold]$\\frac{$\x1b[2J"><img src=x>{{7*7}}\nFailed group calls: 99'

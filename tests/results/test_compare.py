@@ -14,7 +14,8 @@ from rayreplay.columns.tables import array, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.results.intervals import student_t
-from tests.replays import Call, make_plan, make_rows
+from tests.jobs import Call
+from tests.replays import make_plan, make_rows
 from tests.results.runs import make_result
 
 TRAINING = make_plan(

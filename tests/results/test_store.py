@@ -22,7 +22,8 @@ from rayreplay.model.run_info import RankSetup, Restart
 from rayreplay.results.files import load, read_info
 from rayreplay.results.folder import Folder
 from rayreplay.results.writer import ResultWriter, default_folder
-from tests.replays import Call, make_plan, make_rows
+from tests.jobs import Call
+from tests.replays import make_plan, make_rows
 from tests.results.runs import make_info, make_result
 
 PLAN = make_plan([Call(), Call(Func.AllGather), Call(Func.Reduce, root=1)])

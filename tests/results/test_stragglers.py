@@ -5,7 +5,8 @@ import pytest
 
 from rayreplay.collectives import Func
 from rayreplay.results.stragglers import find_stragglers
-from tests.replays import Call, make_plan, make_rows
+from tests.jobs import Call
+from tests.replays import make_plan, make_rows
 from tests.results.runs import make_result
 
 PLAN = make_plan([Call(), Call(Func.AllGather)] * 15)

@@ -11,7 +11,8 @@ from rayreplay.collectives import Func
 from rayreplay.columns.tables import replace
 from rayreplay.findings import Finding, Location
 from rayreplay.results.traffic import traffic_matrix
-from tests.replays import Call, make_plan, make_rows
+from tests.jobs import Call
+from tests.replays import make_plan, make_rows
 from tests.results.runs import make_result
 
 
