@@ -4,12 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from rayreplay.columns.arrays import marked
 from rayreplay.diagnose.hypothesis import MOST_LINES
 from rayreplay.diagnose.repetition import Repetition
 from rayreplay.diagnose.waits import WaitCycle, WaitGraph
 from rayreplay.match.matching import Matching
-from rayreplay.match.ordering import downstream
 
 _CALLS_COMPARED = 3
 
@@ -19,10 +17,8 @@ class Hang:
 
     def __init__(self, matching: Matching, repetition: Repetition) -> None:
         self._matching, self._repetition = matching, repetition
-        rows, operations, order = matching.rows, matching.operations, matching.order
-        blocking = operations.stalled | matching.cyclic
-        blocked = downstream(rows, operations, order, blocking)[operations.of_row]
-        self.waits = WaitGraph(matching, order.sequence[blocked[order.sequence]])
+        sequence, blocking = matching.order.sequence, matching.operations.stalled | matching.cyclic
+        self.waits = WaitGraph(matching, sequence[matching.blocked[matching.operations.of_row[sequence]]])
         self.absences: list[tuple[int, list[int]]] = []
         """Each is an operation, and the ranks that never make it or another part of its group call."""
         self.unseen: dict[int, int] = {}
@@ -56,13 +52,12 @@ class Hang:
                     unmade[rank].append(operation)
 
         by_call: dict[int, tuple[int, list[int]]] = {}
-        may_wait_unseen = _may_wait_unseen(matching)
         for rank, operations in unmade.items():
             calls, row = [self._call_of(operation) for operation in operations], matching.rows.last_row(rank)
             last = None if row is None or matching.order.call[row] in calls else int(matching.order.call[row])
             if last is not None and last in first_faulty:
                 waits.add([(rank, waits.ranks + first_faulty[last])])
-            elif (last is not None and may_wait_unseen[last]) or matching.losses.ends_log(rank):
+            elif (last is not None and matching.may_wait_unseen[last]) or matching.losses.ends_log(rank):
                 self.unseen[rank] = operations[0]
             else:
                 by_call.setdefault(calls[0], (operations[0], []))[1].append(rank)
@@ -122,14 +117,3 @@ class Hang:
         follows = alike(pending + back, skipped + back) & ~alike(pending + back, peers[:, None] + back)
         follows |= skipped[:, 0] - starts[rows.rank[peers]] == pending - starts[rank]
         return 2 * int((follows & alike(row + group, skipped + group)).sum()) > len(peers)
-
-
-def _may_wait_unseen(matching: Matching) -> np.ndarray:
-    """By group call: it needs a rank with no log or a lost record, and no rank is seen to get past it."""
-    rows, operations, order = matching.rows, matching.operations, matching.order
-    carries_on = order.group < order.group[rows.rank_ends[rows.rank] - 1]
-    unfinished = (operations.partial | operations.damaged) & ~operations.holding(carries_on)
-    for operation in np.flatnonzero(unfinished & operations.damaged).tolist():
-        last_steps = order.step_of(rows.last_rows(operations.lost_by(operation)))
-        unfinished[operation] = not (last_steps > order.step_of(operations.first_row[operation])).any()
-    return marked(order.call[operations.first_row[unfinished]], len(order.step))

@@ -1,15 +1,17 @@
 """The result of matching: the operations, their order, and which of them are not as they should be."""
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.columns.arrays import changes, pair, sort_order, spread
+from rayreplay.columns.arrays import changes, marked, pair, sort_order, spread
 from rayreplay.match.gaps import Confidence
 from rayreplay.match.grouping import GroupLinks
 from rayreplay.match.losses import Losses
 from rayreplay.match.operations import Operations
-from rayreplay.match.ordering import Order
+from rayreplay.match.ordering import Order, downstream
 from rayreplay.match.rows import TaskColumns
 
 
@@ -50,6 +52,22 @@ class Matching:
         """It is part of a cycle of operations that each wait for another."""
         self.diverging = self.differs | (operations.incomplete & ~operations.stalled)
         """Its tasks disagree, or a rank leaves it out and goes on to later calls of the same flow."""
+
+    @cached_property
+    def blocked(self) -> np.ndarray:
+        """It cannot finish: it is stalled or cyclic, or comes after an operation that is."""
+        return downstream(self.rows, self.operations, self.order, self.operations.stalled | self.cyclic)
+
+    @cached_property
+    def may_wait_unseen(self) -> np.ndarray:
+        """By group call: it needs a rank with no log or a lost record, and no rank is seen to get past it."""
+        rows, operations, order = self.rows, self.operations, self.order
+        carries_on = order.group < order.group[rows.rank_ends[rows.rank] - 1]
+        unfinished = (operations.partial | operations.damaged) & ~operations.holding(carries_on)
+        for operation in np.flatnonzero(unfinished & operations.damaged).tolist():
+            last_steps = order.step_of(rows.last_rows(operations.lost_by(operation)))
+            unfinished[operation] = not (last_steps > order.step_of(operations.first_row[operation])).any()
+        return marked(order.call[operations.first_row[unfinished]], len(order.step))
 
 
 def _count_conflicts(rows: TaskColumns, operations: Operations) -> np.ndarray:
