@@ -1,34 +1,18 @@
-"""Who is who: from a recording's processes and handles to one run's ranks and communicators."""
-
-from dataclasses import replace
+"""Who is who: from the logs' processes and communicator handles to one run's ranks and communicators."""
 
 from rayreplay.diagnose.plan import build_plan
-from rayreplay.identify.communicators import stated_communicators
-from rayreplay.identify.inference import pairings
-from rayreplay.identify.model import read_handles
-from rayreplay.identify.numbering import number_ranks
-from rayreplay.identify.runs import choose_run
-from rayreplay.identify.sequences import Sequences
-from rayreplay.identify.tables import make_job
-from rayreplay.identify.workers import find_workers
+from rayreplay.identify.jobs import possible_jobs
 from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
 
 
-def identify(recording: ParsedLogs, *, run: int | None = None) -> Job:
-    """One run of the recording, by default the last, with its global ranks and communicators."""
-    handles = read_handles(recording)
-    sequences = Sequences(recording.calls, handles)
-    chosen = choose_run(recording, find_workers(recording, handles, sequences), run)
-    options = pairings(chosen.workers, stated_communicators(recording, chosen.workers), sequences)
-    tried = []
-    for option in options:
-        numbering = number_ranks(chosen.workers, option.communicators)
-        findings = (*chosen.findings, *option.findings, *numbering.findings)
-        job = make_job(recording, chosen, option.communicators, numbering, findings)
-        # A fault that another pairing avoids is not the job's.
+def identify(logs: ParsedLogs, *, run: int | None = None) -> Job:
+    """One run in the logs, by default the last, with its global ranks and communicators."""
+    options, tried = possible_jobs(logs, run), []
+    for build in options:
+        job = build()
         faults = _faults(job) if len(options) > 1 else 0
-        tried.append((faults, replace(job, guessed=options[0].guessed)))
+        tried.append((faults, job))
         if not faults:
             break
     return min(tried, key=lambda attempt: attempt[0])[1]
