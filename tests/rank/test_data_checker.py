@@ -65,7 +65,7 @@ def assert_every_fault_is_caught(call, rng):
 
     index = int(rng.integers(len(data)))
     bit = int(rng.integers(2 if is_inexact(call) else 0, 8 * data.itemsize))
-    bits_of(block)[index] ^= 1 << bit
+    bits_of(block)[index : index + 1] ^= bits_of(block).dtype.type(1 << bit)
     wrong = call.wrong(rank, SALT)
     assert (wrong.task, wrong.index, wrong.elements) == (len(call.tasks[rank]) - 1, at + index, 1)
     assert wrong.expected.startswith(f"{data[index]!s} (")

@@ -9,7 +9,8 @@ from rayreplay.rank import collector, schedule
 from rayreplay.rank.contract import Settings, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from tests import TRACES
-from tests.cases import CASES, Tasks
+from tests.backend_cases import CASES
+from tests.jobs import all_reduce, call, job_of, task_table, world
 from tests.threads import Ranks
 
 MODES = ["lockstep", "overlap"]
@@ -20,10 +21,10 @@ def load(source):
 
 
 def repeated(calls, ranks=2, count=256):
-    tasks = Tasks(ranks)
+    job = world(ranks)
     for _ in range(calls):
-        tasks.collective("AllReduce", count)
-    return load(tasks.table())
+        job.collective(all_reduce(count))
+    return load(task_table(job))
 
 
 @pytest.fixture
@@ -49,9 +50,9 @@ def library(monkeypatch):
 @pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("case", CASES)
 def test_every_kind_of_call_runs_and_is_right(case, ranks, mode):
-    tasks = CASES[case](ranks)
-    rows = Ranks(load(tasks.table())).run(mode=mode, warmup=0)
-    assert len({row["call"] for row in rows}) == tasks.calls
+    job = CASES[case](ranks)
+    rows = Ranks(load(task_table(job))).run(mode=mode, warmup=0)
+    assert len({row["call"] for row in rows}) == len(job.group_calls)
     assert [row for row in rows if row["wrong"]] == []
     assert sum(row["checked"] for row in rows) > 0
 
@@ -64,8 +65,8 @@ def test_wrong_data_is_pinned_to_its_call_rank_and_element(library, mode):
             pool[group[-1].recv + 4 * 7] ^= 1
 
     library.instead = corrupt
-    tasks = Tasks(3).collective("AllReduce", 10).ring(40, "int32").collective("AllReduce", 10)
-    plan = load(tasks.table())
+    job = world(3).collective(all_reduce(10)).ring(40, "int32").collective(all_reduce(10))
+    plan = load(task_table(job))
     (row,) = [row for row in Ranks(plan).run(mode=mode) if row["wrong"]]
     (receive,) = [task for task in plan.tasks.to_pylist() if (task["func"], task["rank"]) == ("Recv", 1)]
     assert (row["call"], row["rank"], row["wrong"], row["wrong_index"]) == (1, 1, 1, 7)
@@ -87,10 +88,10 @@ def test_each_round_and_call_has_fresh_data(library, mode):
 
 
 def test_warm_up_runs_each_shape_once_and_leaves_no_rows(library):
-    tasks = Tasks(2)
+    job = world(2)
     for count in (8, 8, 16, 8, 16):
-        tasks.collective("AllReduce", count)
-    rows = Ranks(load(tasks.table())).run(warmup=2)
+        job.collective(all_reduce(count))
+    rows = Ranks(load(task_table(job))).run(warmup=2)
     assert Counter(group[0].count for rank, group, _ in library.groups if rank == 0) == {8: 5, 16: 4}
     assert len(rows) == 10
     assert not any(row["host_bound"] for row in rows)
@@ -158,10 +159,8 @@ def test_a_hang_shows_who_entered_and_keeps_what_finished(mode):
 
 
 def test_overlapping_send_blocks_are_moved_apart():
-    tasks = Tasks(2)
-    for rank in range(2):
-        tasks.add(rank, "AllToAllv", send_counts=[9, 9], send_displs=[0, 0], recv_counts=[9, 9])
-    assert [(row["checked"], row["wrong"]) for row in Ranks(load(tasks.table())).run()] == [(18, 0)] * 2
+    job = job_of([[call("AllToAllv", send_counts=[9, 9], send_displs=[0, 0], recv_counts=[9, 9])]] * 2)
+    assert [(row["checked"], row["wrong"]) for row in Ranks(load(task_table(job))).run()] == [(18, 0)] * 2
 
 
 def test_a_memory_kind_that_the_cpu_lacks_is_refused_by_name():

@@ -19,7 +19,7 @@ from rayreplay.rank.gpu import GpuBackend
 from rayreplay.rank.nccl import Library
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import Schedule
-from tests.cases import Tasks
+from tests.jobs import all_reduce, task_table, world
 from tests.stand_ins import NOT_READY, Kernel, build, fake_cupy, needs_cc, notes
 from tests.threads import Network
 
@@ -54,10 +54,10 @@ def fail(stand_in, status):
 
 def connected():
     """A runner for one rank, and what makes it replay AllReduces of 8, 16 and 8 elements."""
-    tasks = Tasks(1)
+    job = world(1)
     for count in (8, 16, 8):
-        tasks.collective("AllReduce", count)
-    schedule = Schedule(rayreplay.load(tasks.table())._plan).for_rank(0)
+        job.collective(all_reduce(count))
+    schedule = Schedule(rayreplay.load(task_table(job))._plan).for_rank(0)
     backend = GpuBackend(0, None)
     runner = Runner(0, backend)
     runner.connect([Membership(0, 1, 0, backend.unique_id())])
