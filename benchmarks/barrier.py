@@ -17,23 +17,23 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayreplay.api.trace import load
-from rayreplay.cluster.barrier import ClusterBarrier, Seat
+from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier, barrier_members
 from rayreplay.cluster.connection import Connection
 from rayreplay.cluster.engine import Engine
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.rendezvous import RayTransport, Rendezvous
-from rayreplay.cluster.request import Request
 from rayreplay.columns.tables import array
+from rayreplay.model.options import Options
 from rayreplay.rank.contract import Settings
 from tests.clusters import ManyNodes, all_reduces
 
 BATCHES = 7
 
 
-def time_barrier(seat: Seat, hub: object, rounds: int) -> float:
+def time_barrier(member: BarrierMember, rendezvous: object, rounds: int) -> float:
     """Microseconds for one barrier: the median over batches of back-to-back rounds."""
     stop = threading.Event()
-    barrier = ClusterBarrier(seat, RayTransport(hub, stop), stop, spin=True)
+    barrier = ClusterBarrier(member, RayTransport(rendezvous, stop), stop, spin=True)
     batches = []
     for _ in range(1 + BATCHES):
         began = time.perf_counter()
@@ -45,22 +45,22 @@ def time_barrier(seat: Seat, hub: object, rounds: int) -> float:
 
 @ray.remote(num_cpus=0, enable_task_events=False)
 class Timer:
-    def measure(self, seat: Seat, hub: object, rounds: int) -> float:
-        return time_barrier(seat, hub, rounds)
+    def measure(self, member: BarrierMember, rendezvous: object, rounds: int) -> float:
+        return time_barrier(member, rendezvous, rounds)
 
 
 def barrier_us(*, ranks: int, nodes: int, through_ray: bool = False) -> float:
     layout = [range(ranks)[node * ranks // nodes : (node + 1) * ranks // nodes] for node in range(nodes)]
-    seats = Seat.deal(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
-    hub = ray.remote(Rendezvous).options(num_cpus=0, enable_task_events=False).remote()
+    by_rank = barrier_members(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
+    rendezvous = ray.remote(Rendezvous).options(num_cpus=0, enable_task_events=False).remote()
     ids = [node["NodeID"] for node in ray.nodes()]
     timers = [
         Timer.options(scheduling_strategy=NodeAffinitySchedulingStrategy(ids[node], soft=False)).remote()
         for node, members in enumerate(layout)
         for _ in members
     ]
-    rounds = 2000 if seats[0].tight else 30
-    times = [timer.measure.remote(seats[rank], hub, rounds) for rank, timer in enumerate(timers)]
+    rounds = 2000 if by_rank[0].tight else 30
+    times = [timer.measure.remote(by_rank[rank], rendezvous, rounds) for rank, timer in enumerate(timers)]
     return max(ray.get(times, timeout=300))
 
 
@@ -77,20 +77,20 @@ def private_ray(workers: int) -> Iterator[float]:
 
 def start_up(backend: str) -> None:
     plan = load(all_reduces(ranks=8, calls=1, count=1024))._plan
-    request = Request(backend="gpu", share_gpu=True) if backend == "gpu" else Request(backend="cpu")
-    with private_ray(9) as ray_s, Engine(request, Progress(shown=False)) as engine:
+    options = Options(backend="gpu", share_gpu=True) if backend == "gpu" else Options(backend="cpu")
+    with private_ray(9) as ray_s, Engine(options, Progress(shown=False)) as engine:
         print(f"starting Ray: {ray_s:.1f} s")
         for label in ("from a running Ray to the first call", "to the first call of a second replay"):
             began = time.time()
-            rows = engine.measure(plan, Settings(), timeout_s=120)
+            rows = engine.measure(plan, Settings())
             print(f"{label}, 8 {backend} ranks: {array(rows, 'start_us').min() / 1e6 - began:.2f} s")
 
 
 def crowded() -> None:
     plan = load(all_reduces(ranks=16, calls=200, count=1024))._plan
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Ray's processes inherit it
-    with Engine(Request(backend="cpu", address="local"), Progress(shown=False)) as engine:
-        starts = array(engine.measure(plan, Settings(), timeout_s=120), "start_us")[::16] / 1e3
+    with Engine(Options(backend="cpu", address="local"), Progress(shown=False)) as engine:
+        starts = array(engine.measure(plan, Settings()), "start_us")[::16] / 1e3
     gaps = starts[1:] - starts[:-1]
     print(f"16 cpu ranks on two cores: {statistics.median(gaps):.0f} ms a call, {gaps.max():.0f} ms at worst")
 

@@ -9,13 +9,13 @@ from typing_extensions import Self
 
 from rayreplay.api.results import Results
 from rayreplay.api.trace import Trace, load
-from rayreplay.cluster.engine import Engine, Replay
+from rayreplay.cluster.engine import Engine, ReplayState
 from rayreplay.cluster.progress import Progress
 from rayreplay.errors import InputError, ReplayError
-from rayreplay.experiments.options import SESSION_OPTIONS, Options
-from rayreplay.experiments.run import describe_source, record_replay
-from rayreplay.experiments.selection import reshaped
-from rayreplay.rank.schedule import Schedule
+from rayreplay.experiments.run import RunInput, run_replay
+from rayreplay.experiments.selection import apply_options
+from rayreplay.model.options import OPTIONS, Options
+from rayreplay.rank.contract import Settings
 from rayreplay.units import plural
 
 _Out = str | os.PathLike[str] | None
@@ -37,10 +37,8 @@ def replay(trace: Any, *, out: _Out = None, **options: Any) -> Results:
     Wrong data and hangs are results: `ok` is False and `findings` says why. Raises `InputError` for
     an unusable trace or option, and `ReplayError` if the ranks cannot start or the library fails.
     """
-    settled = Options().updated(options)
-    loaded = _loaded(trace)
-    with Engine(settled.request, Progress(settled.progress)) as engine:
-        return _replay(engine, loaded, settled, out)
+    checked = Options().updated(options)
+    return _replay(_loaded(trace), checked, out)
 
 
 class Session:
@@ -51,19 +49,18 @@ class Session:
     """
 
     def __init__(self, trace: Any, **options: Any) -> None:
-        self._options = settled = Options().updated(options)
+        self._options = checked = Options().updated(options)
         self._trace = _loaded(trace)
-        plan = reshaped(self._trace._plan, settled)
-        self._engine = Engine(settled.request, Progress(settled.progress))
+        plan = apply_options(self._trace._plan, checked)
+        self._engine = Engine(checked, Progress(checked.progress))
         self._busy = threading.Lock()
         try:
-            schedule = Schedule(plan, include_faulty=settled.include_faulty)
-            first = Replay(plan=plan, schedule=schedule, settings=settled.settings, timeout_s=settled.timeout)
-            self._engine.prepare(first, allocating=False)
+            # Memory is checked at each replay, whose options may ask for less than these defaults do.
+            self._engine.prepare(ReplayState(plan, Settings(**vars(checked))), check_memory=False)
         except BaseException:
             self._engine.close()
             raise
-        # A notebook cell that is run again drops the session that it made before.
+        # Running a notebook cell again drops the session that it made before. That must free the GPUs too.
         self._close = weakref.finalize(self, self._engine.close)
 
     def replay(self, trace: Any = None, *, out: _Out = None, **options: Any) -> Results:
@@ -73,17 +70,17 @@ class Session:
         """
         if not self._close.alive:
             raise ReplayError("this Session is closed: open a new one")
-        if fixed := sorted(SESSION_OPTIONS & options.keys()):
+        if fixed := sorted(name for name in options if name in OPTIONS and OPTIONS[name].fixed):
             raise InputError(
                 f"{fixed[0]} is fixed when the ranks start: pass it to Session(), not to replay()"
             )
-        settled = self._options.updated(options)
+        checked = self._options.updated(options)
         loaded = self._trace if trace is None else _loaded(trace)
         if not self._busy.acquire(blocking=False):
             raise ReplayError("this Session is replaying in another thread: it runs one replay at a time")
         try:
-            self._engine.progress.shown = settled.progress
-            return _replay(self._engine, loaded, settled, out)
+            self._engine.progress.shown = checked.progress
+            return _replay(loaded, checked, out, self._engine)
         finally:
             self._busy.release()
 
@@ -98,7 +95,8 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        ranks = plural(self._options.ranks or len(self._trace._plan.ranks), f"{self._engine.backend} rank")
+        backend = self._engine.reservation.backend
+        ranks = plural(self._options.ranks or len(self._trace._plan.ranks), f"{backend} rank")
         return f"<Session: {ranks}, {'open' if self._close.alive else 'closed'}>"
 
 
@@ -106,9 +104,9 @@ def _loaded(trace: Any) -> Trace:
     return trace if isinstance(trace, Trace) else load(trace)
 
 
-def _replay(engine: Engine, trace: Trace, options: Options, out: _Out) -> Results:
-    plan = reshaped(trace._plan, options)
-    outcome = record_replay(engine, plan, options, source=describe_source(trace), out=out)
-    if outcome.failure:
-        raise outcome.failure
-    return Results(outcome.record)
+def _replay(trace: Trace, options: Options, out: _Out, engine: Engine | None = None) -> Results:
+    read, plan = RunInput(trace._plan, trace._inputs), apply_options(trace._plan, options)
+    result, failure = run_replay(read, plan, options, out=out, engine=engine)
+    if failure:
+        raise failure
+    return Results(result)

@@ -11,7 +11,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def reuse_freed_memory() -> None:
     """Let NumPy and Arrow share one heap that keeps its pages.
 
-    By default each large array is mapped afresh, and its page faults are an eighth of a long check's time.
+    By default each large array gets new pages from the kernel. Those page faults take an eighth of the time
+    of a long `check`.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -24,7 +24,7 @@ def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bo
     """
     leave_pandas_unloaded()
     reuse_freed_memory()
-    from rayreplay.api.trace import load  # only now, since readers make arrays as they are imported
+    from rayreplay.api.trace import load  # after those two, since importing the readers creates arrays
 
     plan = load(inputs, run=run)._plan
     if as_json:

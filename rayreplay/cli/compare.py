@@ -7,7 +7,7 @@ import click
 from rayreplay.cli.common import json_option, print_json
 from rayreplay.report.comparison import comparison_json, print_comparison
 from rayreplay.report.console import console
-from rayreplay.results.comparison import GPU_DRIFT_PCT, REHEARSAL_DRIFT_PCT, contrast
+from rayreplay.results.comparison import GPU_DRIFT_PCT, REHEARSAL_DRIFT_PCT, compare_runs
 from rayreplay.results.files import load
 
 
@@ -42,10 +42,10 @@ def command(a: str, b: str, fail_over: float, drift: float | None, as_json: bool
     Exits with status 1 if B is slower, or if only B hung, ended in an error or delivered wrong data.
     A comparison that cannot tell exits with 0, and says so.
     """
-    found = contrast(load(a), load(b), drift)
+    comparison = compare_runs(load(a), load(b), drift)
     if as_json:
-        print_json(comparison_json(found, fail_over))
+        print_json(comparison_json(comparison, fail_over))
     else:
-        print_comparison(console(), found, fail_over)
-    if found.regressed(fail_over):
+        print_comparison(console(), comparison, fail_over)
+    if comparison.regressed(fail_over):
         raise SystemExit(1)

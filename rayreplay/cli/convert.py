@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from rayreplay.api.convert import convert
-from rayreplay.cli.common import calls_option, inputs_argument, run_option
+from rayreplay.cli.common import inputs_argument, run_option
+from rayreplay.cli.flags import flag
 from rayreplay.report.console import console
 from rayreplay.report.diagnosis import headline
 from rayreplay.report.findings import print_findings
@@ -21,7 +22,7 @@ from rayreplay.units import format_size, printable
     type=click.Path(dir_okay=False, path_type=Path),
     help="The file to write: NAME.parquet or NAME.log.",
 )
-@calls_option
+@flag("calls")
 @click.option("--anonymize", is_flag=True, help="Leave out hosts, pids, paths, stacks and quoted text.")
 @run_option
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")

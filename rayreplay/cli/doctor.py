@@ -27,25 +27,25 @@ from rayreplay.units import plural, printable
 @json_option
 def command(address: str | None, library: str | None, timeout: float, as_json: bool) -> None:
     """Say what each node has and lacks for a replay on GPUs. Exits with 1 if anything needs mending."""
-    from rayreplay.cluster.doctor import check_up  # so that --help does not wait for Ray
+    from rayreplay.cluster.doctor import probe_cluster  # so that --help does not wait for Ray
 
     with contextlib.redirect_stdout(sys.stderr):
-        checkup = check_up(address, library, timeout)
-    problems = len(checkup.problems) + sum(len(node.problems) for node in checkup.nodes)
+        cluster = probe_cluster(address, library, timeout)
+    problems = len(cluster.problems) + sum(len(node.problems) for node in cluster.nodes)
     if as_json:
-        print_json(dataclasses.asdict(checkup))
+        print_json(dataclasses.asdict(cluster))
     else:
         lines = []
-        for node in checkup.nodes:
+        for node in cluster.nodes:
             gpus = ", ".join(f"{count} x {gpu}" for gpu, count in Counter(node.gpus).items())
             versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
             facts = [("GPUs", gpus or "none usable"), ("library", node.library), ("versions", versions)]
             facts += [("PROBLEM", problem) for problem in node.problems]
             lines += [node.host, *(f"  {label:<9} {text}" for label, text in facts if text)]
-        lines += [f"PROBLEM {problem}" for problem in checkup.problems]
-        if not any(node.gpus for node in checkup.nodes):
+        lines += [f"PROBLEM {problem}" for problem in cluster.problems]
+        if not any(node.gpus for node in cluster.nodes):
             lines.append("No node has a usable GPU now. `check` and `run --backend cpu` need none.")
-        lines.append(f"{plural(len(checkup.nodes), 'node')}, {plural(problems, 'problem')}.")
+        lines.append(f"{plural(len(cluster.nodes), 'node')}, {plural(problems, 'problem')}.")
         click.echo(printable("\n".join(lines)))
     if problems:
         raise SystemExit(1)

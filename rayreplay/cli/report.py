@@ -16,14 +16,14 @@ from rayreplay.units import printable
 @json_option
 def command(results: str, html: str | None, verbose: bool, as_json: bool) -> None:
     """Summarise the folder RESULTS that a replay wrote, finished or not."""
-    record = load(results)
+    result = load(results)
     if html is not None:
         from rayreplay.report.page import write_page  # only the page needs matplotlib
 
-        write_page(record, html)
+        write_page(result, html)
     if as_json:
-        print_json(summary_json(record))
+        print_json(summary_json(result))
     else:
-        print_summary(console(), record, verbose=verbose)
+        print_summary(console(), result, verbose=verbose)
     if html is not None:
         click.echo(f"Wrote {printable(html)}", err=True)

@@ -1,1 +1,1 @@
-"""Ray: start-up, placement, actors, the barrier, the watchdog and the cpu transport."""
+"""Ray: the connection, reserved nodes, the ranks' actors, the barrier, the watchdog and the cpu transport."""

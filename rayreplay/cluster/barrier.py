@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from typing_extensions import Self
-
 from rayreplay.rank.contract import Post, Stopped, Transport
 
 _SLOT_WORDS = 16  # 128 bytes, so that no two ranks write to one cache line
-_SPINS = range(200)  # some 5 µs
+_SPINS = range(200)  # about 5 µs
 _YIELD_S = 0.02
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 5e-5, 2e-3
+_MIN_SLEEP_S, _MAX_SLEEP_S = 5e-5, 2e-3
 
 
 class NodeBarrier:
@@ -26,12 +24,12 @@ class NodeBarrier:
     """
 
     def __init__(self, name: str, index: int, parties: int, stop: threading.Event, *, spin: bool) -> None:
-        """Map the memory called `name`. Returns when all parties have, and leaves no file behind."""
+        """Map the shared memory called `name`, wait until all parties have done so, and delete its file."""
         self._stop = stop
         self._count = 0
         self._own = index * _SLOT_WORDS
         self._others = [other * _SLOT_WORDS for other in range(parties) if other != index]
-        # A rank that spins on a core which another one needs only prolongs its own wait.
+        # With fewer cores than ranks, a spinning rank would keep the ranks that it waits for from running.
         self._spin = spin and parties <= len(os.sched_getaffinity(0))
         size_bytes = parties * _SLOT_WORDS * 8
         path = Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), name)
@@ -64,43 +62,53 @@ class NodeBarrier:
             elif self._stop.is_set():
                 raise Stopped
             else:
-                time.sleep(min(max(waited_s / 16, _SHORTEST_NAP_S), _LONGEST_NAP_S))
+                time.sleep(min(max(waited_s / 16, _MIN_SLEEP_S), _MAX_SLEEP_S))
 
 
-class Seat(NamedTuple):
-    """A rank's place at the barrier. Ranks of one party meet in memory, and its first goes on to Ray."""
+class BarrierMember(NamedTuple):
+    """A rank's part in the barrier.
+
+    The ranks of a group meet in shared memory, and its first rank then meets the other groups through Ray.
+    A group is the ranks of one node, or a single rank with `--barrier ray`.
+    """
 
     name: str
-    """Unique to these ranks."""
-    party: int
-    parties: int
-    place: int
-    party_size: int
+    """Equal for the ranks of one `ActorGroup`, and different for any other."""
+    group: int
+    groups: int
+    local_rank: int
+    group_size: int
     tight: bool
+    """Ray is not involved: see `Barrier.tight`."""
 
-    @classmethod
-    def deal(cls, layout: Sequence[Sequence[int]], name: str, *, through_ray: bool) -> dict[int, Self]:
-        """Each rank's seat."""
-        parties = [(rank,) for node in layout for rank in node] if through_ray else layout
-        tight = len(layout) == 1 and not through_ray
-        return {
-            rank: cls(name, party, len(parties), place, len(ranks), tight)
-            for party, ranks in enumerate(parties)
-            for place, rank in enumerate(ranks)
-        }
+
+def barrier_members(
+    layout: Sequence[Sequence[int]], name: str, *, through_ray: bool
+) -> dict[int, BarrierMember]:
+    """By rank."""
+    groups = [(rank,) for node in layout for rank in node] if through_ray else layout
+    tight = len(layout) == 1 and not through_ray
+    return {
+        rank: BarrierMember(name, group, len(groups), local_rank, len(ranks), tight)
+        for group, ranks in enumerate(groups)
+        for local_rank, rank in enumerate(ranks)
+    }
 
 
 class ClusterBarrier:
     """One rank's `Barrier`."""
 
-    def __init__(self, seat: Seat, transport: Transport, stop: threading.Event, *, spin: bool) -> None:
-        self.tight = seat.tight
+    def __init__(
+        self, member: BarrierMember, transport: Transport, stop: threading.Event, *, spin: bool
+    ) -> None:
+        self.tight = member.tight
         self.arrivals = 0
-        """The watchdog compares these to see who has not come."""
-        self._seat = seat
+        """How often the rank has come to the barrier. The watchdog compares these to see who is missing."""
+        self._member = member
         self._transport = transport
         self._stop = stop
-        self._node = NodeBarrier(f"{seat.name}-{seat.party}", seat.place, seat.party_size, stop, spin=spin)
+        name = f"{member.name}-{member.group}"
+        self._node = NodeBarrier(name, member.local_rank, member.group_size, stop, spin=spin)
 
     def wait(self) -> None:
         if self._stop.is_set():
@@ -108,9 +116,7 @@ class ClusterBarrier:
         self.arrivals += 1
         self._node.wait()
         if not self.tight:
-            seat = self._seat
-            if seat.place == 0:
-                self._transport.exchange(
-                    [Post(("barrier", self.arrivals), None, seat.parties, seat.party, None)]
-                )
+            if self._member.local_rank == 0:
+                post = Post(("barrier", self.arrivals), None, self._member.groups, self._member.group, None)
+                self._transport.exchange([post])
             self._node.wait()

@@ -15,18 +15,18 @@ from rayreplay.units import plural
 
 
 @dataclass(frozen=True)
-class Checkup:
+class ClusterProbe:
     nodes: list[Probe]
     problems: list[str]
-    """Those between nodes."""
+    """Differences between nodes. Each node lists its own problems."""
 
 
-def check_up(address: str | None, library: str | None, timeout_s: float) -> Checkup:
+def probe_cluster(address: str | None, library: str | None, timeout_s: float) -> ClusterProbe:
     """Ray runs the probes, even on one machine, since what Ray sees of the GPUs is part of the answer."""
     connection = Connection.acquire(address, workers=1)
     try:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        # A fresh process each, which ends with the probe and so gives its GPU back.
+        # Each probe gets a process of its own, which frees its GPU memory when it ends.
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe)
         pending = [
             task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(
@@ -38,7 +38,7 @@ def check_up(address: str | None, library: str | None, timeout_s: float) -> Chec
         probes = [_collect(answer, node, timeout_s) for answer, node in zip(pending, nodes, strict=True)]
     finally:
         connection.release()
-    return Checkup(probes, differences(probes))
+    return ClusterProbe(probes, differences(probes))
 
 
 def differences(probes: list[Probe]) -> list[str]:

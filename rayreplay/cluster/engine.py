@@ -1,14 +1,13 @@
-"""Replays on live ranks: starts them, keeps them between replays, and replaces them when they are lost."""
+"""Runs replays: starts the ranks, keeps them between replays, and replaces them when one is lost."""
 
 import contextlib
 import dataclasses
 import itertools
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
 
 from typing_extensions import Self
 
@@ -19,69 +18,90 @@ import pyarrow as pa
 import ray
 
 from rayreplay.cluster import environment
-from rayreplay.cluster import reservation as placement
-from rayreplay.cluster import watchdog as stuck
 from rayreplay.cluster.actor_group import ActorGroup
-from rayreplay.cluster.connection import Connection
+from rayreplay.cluster.finished import FinishedCalls
 from rayreplay.cluster.layout import NodeLayout, describe, wanted_layout
 from rayreplay.cluster.memory import check_buffers_fit
 from rayreplay.cluster.progress import Progress
-from rayreplay.cluster.request import Request
-from rayreplay.cluster.tally import FinishedCalls
-from rayreplay.cluster.worker import Lost
+from rayreplay.cluster.reservation import Reservation
+from rayreplay.cluster.watchdog import WatchdogTimeout, hang_findings
+from rayreplay.cluster.worker import ActorLost
 from rayreplay.columns.tables import array
 from rayreplay.errors import ReplayError
 from rayreplay.findings import Finding
+from rayreplay.model.options import Options
 from rayreplay.model.plan import Plan
+from rayreplay.model.run_info import RankPlacement, RankSetup, Restart, RunInfo
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.schedule import Schedule
 from rayreplay.results.schema import RANK_ROWS
 from rayreplay.units import plural
 
-_MOST_PRESTARTED = 17
 
-
-@dataclass(kw_only=True)
-class Replay:
-    """One replay: what to run, where its rows go, and what has happened to it so far."""
+@dataclass
+class ReplayState:
+    """One replay: what to run, where its rows go, and how far it has come. It outlives lost ranks."""
 
     plan: Plan
-    schedule: Schedule
     settings: Settings
-    timeout_s: float
-    append: Callable[[pa.Table], None] = lambda rows: None
-    """Takes the rows of finished group calls: each call's together, and once."""
-    restarted: Callable[[], None] = lambda: None
-    """Called when new ranks are about to go on."""
-    restarts: list[dict[str, Any]] = field(default_factory=list)
+    on_rows: Callable[[pa.Table], None] = lambda rows: None
+    """Takes the rows of finished group calls. All rows of a call come together, and only once."""
+    on_restart: Callable[[], None] = lambda: None
+    """Called when new ranks are about to continue the replay."""
+    restarts: list[Restart] = field(default_factory=list)
     setup_s: float = 0.0
     execution_s: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tally = FinishedCalls(
+        self.schedule = Schedule(self.plan, include_faulty=self.settings.include_faulty)
+        self.finished = FinishedCalls(
             array(self.schedule.calls, "call"), self.schedule.participants, self.settings.repeat
         )
 
+    def resume(self, earlier: RunInfo, finished: pa.Table) -> None:
+        """Continue an earlier run, whose finished calls are given as a table of `repeat` and `call`."""
+        self.restarts = list(earlier.restarts)
+        self.setup_s, self.execution_s = earlier.setup_s, earlier.execution_s
+        self.finished.mark(finished)
+        self.note_restart("resumed")
+
     def note_restart(self, reason: str) -> None:
-        if self.tally.left:
-            repeat, call = self.tally.rewind()
-            self.restarts.append({"repeat": repeat, "call": call, "reason": reason})
+        if self.finished.left:
+            repeat, call = self.finished.rewind()
+            self.restarts.append(Restart(repeat=repeat, call=call, reason=reason))
 
 
 class Engine:
-    """Holds the link to Ray, the nodes and the actors, from the first `prepare` or `run` until `close`."""
+    """Keeps one `ActorGroup` running, from the first `prepare` or `run` until `close`.
 
-    def __init__(self, request: Request, progress: Progress) -> None:
-        self.request = request
+    By default it reserves the nodes that each plan needs, and gives them back when it closes. Given a
+    `reservation`, it starts its ranks there, on all the nodes or on the listed `nodes`, and leaves them held:
+
+        with Reservation(options, progress) as reservation:
+            reservation.acquire(layout)
+            for library in ("/old/libnccl.so", "/new/libnccl.so"):
+                with Engine(options.updated({"library": library}), progress, reservation) as engine:
+                    rows = engine.measure(plan, settings)
+
+    Engines on different `nodes` of one reservation can run at the same time, each in its own thread.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        progress: Progress,
+        reservation: Reservation | None = None,
+        nodes: Sequence[int] | None = None,
+    ) -> None:
+        self.options = options
         self.progress = progress
-        self.backend = request.backend
-        """`auto` is settled when Ray is reached."""
-        self.variables = environment.forwarded(request.env, share_gpu=request.share_gpu)
-        self._connection: Connection | None = None
+        self.reservation = reservation or Reservation(options, progress)
+        self.variables = environment.forwarded(options.env, share_gpu=options.share_gpu)
+        self._owns_reservation = reservation is None
+        self._nodes = nodes
         self._wanted: NodeLayout = ()
-        self._placement: placement.Reservation | None = None
-        self._crew: ActorGroup | None = None
-        self._description: dict[str, Any] = {}
+        self._ranks: ActorGroup | None = None
+        self._setup: RankSetup | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -89,59 +109,58 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def prepare(self, replay: Replay, *, allocating: bool = True) -> None:
-        """Have ranks and communicators ready, keeping those that are there. `run` does this too."""
-        self._persist(replay, lambda: self._prepare(replay, allocating=allocating))
+    def prepare(self, replay: ReplayState, *, check_memory: bool = True) -> None:
+        """Start the ranks and create the communicators, unless they are there. `run` does this too."""
+        self._with_restarts(replay, lambda: self._prepare(replay, check_memory=check_memory))
 
-    def run(self, replay: Replay) -> list[Finding]:
-        """Run a replay to its end and return nothing, or until it hangs and return the `stuck` findings."""
+    def run(self, replay: ReplayState) -> list[Finding]:
+        """Run a replay. Returns no findings if it finishes, and the `stuck` findings if it hangs."""
         restarts = len(replay.restarts)
 
         def attempt() -> None:
-            crew = self._prepare(replay, allocating=True)
+            ranks = self._prepare(replay, check_memory=True)
             if len(replay.restarts) > restarts:
-                replay.restarted()
-            self._execute(crew, replay)
+                replay.on_restart()
+            self._execute(ranks, replay)
 
         try:
-            self._persist(replay, attempt)
-        except stuck.WatchdogTimeout as standstill:
-            return stuck.findings(replay.plan, standstill)
+            self._with_restarts(replay, attempt)
+        except WatchdogTimeout as timeout:
+            return hang_findings(replay.plan, timeout)
         return []
 
-    def measure(self, plan: Plan, settings: Settings, *, timeout_s: float) -> pa.Table:
+    def measure(self, plan: Plan, settings: Settings) -> pa.Table:
         """Run a plan and return its `RANK_ROWS`. A hang raises `ReplayError`."""
         rows = [RANK_ROWS.empty_table()]
-        replay = Replay(
-            plan=plan, schedule=Schedule(plan), settings=settings, timeout_s=timeout_s, append=rows.append
-        )
-        for finding in self.run(replay):
+        for finding in self.run(ReplayState(plan, settings, on_rows=rows.append)):
             raise ReplayError("\n".join([finding.message, *finding.details]))
         return pa.concat_tables(rows)
 
-    def describe(self) -> dict[str, Any]:
-        """`backend`, `shared_gpu`, `environment`, `versions` and `placement` of the latest ranks."""
-        backend = "cpu" if self.backend == "auto" else self.backend  # nothing had to run
-        return {"backend": backend, "shared_gpu": self.request.share_gpu, **self._description}
+    def describe(self) -> RankSetup:
+        """What the latest ranks ran on. No rank has started if every call of the replay was skipped."""
+        return self._setup or RankSetup(
+            backend="gpu" if self.reservation.backend == "gpu" else "cpu", shared_gpu=self.options.share_gpu
+        )
 
     def close(self) -> None:
         try:
-            self._vacate()
+            self._stop_ranks(orderly=True)
         finally:
-            connection, self._connection = self._connection, None
-            if connection:
-                connection.release()
+            if self._owns_reservation:
+                self.reservation.close()
 
-    def _persist(self, replay: Replay, attempt: Callable[[], object]) -> None:
-        """Try again on new actors, and if need be new nodes, whenever some are lost."""
-        most = self.request.max_restarts
+    def _with_restarts(self, replay: ReplayState, attempt: Callable[[], object]) -> None:
+        """Whenever an actor is lost, make the attempt again with new ranks."""
+        most = self.options.max_restarts
         for restart in itertools.count(1):
             try:
-                if replay.tally.left:
+                if replay.finished.left:
                     attempt()
                 return
-            except Lost as lost:
-                self._vacate()  # Ray may go on listing the reservation as whole, so ask for a new one
+            except ActorLost as lost:
+                if self._owns_reservation:
+                    # Ray may list a placement group as complete for a while after one of its nodes has died.
+                    self.reservation.release()
                 if restart > most:
                     raise ReplayError(
                         f"{lost}\nGave up after {plural(most, 'restart')} (--max-restarts)."
@@ -149,107 +168,83 @@ class Engine:
                 self.progress.say(f"Restart {restart} of at most {most}: {lost}")
                 replay.note_restart(str(lost))
 
-    def _prepare(self, replay: Replay, *, allocating: bool) -> ActorGroup:
+    def _prepare(self, replay: ReplayState, *, check_memory: bool) -> ActorGroup:
         began = time.perf_counter()
-        request, plan, schedule, settings = self.request, replay.plan, replay.schedule, replay.settings
-        wanted = wanted_layout(plan.ranks, per_node=request.gpus_per_node, share_gpu=request.share_gpu)
-        connection = self._connect(len(plan.ranks))
-        if wanted != self._wanted:
-            self._vacate()
-        if self._placement is None:
-            self._wanted = wanted
-            self._placement = placement.reserve(
-                wanted, request, gpu=self.backend == "gpu", alone=connection.alone, progress=self.progress
-            )
-        if (crew := self._crew) is None:
-            crew = self._crew = ActorGroup(self._placement, request, self.progress)
-            with self._guarded():
-                crew.start(self.variables)
-            self._announce(crew)
-        if allocating and (self.backend == "cpu" or settings.memory != "host"):
-            free_bytes = [facts["free_bytes"] for facts in crew.facts]
-            check_buffers_fit(schedule.memory_bytes(settings), free_bytes, crew.sites)
-        with self._guarded():
-            crew.connect(schedule.communicators)
+        options, schedule, settings = self.options, replay.schedule, replay.settings
+        wanted = wanted_layout(replay.plan.ranks, per_node=options.gpus_per_node, share_gpu=options.share_gpu)
+        if wanted != self._wanted or not self.reservation.connected:
+            self._stop_ranks(orderly=True)
+        ranks = self._ranks or self._start_ranks(wanted)
+        if check_memory and (self.reservation.backend == "cpu" or settings.memory != "host"):
+            free_bytes = [facts["free_bytes"] for facts in ranks.facts]
+            check_buffers_fit(schedule.memory_bytes(settings), free_bytes, ranks.locations)
+        with self._stopping_on_error():
+            ranks.connect(schedule.communicators)
         replay.setup_s += time.perf_counter() - began
-        return crew
+        return ranks
 
-    def _execute(self, crew: ActorGroup, replay: Replay) -> None:
-        tally = replay.tally
-        settings = dataclasses.replace(replay.settings, start=tally.rewind())
-        with self._guarded(), self.progress.bar(tally.total) as update:
+    def _start_ranks(self, wanted: NodeLayout) -> ActorGroup:
+        if self._owns_reservation:
+            self.reservation.acquire(wanted)
+        self._wanted = wanted
+        placement = self.reservation.place(wanted, self._nodes)
+        ranks = self._ranks = ActorGroup(placement, self.options, self.progress)
+        with self._stopping_on_error():
+            ranks.start(self.variables)
 
-            def deliver(rows: list[pa.Table]) -> None:
-                if rows and len(complete := tally.add(rows)):
-                    replay.append(complete)
-                update(tally.done)
+        layout = placement.layout
+        hosts = [ranks.locations[node[0]].host for node in layout]
+        count = plural(len(ranks.locations), f"{self.reservation.backend} rank")
+        changed = "" if layout == wanted else f" (the cluster lacks room for {describe(wanted)})"
+        self.progress.say(f"Placed {count} on {describe(layout, hosts)}{changed}")
+        self._setup = dataclasses.replace(
+            self.describe(),
+            environment=ranks.facts[0]["environment"],
+            versions=_driver_versions() | ranks.facts[0]["versions"],
+            placement=tuple(
+                RankPlacement(rank=rank, **location._asdict(), gpu=facts["gpu"], library=facts["library"])
+                for rank, (location, facts) in enumerate(zip(ranks.locations, ranks.facts, strict=True))
+            ),
+        )
+        return ranks
+
+    def _execute(self, ranks: ActorGroup, replay: ReplayState) -> None:
+        finished = replay.finished
+        settings = dataclasses.replace(replay.settings, start=finished.rewind())
+        with self._stopping_on_error(), self.progress.bar(finished.total) as update:
+
+            def on_rows(rows: list[pa.Table]) -> None:
+                if rows and len(complete := finished.add(rows)):
+                    replay.on_rows(complete)
+                update(finished.done)
 
             began = time.perf_counter()
             try:
-                crew.run(replay.schedule, settings, deliver, replay.timeout_s)
+                ranks.run(replay.schedule, settings, on_rows)
             finally:
                 replay.execution_s += time.perf_counter() - began
-        if tally.left:
-            raise ReplayError(f"the ranks ended after only {tally.done:,} of {tally.total:,} group calls")
-
-    def _connect(self, ranks: int) -> Connection:
-        if self._connection and not self._connection.alive:
-            self.close()
-        if self._connection is None:
-            workers = min(ranks + 1, _MOST_PRESTARTED)
-            self._connection = Connection.acquire(self.request.address, workers=workers)
-        if self.backend == "auto":
-            asked = self.request.share_gpu or self.request.library
-            self.backend = (
-                "gpu" if asked or not self._connection.private or placement.gpus_present() else "cpu"
+        if finished.left:
+            raise ReplayError(
+                f"the ranks ended after only {finished.done:,} of {finished.total:,} group calls"
             )
-            if self.backend == "cpu":
-                self.progress.say(
-                    f"No GPU found: rehearsing on the cpu backend.{placement.missing_gpu_hint()}"
-                )
-        return self._connection
-
-    def _announce(self, crew: ActorGroup) -> None:
-        layout = crew.placement.layout
-        hosts = [crew.sites[node[0]].host for node in layout]
-        ranks = plural(len(crew.sites), f"{self.backend} rank")
-        changed = "" if layout == self._wanted else f" (the cluster lacks room for {describe(self._wanted)})"
-        self.progress.say(f"Placed {ranks} on {describe(layout, hosts)}{changed}")
-        self._description = {
-            "environment": crew.facts[0]["environment"],
-            "versions": _driver_versions() | crew.facts[0]["versions"],
-            "placement": [
-                {"rank": rank, "node": site.node, "host": site.host, "device": site.device}
-                | {"gpu": facts["gpu"], "library": facts["library"]}
-                for rank, (site, facts) in enumerate(zip(crew.sites, crew.facts, strict=True))
-            ],
-        }
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Ranks that were stopped half-way disagree about what comes next, so they are not used again."""
+    def _stopping_on_error(self) -> Iterator[None]:
+        """Ranks that were interrupted disagree about which call comes next, so they are never used again."""
         try:
             yield
         except BaseException:
-            self._dismiss(orderly=False)
+            self._stop_ranks(orderly=False)
             raise
 
-    def _dismiss(self, *, orderly: bool) -> None:
-        crew, self._crew = self._crew, None
-        if crew and self._connection and self._connection.alive:
-            crew.dismiss(orderly=orderly)
-
-    def _vacate(self) -> None:
-        try:
-            self._dismiss(orderly=True)
-        finally:
-            reserved, self._placement = self._placement, None
-            if reserved and self._connection and self._connection.alive:
-                reserved.release()
+    def _stop_ranks(self, *, orderly: bool) -> None:
+        ranks, self._ranks = self._ranks, None
+        if ranks and self.reservation.connected:
+            ranks.stop(orderly=orderly)
 
 
 def _driver_versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "ray": ray.__version__, "pyarrow": pa.__version__}
-    with contextlib.suppress(metadata.PackageNotFoundError):  # run from a source tree
+    with contextlib.suppress(metadata.PackageNotFoundError):  # when run from a source tree
         versions = {"rayreplay": metadata.version("rayreplay"), **versions}
     return versions

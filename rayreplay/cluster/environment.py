@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 PREFIXES = ("NCCL_", "RCCL_", "HSA_")
 
-# Left over from capturing a log, these would flood the terminal or overwrite that log.
+# The ranks do not inherit the next three groups, although --env can set them.
+# A shell may still have these from capturing the log. They would flood the terminal or overwrite that log.
 _OUTPUT = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE", "RCCL_REPLAY_FILE", "RCCL_LOG_LEVEL")
-# One address for every communicator, and calls that return before they are enqueued.
+# The first gives every communicator the same address. The second lets calls return before they are enqueued.
 _HARMFUL = ("NCCL_COMM_ID", "NCCL_COMM_BLOCKING")
-# True of the driver's machine only.
+# This one describes the driver's machine. A rank keeps the value that its own node has.
 _LOCAL = ("NCCL_HOSTID",)
 
 _SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -37,7 +38,7 @@ def read_at_launch(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def apply(variables: Mapping[str, str], *, gpu: bool) -> None:
-    """On a rank, before the library loads: lay the variables over the node's own."""
+    """On a rank, before the library loads: set the variables, replacing the node's own values."""
     for name in [name for name in os.environ if name.startswith(_OUTPUT + _HARMFUL)]:
         del os.environ[name]
     for name, value in (_GPU_DEFAULTS if gpu else {}).items():
@@ -48,11 +49,11 @@ def apply(variables: Mapping[str, str], *, gpu: bool) -> None:
 def device_ordinal(assigned: int | str, environment: Mapping[str, str]) -> int:
     """The runtime's number for the GPU that Ray assigned.
 
-    On a node without a mask Ray gives that number. Under a mask it gives one of the mask's entries, as
-    text, and the runtime numbers the GPUs by their place in the mask.
+    Usually Ray gives that number. On a node started with CUDA_VISIBLE_DEVICES=4,6 it gives the text "4" or
+    "6", and the runtime calls those GPUs 0 and 1.
     """
     if isinstance(assigned, str):
-        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
             entries = environment.get(name, "").split(",")
             if assigned in entries:
                 return entries.index(assigned)

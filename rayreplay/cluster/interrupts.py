@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, taken at a moment when no finished call can be lost or recorded twice."""
+"""Delays Ctrl-C and SIGTERM until a moment when no finished call can be lost or recorded twice."""
 
 import contextlib
 import signal
@@ -15,7 +15,7 @@ class Interrupt:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Interrupt]:
-    """Note the first Ctrl-C for the block to act on; raise it afterwards if the block did not."""
+    """A first Ctrl-C sets `pending`, and is raised when the block ends. A second is raised at once."""
     interrupt = Interrupt()
 
     def note(*_: Any) -> None:

@@ -64,10 +64,10 @@ def _notebook_bar(total: int) -> Update:
     """Plain HTML, since rich's bar would need ipywidgets."""
     from IPython.display import display
 
-    def faces(done: int) -> dict[str, str]:
+    def mime_bundle(done: int) -> dict[str, str]:
         text = _count(done, total)
         bar = f'<progress value="{done}" max="{max(total, 1)}"></progress> {text}'
         return {"text/html": bar, "text/plain": text}
 
-    handle = display(faces(0), raw=True, display_id=True)
-    return lambda done: handle.update(faces(done), raw=True)
+    handle = display(mime_bundle(0), raw=True, display_id=True)
+    return lambda done: handle.update(mime_bundle(done), raw=True)

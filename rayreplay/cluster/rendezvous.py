@@ -11,10 +11,10 @@ import ray
 from rayreplay.rank.contract import Post, Stopped
 
 _INLINE_BYTES = 32 << 10
-_HEED_STOP_S = 0.1
+_CHECK_STOP_S = 0.1
 
 
-class _Meeting:
+class _Exchange:
     def __init__(self) -> None:
         self.payloads: dict[int, Any] = {}
         self.complete = asyncio.Event()
@@ -22,33 +22,34 @@ class _Meeting:
 
 class Rendezvous:
     def __init__(self) -> None:
-        self._meetings: dict[Hashable, _Meeting] = {}
+        self._exchanges: dict[Hashable, _Exchange] = {}
 
     async def ping(self) -> None:
-        """Answers for as long as the hub lives."""
+        """Lets the driver see that this actor is alive."""
 
     async def exchange(self, posts: list[Post]) -> list[list[Any]]:
-        meetings = [self._join(post) for post in posts]
-        for meeting in meetings:
-            await meeting.complete.wait()
-        return [[meeting.payloads[party] for party in sorted(meeting.payloads)] for meeting in meetings]
+        exchanges = [self._join(post) for post in posts]
+        for exchange in exchanges:
+            await exchange.complete.wait()
+        return [[exchange.payloads[party] for party in sorted(exchange.payloads)] for exchange in exchanges]
 
-    def _join(self, post: Post) -> _Meeting:
-        # Parties that disagree end up in different meetings, and wait there for ever.
+    def _join(self, post: Post) -> _Exchange:
+        # Ranks that disagree, say on the count, get different keys. They hang, as with the real library.
         key = (post.key, post.signature)
-        meeting = self._meetings.setdefault(key, _Meeting())
-        meeting.payloads[post.party] = post.payload
-        if len(meeting.payloads) == post.parties:
-            del self._meetings[key]
-            meeting.complete.set()
-        return meeting
+        exchange = self._exchanges.setdefault(key, _Exchange())
+        exchange.payloads[post.party] = post.payload
+        if len(exchange.payloads) == post.parties:
+            del self._exchanges[key]
+            exchange.complete.set()
+        return exchange
 
 
 class RayTransport:
-    """A rank's `Transport`. Large payloads go from rank to rank: the hub sees only their references."""
+    """A rank's `Transport`. Large payloads go through Ray's object store, and only their references
+    through the `Rendezvous`."""
 
-    def __init__(self, hub: Any, stop: threading.Event) -> None:
-        self._hub = hub
+    def __init__(self, rendezvous: Any, stop: threading.Event) -> None:
+        self._rendezvous = rendezvous
         self._stop = stop
 
     def exchange(self, posts: Sequence[Post]) -> list[list[np.ndarray | None]]:
@@ -57,13 +58,13 @@ class RayTransport:
         packed = [post._replace(payload=_pack(post.payload)) for post in posts]
         return [
             [self._get(payload) if isinstance(payload, ray.ObjectRef) else payload for payload in payloads]
-            for payloads in self._get(self._hub.exchange.remote(packed))
+            for payloads in self._get(self._rendezvous.exchange.remote(packed))
         ]
 
     def _get(self, reference: Any) -> Any:
         while not self._stop.is_set():
             try:
-                return ray.get(reference, timeout=_HEED_STOP_S)
+                return ray.get(reference, timeout=_CHECK_STOP_S)
             except ray.exceptions.GetTimeoutError:
                 continue
         raise Stopped

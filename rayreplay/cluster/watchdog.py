@@ -1,4 +1,4 @@
-"""From where the ranks stood when the watchdog fired, to findings that say who held whom up."""
+"""Explains a replay that hangs: from each rank's position, which call is stuck and who has not entered it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,19 +11,21 @@ from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import LINE_UP_COMM, Position
 
-_MOST_FINDINGS, _MOST_LOCATIONS, _MOST_STORIES = 5, 64, 4
+_MOST_FINDINGS, _MOST_LOCATIONS, _MOST_CLAUSES = 5, 64, 4
 _LOCATION = ("rank", "host", "pid", "file", "line")
 
 
 @dataclass(kw_only=True, eq=False)
 class WatchdogTimeout(Exception):
-    """No rank has moved for too long. The lists are by rank."""
+    """No rank has made progress for too long. The lists are by rank."""
 
     waited_s: float
     positions: list[Position]
     arrivals: list[int]
+    """How often each rank has come to the barrier."""
     busy: frozenset[int]
-    silent: frozenset[int]
+    """Ranks that have not finished."""
+    unresponsive: frozenset[int]
     """Ranks whose process no longer answers. Their position is the last one that they gave."""
     hosts: list[str]
 
@@ -31,13 +33,13 @@ class WatchdogTimeout(Exception):
         return "\n".join(
             [
                 f"{doing} made no progress for {self.waited_s:g} s (--setup-timeout):",
-                *(f"  {line}" for line in self.whereabouts(self.busy)),
+                *(f"  {line}" for line in self.describe_ranks(self.busy)),
                 "If the nodes cannot reach each other, name the network with --env NCCL_SOCKET_IFNAME=...; "
                 "--env NCCL_DEBUG=INFO shows what the library tries.",
             ]
         )
 
-    def whereabouts(self, ranks: Collection[int]) -> list[str]:
+    def describe_ranks(self, ranks: Collection[int]) -> list[str]:
         """A line for each set of ranks that are in the same state."""
         states: dict[str, list[int]] = {}
         for rank in sorted(ranks):
@@ -51,7 +53,7 @@ class WatchdogTimeout(Exception):
 
     def _state(self, rank: int) -> str:
         phase, _, call, entered = self.positions[rank]
-        if rank in self.silent:
+        if rank in self.unresponsive:
             return "the process does not answer"
         if phase == "connect":
             return (
@@ -66,24 +68,24 @@ class WatchdogTimeout(Exception):
         return {"idle": "starting", "prepare": "allocating buffers", "done": "finished"}[phase]
 
 
-def findings(plan: Plan, standstill: WatchdogTimeout) -> list[Finding]:
-    """One for the oldest call that hangs, and one for each other that hangs for a reason of its own."""
+def hang_findings(plan: Plan, timeout: WatchdogTimeout) -> list[Finding]:
+    """A finding for the oldest call that hangs, and one for each that shares no rank with an older one."""
     inside: dict[tuple[int, int], set[int]] = {}
-    for rank, position in enumerate(standstill.positions):
-        if position.entered and rank not in standstill.silent:
+    for rank, position in enumerate(timeout.positions):
+        if position.entered and rank not in timeout.unresponsive:
             inside.setdefault((position.repeat, position.call), set()).add(rank)
     found: list[Finding] = []
     explained: set[int] = set()
     for (repeat, call), ranks in sorted(inside.items()):
-        finding, members = _hung_call(plan, standstill, repeat, call, ranks)
+        finding, members = _hung_call(plan, timeout, repeat, call, ranks)
         if not members & explained and len(found) < _MOST_FINDINGS:
             found.append(finding)
         explained |= members
-    return found or [_hung_barrier(standstill)]
+    return found or [_hung_barrier(timeout)]
 
 
-class _Unmet(NamedTuple):
-    """An operation that some ranks have no task for."""
+class _IncompleteOperation(NamedTuple):
+    """An operation that some of its ranks never_call call, because the log has no such call for them."""
 
     name: str
     callers: set[int]
@@ -91,41 +93,44 @@ class _Unmet(NamedTuple):
 
 
 def _hung_call(
-    plan: Plan, standstill: WatchdogTimeout, repeat: int, call: int, inside: set[int]
+    plan: Plan, timeout: WatchdogTimeout, repeat: int, call: int, inside: set[int]
 ) -> tuple[Finding, set[int]]:
     columns = ["comm", "func", "root", "operation", *_LOCATION]
     tasks = plan.tasks.select(columns).filter(pc.equal(plan.tasks["call"], call)).to_pylist()
     (facts,) = plan.group_calls.filter(pc.equal(plan.group_calls["call"], call)).to_pylist()
     callers = {task["rank"] for task in tasks}
-    unmet = _unmet(plan, tasks)
-    never = {rank for operation in unmet for rank in operation.absent}
-    front = min(standstill.arrivals[rank] for rank in inside)
+    incomplete = _incomplete_operations(plan, tasks)
+    never_call = {rank for operation in incomplete for rank in operation.absent}
+    arrivals_needed = min(timeout.arrivals[rank] for rank in inside)
 
     def is_behind(rank: int) -> bool:
-        position = standstill.positions[rank]
+        position = timeout.positions[rank]
         if position.call < 0:
-            return position.phase != "done" and standstill.arrivals[rank] < front
+            return position.phase != "done" and timeout.arrivals[rank] < arrivals_needed
         return (position.repeat, position.call) <= (repeat, call)
 
-    absent = never | {rank for rank in callers - inside if rank in standstill.silent or is_behind(rank)}
-    stories = [
+    absent = never_call | {
+        rank for rank in callers - inside if rank in timeout.unresponsive or is_behind(rank)
+    }
+    clauses = [
         f"{name_ranks(operation.callers)} entered {operation.name}, {name_ranks(operation.absent)} did not"
-        for operation in unmet
+        for operation in incomplete
     ]
-    # A rank that itself waits for an absent one is part of a cycle, which shows no culprit. A frozen
-    # rank holds everyone up at the barrier, member of this call or not.
-    blocked = {rank for operation in unmet for rank in operation.callers}
-    culprits = (absent - blocked) or set(standstill.silent)
+    # If rank 2 waits for rank 3 on one communicator and rank 3 for rank 2 on another, both are absent and
+    # both are blocked, so neither is a culprit. A process that does not answer holds everyone up at the
+    # barrier, so it is a culprit even if it has no part in this call.
+    blocked = {rank for operation in incomplete for rank in operation.callers}
+    culprits = (absent - blocked) or set(timeout.unresponsive)
     if absent & blocked:
-        who = "; ".join(stories[:_MOST_STORIES])
+        who = "; ".join(clauses[:_MOST_CLAUSES])
     elif absent:
         who = f"{name_ranks(callers - absent)} entered it, {name_ranks(absent)} did not"
     else:
         who = f"all of {name_ranks(callers)} entered it"
 
-    details = standstill.whereabouts(callers | never | culprits)
+    details = timeout.describe_ranks(callers | never_call | culprits)
     if facts["skipped"]:
-        blamed = set() if culprits else _diagnosed(plan, facts["skipped"], tasks)
+        blamed = set() if culprits else _logged_culprits(plan, facts["skipped"], tasks)
         culprits |= blamed
         names = f", for which its diagnosis blames {name_ranks(blamed)}" if blamed else ""
         details.append(f"this reproduces the trace's `{facts['skipped']}` fault{names}")
@@ -139,7 +144,7 @@ def _hung_call(
         rule="stuck-call",
         kind="stuck",
         severity="error",
-        message=f"Group call {call} ({what}) did not finish within {standstill.waited_s:g} s{when}: {who}.",
+        message=f"Group call {call} ({what}) did not finish within {timeout.waited_s:g} s{when}: {who}.",
         culprits=tuple(sorted(culprits)),
         waiting=tuple(sorted(inside - culprits)),
         locations=tuple(
@@ -148,15 +153,15 @@ def _hung_call(
         ),
         details=tuple(details),
     )
-    return finding, callers | never
+    return finding, callers | never_call
 
 
-def _unmet(plan: Plan, tasks: list[dict[str, Any]]) -> list[_Unmet]:
+def _incomplete_operations(plan: Plan, tasks: list[dict[str, Any]]) -> list[_IncompleteOperation]:
     operations: dict[int, list[dict[str, Any]]] = {}
     for task in tasks:
         operations.setdefault(task["operation"], []).append(task)
     members = dict(zip(*(plan.communicators[name].to_pylist() for name in ("comm", "ranks")), strict=True))
-    unmet = []
+    incomplete = []
     for first, *rest in operations.values():
         ranks, callers = members[first["comm"]], {task["rank"] for task in (first, *rest)}
         if FACTS[Func[first["func"]]].p2p:
@@ -164,11 +169,13 @@ def _unmet(plan: Plan, tasks: list[dict[str, Any]]) -> list[_Unmet]:
         else:
             absent = set(ranks) - callers
         if absent:
-            unmet.append(_Unmet(f"{first['func']} on communicator {first['comm']}", callers, absent))
-    return unmet
+            incomplete.append(
+                _IncompleteOperation(f"{first['func']} on communicator {first['comm']}", callers, absent)
+            )
+    return incomplete
 
 
-def _diagnosed(plan: Plan, kind: str, tasks: list[dict[str, Any]]) -> set[int]:
+def _logged_culprits(plan: Plan, kind: str, tasks: list[dict[str, Any]]) -> set[int]:
     """The culprits of the trace's own finding about these tasks."""
     lines = {(task["file"], task["line"]) for task in tasks if task["line"] is not None}
     for finding in plan.findings:
@@ -177,17 +184,17 @@ def _diagnosed(plan: Plan, kind: str, tasks: list[dict[str, Any]]) -> set[int]:
     return set()
 
 
-def _hung_barrier(standstill: WatchdogTimeout) -> Finding:
-    arrivals = standstill.arrivals
-    front = max(arrivals)
-    late = set(standstill.silent) or {rank for rank in standstill.busy if arrivals[rank] < front}
+def _hung_barrier(timeout: WatchdogTimeout) -> Finding:
+    arrivals = timeout.arrivals
+    arrivals_needed = max(arrivals)
+    late = set(timeout.unresponsive) or {rank for rank in timeout.busy if arrivals[rank] < arrivals_needed}
     who = f"{name_ranks(late)} did not come to the barrier" if late else "no rank is inside a call"
     return Finding(
         rule="stuck-barrier",
         kind="stuck",
         severity="error",
-        message=f"The replay made no progress for {standstill.waited_s:g} s: {who}.",
+        message=f"The replay made no progress for {timeout.waited_s:g} s: {who}.",
         culprits=tuple(sorted(late)),
-        waiting=tuple(sorted(standstill.busy - late)),
-        details=tuple(standstill.whereabouts(standstill.busy)),
+        waiting=tuple(sorted(timeout.busy - late)),
+        details=tuple(timeout.describe_ranks(timeout.busy)),
     )

@@ -14,7 +14,7 @@ import pyarrow as pa
 import ray
 
 from rayreplay.cluster import environment, internals
-from rayreplay.cluster.barrier import ClusterBarrier, Seat
+from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier
 from rayreplay.cluster.rendezvous import RayTransport
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
@@ -24,37 +24,41 @@ from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
 
 
-class Lost(Exception):
+class ActorLost(Exception):
     """An actor or its node is gone. New ones may still finish the replay."""
 
 
-class Site(NamedTuple):
+class ActorLocation(NamedTuple):
     """Where Ray has put an actor."""
 
     node: str
+    """Ray's ID of the node."""
     host: str
-    pid: int
     device: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Role:
-    """What makes an actor a particular rank."""
+class RankConfig:
+    """What an actor must be told in order to become a rank."""
 
     rank: int
     gpu: bool
     share_gpu: bool
     library: str | None
     variables: dict[str, str]
-    hub: Any
-    seat: Seat
+    rendezvous: Any
+    """The handle of the `Rendezvous` actor, or None where the ranks need none."""
+    barrier: BarrierMember
 
 
-class Report(NamedTuple):
+class RankStatus(NamedTuple):
+    """An actor's answer to a poll."""
+
     position: Position
     arrivals: int
     """How often the rank has come to the barrier."""
     rows: pa.Table | None
+    """The rows of the calls that have finished since the last poll."""
     output: str
     """The library's debug lines, if the user asked for them."""
     done: bool
@@ -68,26 +72,26 @@ class RankActor:
 
     def __init__(self) -> None:
         leave_pandas_unloaded()
-        # The device is selected, and groups are open, per thread: everything must happen on this one.
+        # The selected device and an open ncclGroupStart belong to a thread, so all work uses the same one.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")
         self._work = self._thread.submit(lambda: None)
         self._stop = threading.Event()
         self._runner: Runner | None = None
-        self._barrier: ClusterBarrier  # from the first `open` on
-        self._seated = False
+        self._barrier: ClusterBarrier  # set by the first `open`
+        self._has_barrier = False
         self._debug: IO[bytes] | None = None
         self._debug_read = 0
         assigned = ray.get_gpu_ids()
         if assigned:
-            _unmask()
+            _show_all_gpus()
         self._device = environment.device_ordinal(assigned[0], os.environ) if assigned else None
 
-    def site(self) -> Site:
-        return Site(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid(), self._device)
+    def location(self) -> ActorLocation:
+        return ActorLocation(ray.get_runtime_context().get_node_id(), socket.gethostname(), self._device)
 
-    def open(self, role: Role) -> None:
-        """Become the rank, with no communicators. The result describes its device and its settings."""
-        self._begin(lambda: self._open(role))
+    def open(self, config: RankConfig) -> None:
+        """Open the backend anew, with no communicators. The result describes the device and settings."""
+        self._begin(lambda: self._open(config))
 
     def unique_ids(self, comms: list[int]) -> None:
         self._begin(lambda: {comm: self._backend.unique_id() for comm in comms})
@@ -101,20 +105,20 @@ class RankActor:
     def close(self) -> None:
         self._begin(self._close_runner)
 
-    def poll(self, wait_s: float) -> Report:
+    def poll(self, wait_s: float) -> RankStatus:
         """Answer when the work ends, or after `wait_s`."""
         done = bool(concurrent.futures.wait([self._work], wait_s).done)
         error = self._work.exception() if done else None
         runner = self._runner
         rows = runner.drain() if runner else None
-        return Report(
+        return RankStatus(
             position=runner.position if runner else Position("idle"),
-            arrivals=self._barrier.arrivals if self._seated else 0,
+            arrivals=self._barrier.arrivals if self._has_barrier else 0,
             rows=rows or None,
             output=self._new_output(),
             done=done,
             result=self._work.result() if done and not error else None,
-            error=_portable(error) if error else None,
+            error=_for_driver(error) if error else None,
         )
 
     def abort(self) -> None:
@@ -137,25 +141,26 @@ class RankActor:
         if runner:
             runner.close()
 
-    def _open(self, role: Role) -> dict[str, Any]:
-        transport = RayTransport(role.hub, self._stop)
-        if not self._seated:
-            self._barrier = ClusterBarrier(role.seat, transport, self._stop, spin=role.gpu)
-            self._seated = True
-            self._set_variables(role)
+    def _open(self, config: RankConfig) -> dict[str, Any]:
+        transport = RayTransport(config.rendezvous, self._stop)
+        if not self._has_barrier:
+            self._barrier = ClusterBarrier(config.barrier, transport, self._stop, spin=config.gpu)
+            self._has_barrier = True
+            self._set_variables(config)
         self._close_runner()
-        self._backend = open_backend(role.rank, self._device, role.library, transport)
-        self._runner = Runner(role.rank, self._backend)
+        self._backend = open_backend(config.rank, self._device, config.library, transport)
+        self._runner = Runner(config.rank, self._backend)
         return {**self._backend.describe(), "environment": self._recorded}
 
-    def _set_variables(self, role: Role) -> None:
-        environment.apply(role.variables, gpu=role.gpu)
+    def _set_variables(self, config: RankConfig) -> None:
+        environment.apply(config.variables, gpu=config.gpu)
         self._recorded = environment.library_settings(os.environ)
-        if role.share_gpu:
-            # The library refuses two ranks on one GPU, unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"{role.seat.name}-{role.rank}"
-        if "NCCL_DEBUG" in role.variables and "NCCL_DEBUG_FILE" not in role.variables:
-            # Ray would prefix the lines, fold those that look alike and lose the last. We carry them whole.
+        if config.share_gpu:
+            # The library refuses two ranks on one GPU, unless it believes that they are on different hosts.
+            os.environ["NCCL_HOSTID"] = f"{config.barrier.name}-{config.rank}"
+        if "NCCL_DEBUG" in config.variables and "NCCL_DEBUG_FILE" not in config.variables:
+            # Ray's own forwarding would prefix the lines, merge similar ones and lose the last few. So the
+            # library writes to a file, and each poll returns the new lines.
             self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
             os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{self._debug.fileno()}"
 
@@ -171,10 +176,11 @@ class RankActor:
         return lines.decode(errors="replace")
 
 
-def _unmask() -> None:
+def _show_all_gpus() -> None:
     """Undo Ray's hiding of the node's other GPUs, which would break peer-to-peer transfers.
 
-    Ray's own switch for this must be set when a process starts, which rules out its waiting workers.
+    Ray has a variable for this, but a process must start with it. Setting it would keep Ray from using the
+    workers that it has already started.
     """
     name, mask = internals.node_mask()
     if mask is None:
@@ -183,10 +189,10 @@ def _unmask() -> None:
         os.environ[name] = mask
 
 
-def _portable(error: BaseException) -> Exception:
+def _for_driver(error: BaseException) -> Exception:
     """The error as one of our own, which the driver can unpickle without CuPy."""
     if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
-        return Lost("the actor that connects the ranks, or a buffer on its way, was lost")
+        return ActorLost("the actor that connects the ranks, or a buffer on its way, was lost")
     if isinstance(error, RayReplayError):
         return (InputError if isinstance(error, InputError) else ReplayError)(str(error))
     if isinstance(error, Stopped):

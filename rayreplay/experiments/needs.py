@@ -3,22 +3,22 @@
 from typing import Any
 
 from rayreplay.cluster.layout import wanted_layout
-from rayreplay.experiments.options import Options
+from rayreplay.model.options import Options
 from rayreplay.model.plan import Plan
+from rayreplay.rank.contract import Settings
 from rayreplay.rank.schedule import Schedule
 
 
 def needs(plan: Plan, options: Options) -> dict[str, Any]:
-    """GPUs, nodes and buffer memory for a reshaped plan, as `run --dry-run --json` prints them."""
-    request = options.request
+    """GPUs, nodes and buffer memory for a plan from `apply_options`, under the JSON keys of `--dry-run`."""
     schedule = Schedule(plan, include_faulty=options.include_faulty)
-    by_rank = schedule.memory_bytes(options.settings)
+    by_rank = schedule.memory_bytes(Settings(**vars(options)))
     nodes = []
-    for ranks in wanted_layout(plan.ranks, per_node=request.gpus_per_node, share_gpu=request.share_gpu):
-        gpus = min(request.gpus_per_node or 1, len(ranks)) if request.share_gpu else len(ranks)
+    for ranks in wanted_layout(plan.ranks, per_node=options.gpus_per_node, share_gpu=options.share_gpu):
+        gpus = min(options.gpus_per_node or 1, len(ranks)) if options.share_gpu else len(ranks)
         sizes, sharing = by_rank[list(ranks)].tolist(), -(-len(ranks) // gpus)
         per_gpu = max(sum(sizes[first : first + sharing]) for first in range(0, len(sizes), sharing))
-        on_gpus = request.backend != "cpu"
+        on_gpus = options.backend != "cpu"
         nodes.append(
             {
                 "ranks": list(ranks),

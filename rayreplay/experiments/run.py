@@ -1,84 +1,92 @@
-"""One replay on an engine, recorded so that whatever has finished survives however it ends."""
+"""`rayreplay run`: one replay, stored as it goes, so that the finished calls are kept however it ends."""
 
 import contextlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-from rayreplay.api.trace import Trace
-from rayreplay.cluster.engine import Engine, Replay
+from rayreplay.cluster.engine import Engine, ReplayState
 from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
+from rayreplay.cluster.progress import Progress
 from rayreplay.errors import RayReplayError
-from rayreplay.experiments.options import Options
+from rayreplay.experiments.resume import stored_options
+from rayreplay.experiments.selection import input_counts
 from rayreplay.findings import Finding
+from rayreplay.model.options import Options
 from rayreplay.model.plan import Plan
-from rayreplay.rank.schedule import Schedule
-from rayreplay.report.summary import input_counts
+from rayreplay.model.run_info import INTERRUPTED, RunInfo
+from rayreplay.rank.contract import Settings
 from rayreplay.results.files import check_unused
 from rayreplay.results.folder import Folder
-from rayreplay.results.result import INTERRUPTED, RunResult
-from rayreplay.results.writer import ResultWriter
+from rayreplay.results.result import RunResult
+from rayreplay.results.writer import ResultWriter, new_run_info
 
 
-@dataclass(frozen=True)
-class RunOutcome:
-    record: RunResult
+class RunInput(NamedTuple):
+    """What was read, before any option changed it. run.json notes it, so that `--resume` can find it."""
+
+    plan: Plan
+    paths: tuple[str, ...]
+    run: int | None = None
+
+
+class RunOutcome(NamedTuple):
+    result: RunResult
     failure: BaseException | None
-    """The error or interrupt that ended the replay early. A hang is a finding in the record instead."""
+    """The error or interrupt that ended the replay early. A hang is a finding in the result instead."""
 
 
-def record_replay(
-    engine: Engine,
+def run_replay(
+    read: RunInput,
     plan: Plan,
     options: Options,
     *,
-    source: Mapping[str, Any],
     out: str | os.PathLike[str] | None,
-    earlier: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    engine: Engine | None = None,
 ) -> RunOutcome:
-    """Run a reshaped plan. `source` is from `describe_source`, and `earlier` is the run.json to complete.
+    """Replay a plan from `apply_options`. With `resume`, replay only the calls that `out` lacks.
 
-    A failure before the first call is raised, and leaves the folder as it was.
+    It runs on the ranks of `engine`, or else starts ranks and ends them again. A failure before the first
+    call is raised, and leaves the folder as it was.
     """
-    if out is not None and earlier is None:
-        check_unused(out)
     with contextlib.ExitStack() as stack:
+        if engine is None:
+            engine = stack.enter_context(Engine(options, Progress(options.progress)))
         if out is not None:
-            stack.enter_context(Folder(out).claimed())  # before any node is paid for
-        schedule = Schedule(plan, include_faulty=options.include_faulty)
-        resumed = None if earlier is None or out is None else ResultWriter.resume(plan, out)
-        replay = Replay(
-            plan=plan,
-            schedule=schedule,
-            settings=options.settings,
-            timeout_s=options.timeout,
-            append=lambda rows: recorder.append(rows),
-            restarted=lambda: recorder.note(**history()),
-            restarts=list(earlier.get("restarts", ())) if earlier else [],
-            setup_s=earlier.get("setup_s", 0.0) if earlier else 0.0,
-            execution_s=earlier.get("execution_s", 0.0) if earlier else 0.0,
+            if not resume:
+                check_unused(out)
+            stack.enter_context(Folder(out).claimed())  # so that a bad folder fails before any node is held
+        replay = ReplayState(
+            plan,
+            Settings(**vars(options)),
+            on_rows=lambda rows: writer.append(rows),
+            on_restart=lambda: writer.update(current(writer.info)),
         )
-        if resumed:
-            replay.tally.mark(resumed.finished())
-            replay.note_restart("resumed")
 
-        def history() -> dict[str, Any]:
-            times = {"setup_s": replay.setup_s, "execution_s": replay.execution_s}
-            return {**engine.describe(), "restarts": replay.restarts, **times}
-
-        engine.prepare(replay)
-        # What the driver's shell contributed is stored as if asked for, so that resuming repeats it.
-        stored = options.to_json()
-        stored["env"] |= library_settings(engine.variables)
-        if resumed:
-            recorder = resumed
-            recorder.note(options=stored, **history())
-        else:
-            recorder = ResultWriter(
-                plan, {"mode": options.mode, **source, "options": stored, **history()}, out=out
+        def current(info: RunInfo) -> RunInfo:
+            # Variables that the ranks inherited from this shell are stored like `--env`, for `--resume`.
+            env = {**options.env, **library_settings(engine.variables)}
+            return replace(
+                info.with_setup(engine.describe()),
+                options=stored_options(replace(options, env=env)),
+                restarts=tuple(replay.restarts),
+                setup_s=replay.setup_s,
+                execution_s=replay.execution_s,
             )
+
+        if resume and out is not None:
+            writer = ResultWriter.resume(plan, out)
+            engine.variables = dict(options.env)  # those of the first attempt, whatever this shell has
+            replay.resume(writer.info, writer.finished())
+            engine.prepare(replay)
+            writer.update(current(writer.info))
+        else:
+            engine.prepare(replay)
+            info = new_run_info(plan, engine.describe(), options.mode)
+            info = replace(info, inputs=_absolute(read.paths), run=read.run, read=input_counts(read.plan))
+            writer = ResultWriter(plan, current(info), out=out)
 
         findings: list[Finding] = []
         failure: BaseException | None = None
@@ -87,14 +95,12 @@ def record_replay(
         except (RayReplayError, KeyboardInterrupt) as error:
             failure = error
         with deferred():
-            recorder.note(**history(), error=None if failure is None else str(failure) or INTERRUPTED)
-            return RunOutcome(recorder.finish(findings, complete=failure is None and not findings), failure)
+            message = None if failure is None else str(failure) or INTERRUPTED
+            writer.update(replace(current(writer.info), error=message))
+            return RunOutcome(writer.finish(findings, complete=failure is None and not findings), failure)
 
 
-def describe_source(trace: Trace, run: int | None = None) -> dict[str, Any]:
-    """For run.json: the inputs as they can be found again from any folder, and what they held."""
-    inputs = [
-        path if path == "-" or "://" in path else os.path.abspath(os.path.expanduser(path))
-        for path in trace._inputs
-    ]
-    return {"inputs": inputs, "run": run, "read": input_counts(trace._plan)}
+def _absolute(paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(
+        path if path == "-" or "://" in path else os.path.abspath(os.path.expanduser(path)) for path in paths
+    )

@@ -8,13 +8,14 @@ from rayreplay import transform
 from rayreplay.collectives import Func
 from rayreplay.columns.tables import array
 from rayreplay.errors import InputError
-from rayreplay.experiments.options import Options
 from rayreplay.findings import rank_ranges
+from rayreplay.model.options import CallRange, Options
 from rayreplay.model.plan import Plan
 from rayreplay.units import plural
 
 
-def reshaped(plan: Plan, options: Options) -> Plan:
+def apply_options(plan: Plan, options: Options) -> Plan:
+    """Fill in the ranks that have no log, resize, keep the chosen calls, and cap their sizes."""
     plan = transform.fill_absent(plan)
     if options.ranks is not None:
         plan = transform.resize(plan, options.ranks)
@@ -24,6 +25,16 @@ def reshaped(plan: Plan, options: Options) -> Plan:
     if options.max_bytes is not None:
         plan = transform.cap_sizes(plan, options.max_bytes)
     return transform.use_native_patterns(plan) if options.native_patterns else plan
+
+
+def input_counts(read: Plan) -> dict[str, int]:
+    """The size of a plan as it was read, under the JSON keys that `check` has too."""
+    return {
+        "ranks": int(array(read.ranks, "logged").sum()),
+        "communicators": len(read.communicators),
+        "tasks": len(read.tasks),
+        "group_calls": len(read.group_calls),
+    }
 
 
 def _chosen(plan: Plan, options: Options) -> np.ndarray:
@@ -50,16 +61,16 @@ def _chosen(plan: Plan, options: Options) -> np.ndarray:
     return chosen
 
 
-def _numbered(wanted: slice | tuple[int, ...], count: int) -> list[int]:
-    if isinstance(wanted, slice):
-        return list(range(count)[wanted])
+def _numbered(wanted: CallRange | tuple[int, ...], count: int) -> list[int]:
+    if isinstance(wanted, CallRange):
+        return list(range(count)[wanted.start : wanted.stop : wanted.step])
     if outside := [call for call in wanted if not -count <= call < count]:
         raise InputError(f"there is no group call {outside[0]}: the trace has 0 to {count - 1:,}")
     return [call % count for call in wanted]
 
 
 def _named(plan: Plan, wanted: tuple[str, ...]) -> np.ndarray:
-    """Calls that go by one of the names, and groups with a task of that name."""
+    """Which group calls have one of the names, or hold a task that has."""
     known = {name.lower(): name for name in (*Func.__members__, "Send/Recv", "Group")}
     try:
         names = [known[name.lower().replace("_", "")] for name in wanted]
@@ -73,4 +84,5 @@ def _named(plan: Plan, wanted: tuple[str, ...]) -> np.ndarray:
 
 
 def _having(plan: Plan, tasks: np.ndarray) -> np.ndarray:
+    """Which group calls hold any of the marked tasks."""
     return np.isin(array(plan.group_calls, "call"), array(plan.tasks, "call")[tasks])

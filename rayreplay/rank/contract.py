@@ -1,4 +1,4 @@
-"""What a rank needs from whoever runs it, and what it shows them."""
+"""The types that pass between a rank and the code that runs it, which is Ray or a test's threads."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,15 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-Mode = Literal["lockstep", "overlap"]
-Memory = Literal["coarse", "fine", "host", "managed"]
+from rayreplay.model.options import Memory as Memory
+from rayreplay.model.options import Options
 
 LINE_UP_COMM = -1
-"""The replay's own communicator over all ranks. GPU ranks need it when their barrier is not tight."""
+"""The number of an extra communicator over all ranks, which is not in the trace.
+
+Ranks leave a barrier that goes through Ray at different times. A tiny collective on this communicator then
+makes their GPUs start the timed call together.
+"""
 
 
 class Stopped(Exception):
@@ -18,16 +22,9 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How to run a schedule. Equal on all ranks."""
+class Settings(Options):
+    """How to run a schedule: the replay's options, and two that users cannot set. Equal on all ranks."""
 
-    mode: Mode = "lockstep"
-    repeat: int = 1
-    warmup: int = 1
-    """Untimed runs of each distinct group call, before the first repetition."""
-    validate: bool = True
-    graph: bool = False
-    memory: Memory = "coarse"
     start: tuple[int, int] = (0, 0)
     """The (repeat, call) to begin at. Earlier ones are left out."""
     burst: int = 1
@@ -51,28 +48,30 @@ class Position(NamedTuple):
     call: int = -1
     """The oldest group call that the rank has not finished; while connecting, the communicator."""
     entered: bool = False
-    """It has issued that call. Otherwise it is preparing it or waiting at the barrier."""
+    """True once the rank has issued that call. Until then it prepares it or waits at the barrier."""
 
 
 class Barrier(Protocol):
     """All ranks of the replay call `wait` equally often."""
 
     tight: bool
-    """Ranks leave within microseconds of each other."""
+    """True if the ranks leave within microseconds of each other, as they do on one node."""
 
     def wait(self) -> None:
         """Return when every rank has arrived; raise `Stopped` if the replay is stopped first."""
 
 
 class Post(NamedTuple):
-    """One party's share in one operation of the cpu backend."""
+    """What one rank contributes to one operation of the cpu backend. The ranks in it are its parties."""
 
     key: Hashable
     """Equal for the parties of one operation, and never used again."""
     signature: Hashable
     """If the parties' signatures differ the operation never completes, as with the real library."""
     parties: int
+    """How many ranks take part."""
     party: int
+    """This rank's number among them."""
     payload: np.ndarray | None
 
 

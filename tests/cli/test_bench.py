@@ -7,6 +7,7 @@ from rayreplay.collectives import FACTS, DataType, Func, Op
 from rayreplay.experiments.bench.measure import measure
 from rayreplay.experiments.bench.points import Method, Point
 from rayreplay.experiments.bench.table import SweepTable
+from rayreplay.model.options import Options
 from rayreplay.results.schema import RANK_ROWS
 from tests.clusters import env_flags, fault, rayreplay
 from tests.threads import Ranks
@@ -23,7 +24,7 @@ class ThreadEngine:
     def __init__(self):
         self.settings = []
 
-    def measure(self, plan, settings, timeout_s):
+    def measure(self, plan, settings):
         self.settings.append(settings)
         return pa.Table.from_pylist(Ranks(plan).run(**vars(settings)), RANK_ROWS)
 
@@ -31,7 +32,7 @@ class ThreadEngine:
 class TimedEngine:
     """Rank r takes 10 (r + 1) microseconds for a group."""
 
-    def measure(self, plan, settings, timeout_s):
+    def measure(self, plan, settings):
         rows = [
             {"repeat": repeat, "call": call, "rank": rank, "time_us": 10.0 * (rank + 1), "wrong": call}
             for repeat in range(settings.repeat)
@@ -58,7 +59,7 @@ class TimedEngine:
 )
 def test_every_collective_has_nccl_tests_sizes_and_is_checked(func, count, size):
     assert (point(func).count, point(func).size_bytes) == (count, size)
-    halves = measure(ThreadEngine(), point(func), DEFAULT._replace(agg_iters=2), memory="coarse", timeout_s=9)
+    halves = measure(ThreadEngine(), point(func), DEFAULT._replace(agg_iters=2), Options())
     assert [wrong for _, wrong in halves] == [0, 0 if FACTS[func].allows_in_place else None]
     assert all(time_us > 0 for time_us, _ in halves)
 
@@ -66,15 +67,13 @@ def test_every_collective_has_nccl_tests_sizes_and_is_checked(func, count, size)
 @pytest.mark.parametrize(("average", "time_us"), [(0, 5), (1, 10), (2, 5), (3, 15)])
 def test_time_is_per_call_and_combined_over_ranks(average, time_us):
     method = DEFAULT._replace(average=average, agg_iters=2, blocking=1, check=2)
-    halves = measure(TimedEngine(), point(Func.AllReduce), method, memory="coarse", timeout_s=9)
+    halves = measure(TimedEngine(), point(Func.AllReduce), method, Options())
     assert halves == [(time_us, 0), (time_us, 6)]
 
 
 def test_graphs_are_launched_as_often_as_asked():
     engine = ThreadEngine()
-    measure(
-        engine, point(Func.AllReduce), DEFAULT._replace(cudagraph=4, check=0), memory="coarse", timeout_s=9
-    )
+    measure(engine, point(Func.AllReduce), DEFAULT._replace(cudagraph=4, check=0), Options())
     assert [(settings.graph, settings.repeat, settings.burst) for settings in engine.settings] == [
         (True, 4, 3)
     ]

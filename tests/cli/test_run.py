@@ -13,8 +13,6 @@ import ray
 from click.testing import CliRunner
 
 from rayreplay.cli import main
-from rayreplay.errors import InputError
-from rayreplay.experiments.options import Options
 from tests import TRACES
 from tests.clusters import PATIENCE_S, RAY, all_reduces, env_flags, fault, rayreplay
 
@@ -76,7 +74,7 @@ def test_skipped_calls_fail_only_a_strict_run_and_a_hang_exits_with_3(cluster, m
         missing_call, "--backend", "cpu", "--include-faulty", "--timeout", "3", "--json", "--out", "hung"
     )
     report = json.loads(hung.stdout)
-    (stuck,) = [finding for finding in report["findings"] if finding["kind"] == "stuck"]
+    (stuck,) = [finding for finding in report["findings"] if finding["rule"] == "stuck-call"]
     assert (hung.exit_code, stuck["culprits"], report["executed"], report["skipped"]) == (3, [1], 2, 0)
     assert pq.read_table("hung/calls.parquet").num_rows == 2
     cluster.assert_clean()
@@ -120,6 +118,15 @@ def test_only_faulty_calls_need_no_ranks(missing_call):
     assert (done.exit_code, report["executed"], report["skipped"]) == (0, 0, 1)
     assert (report["tasks"], report["group_calls"], report["selected"]) == (5, 3, 1)
     assert json.loads(CliRunner().invoke(main, ["report", report["out"], "--json"]).stdout) == report
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "doctor"])
+def test_help_needs_no_ray(command):
+    script = "import sys; sys.modules['ray'] = None; from rayreplay.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, command, "--help"], capture_output=True, text=True, timeout=PATIENCE_S
+    )
+    assert done.returncode == 0 and "--address" in done.stdout
 
 
 def test_a_dry_run_gives_the_needs_without_ray(tmp_path):
@@ -186,28 +193,3 @@ def test_a_cluster_that_does_not_answer_is_reported_at_once():
         silent.bind(("127.0.0.1", 0))
         done = invoke(DDP, "--address", f"127.0.0.1:{silent.getsockname()[1]}")
     assert done.exit_code == 3 and "no Ray cluster answers" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"repeats": 2}, "did you mean 'repeat'"),
-        ({"run": 2}, "pass it to rayreplay.load"),
-        ({"repeat": 2.5}, "whole number"),
-        ({"mode": "fast"}, "one of lockstep, overlap"),
-        ({"validate": "no"}, "True or False"),
-        ({"calls": "1:2"}, "whole number"),
-        ({"calls": slice(5, 0, -1)}, "runs forwards"),
-        ({"env": ["A=1"]}, "a dict"),
-    ],
-)
-def test_python_options_are_checked(given, message):
-    with pytest.raises(InputError, match=message):
-        Options().updated(given)
-
-
-@pytest.mark.parametrize("calls", [slice(2, None), [1, 5]])
-def test_options_come_back_from_a_stored_run(calls):
-    given = {"calls": calls, "collective": "AllReduce", "max_bytes": "1M", "env": {"NCCL_ALGO": "Ring"}}
-    options = Options().updated({**given, "barrier": "ray", "validate": False})
-    assert Options.from_json(json.loads(json.dumps(options.to_json()))) == options

@@ -14,7 +14,7 @@ from rayreplay.api.results import load_results
 from rayreplay.api.session import replay
 from rayreplay.cluster import actor_group
 from rayreplay.errors import InputError, ReplayError
-from rayreplay.results.files import read_run
+from rayreplay.results.files import read_info
 from rayreplay.results.folder import Folder
 from tests.clusters import (
     PATIENCE_S,
@@ -42,9 +42,9 @@ def test_a_killed_actor_is_replaced_and_every_call_recorded_once(tmp_path):
     results = replay(all_reduces(calls=40), backend="cpu", repeat=5, env=killed, out=tmp_path / "out")
     assert results.ok
     assert_each_once(load_results(tmp_path / "out"), calls=40, ranks=2, repeat=5)
-    (restart,) = read_run(tmp_path / "out")["restarts"]
-    assert "rank 1 on " in restart["reason"]
-    assert (0, 0) < (restart["repeat"], restart["call"]) <= (3, 29)
+    (restart,) = read_info(tmp_path / "out").restarts
+    assert "rank 1 on " in restart.reason
+    assert (0, 0) < (restart.repeat, restart.call) <= (3, 29)
 
 
 def test_a_killed_rendezvous_actor_is_replaced_in_overlap_mode_too(tmp_path):
@@ -61,7 +61,7 @@ def test_a_killed_rendezvous_actor_is_replaced_in_overlap_mode_too(tmp_path):
     threading.Thread(target=kill_rendezvous).start()
     slow = fault("delay", rank=0, seconds=0.02)
     results = replay(all_reduces(calls=10), backend="cpu", mode="overlap", repeat=10, env=slow, out=tmp_path)
-    assert results.ok and len(read_run(tmp_path)["restarts"]) == 1
+    assert results.ok and len(read_info(tmp_path).restarts) == 1
     assert_each_once(results, calls=10, ranks=2, repeat=10)
 
 
@@ -76,7 +76,7 @@ def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):
     failing = fault("error", rank=1, after=3, text="remote process exited or there was a network error")
     with pytest.raises(ReplayError) as raised:
         replay(all_reduces(calls=6), backend="cpu", warmup=0, env=failing, out=tmp_path)
-    host = read_run(tmp_path)["placement"][1]["host"]
+    host = read_info(tmp_path).placement[1].host
     assert (
         str(raised.value)
         == f"rank 1 on {host}, in group call 3: remote process exited or there was a network error"
@@ -85,11 +85,11 @@ def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):
 
 
 def test_a_frozen_process_is_named_and_killed(monkeypatch):
-    monkeypatch.setattr(actor_group, "_ROLL_CALL_S", 3)
-    monkeypatch.setattr(actor_group, "_PARTING_S", 1)
+    monkeypatch.setattr(actor_group, "_ALIVE_TIMEOUT_S", 3)
+    monkeypatch.setattr(actor_group, "_STOP_TIMEOUT_S", 1)
     frozen = fault("signal", name="SIGSTOP", rank=1, after=2)
     results = replay(all_reduces(), backend="cpu", timeout=3, env=frozen)
-    (finding,) = [finding for finding in results.findings if finding.kind == "stuck"]
+    (finding,) = [finding for finding in results.findings if finding.rule == "stuck-call"]
     assert (finding.culprits, finding.waiting) == ((1,), (0,))
     assert any("does not answer" in line for line in finding.details)
 
@@ -147,4 +147,4 @@ def test_a_run_survives_a_killed_driver_and_a_stopped_one(tmp_path, cluster):
     results = load_results(out)
     assert_each_once(results, calls=calls, ranks=2)
     assert results.calls["time_us"][: len(second.calls)] == second.calls["time_us"]
-    assert [restart["call"] for restart in read_run(out)["restarts"]] == [len(first.calls), len(second.calls)]
+    assert [restart.call for restart in read_info(out).restarts] == [len(first.calls), len(second.calls)]

@@ -1,25 +1,54 @@
 """Clusters of several nodes: layout, logical GPUs, lost nodes and the autoscaler."""
 
+import dataclasses
 import json
+import os
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 from ray.autoscaler._private.fake_multi_node import node_provider
 
 from rayreplay.api.session import Session, replay
+from rayreplay.api.trace import load
+from rayreplay.cluster.engine import Engine
+from rayreplay.cluster.progress import Progress
+from rayreplay.cluster.reservation import Reservation
 from rayreplay.errors import InputError, ReplayError
-from tests.clusters import LocalCluster, ManyNodes, all_reduces, assert_each_once, eventually, fault
+from rayreplay.model.options import Options
+from rayreplay.rank.contract import Settings
+from tests.clusters import (
+    PATIENCE_S,
+    LocalCluster,
+    ManyNodes,
+    all_reduces,
+    assert_each_once,
+    eventually,
+    fault,
+)
 
 pytestmark = pytest.mark.ray
 
 
 def placed(results, key="node"):
-    return [place[key] for place in results._record.run["placement"]]
+    return [getattr(place, key) for place in results._result.info.placement]
 
 
 def seen_by_ranks(results):
     return [json.loads(text) for text in placed(results, "gpu")]
+
+
+def measure_on(reservation, table, nodes=None, **options):
+    """Replay on fresh ranks. Returns what they ran on, and their rows."""
+    with Engine(Options().updated(options), Progress(shown=False), reservation, nodes) as engine:
+        rows = engine.measure(load(table)._plan, Settings(warmup=0))
+        return engine.describe(), rows
+
+
+def held_groups():
+    return [name for name, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"]
 
 
 @pytest.fixture(scope="class")
@@ -68,15 +97,15 @@ class TestThreeNodes:
         ]
         env = fault("logical_gpu", report=names) | {"SECRET": "hunter2"}
         results = replay(all_reduces(ranks=4, alone=True), env=env, library="/opt/librccl.so")
-        run = results._record.run
-        assert (run["backend"], placed(results, "device")) == ("gpu", [0, 1, 0, 1])
+        info = results._result.info
+        assert (info.backend, placed(results, "device")) == ("gpu", [0, 1, 0, 1])
         assert placed(results, "library") == ["/opt/librccl.so"] * 4
         assert "lacks room for 1 node" in capsys.readouterr().err
         seen = sorted((tuple(variables.values()) for variables in seen_by_ranks(results)), key=str)
         rest = ("Ring", None, None, "hunter2")
         assert seen == [("6,4", None, *rest)] * 2 + [(None, "mlx5", *rest)] * 2
-        assert run["environment"].items() >= {"NCCL_ALGO": "Ring", "HSA_NO_SCRATCH_RECLAIM": "1"}.items()
-        assert "hunter2" not in json.dumps({**run, "placement": None})
+        assert info.environment.items() >= {"NCCL_ALGO": "Ring", "HSA_NO_SCRATCH_RECLAIM": "1"}.items()
+        assert "hunter2" not in repr(dataclasses.replace(info, placement=()))
 
     def test_sharing_gpus(self, capsys):
         names = ["NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE"]
@@ -85,13 +114,58 @@ class TestThreeNodes:
             results = session.replay()
             with pytest.raises(InputError, match=r"ranks 0-2 take 6(\.\d+)? MiB, and GPU 0 of \S+ has 5 MiB"):
                 session.replay(all_reduces(ranks=5, alone=True, count=1 << 18))
-        assert results._record.run["shared_gpu"] and len(set(placed(results))) == 1
+        assert results._result.info.shared_gpu and len(set(placed(results))) == 1
         assert placed(results, "device") == [0, 0, 0, 1, 1]
         seen = seen_by_ranks(results)
         assert len({variables.pop("NCCL_HOSTID") for variables in seen}) == 5
         assert seen == [{"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}] * 5
         debug = [line for line in capsys.readouterr().err.splitlines() if "NCCL INFO" in line]
         assert sorted(debug) == [f"NCCL INFO comm {comm} rank 0" for comm in range(5)]
+
+    def test_replays_take_turns_on_one_reservation_with_fresh_ranks(self):
+        table = all_reduces(ranks=3, per_host=2)
+        with Reservation(Options(backend="cpu"), Progress(shown=False)) as reservation:
+            reservation.acquire(((0, 1), (2,)))
+            (group,) = held_groups()
+            a, wrong = measure_on(reservation, table, env=fault("corrupt", rank=1) | {"NCCL_ALGO": "Ring"})
+            b, right = measure_on(reservation, table, env={"NCCL_PROTO": "LL"})
+            assert held_groups() == [group]
+        assert a.placement == b.placement
+        assert a.placement[0].node == a.placement[1].node != a.placement[2].node
+        assert (a.environment["NCCL_ALGO"], b.environment["NCCL_PROTO"]) == ("Ring", "LL")
+        assert "NCCL_ALGO" not in b.environment
+        assert (sum(wrong["wrong"].to_pylist()), right["wrong"].to_pylist()) == (3, [0] * 9)
+
+    def test_another_library_gets_the_same_gpus_in_the_same_order(self):
+        table, env = all_reduces(ranks=4, per_host=2, alone=True), fault("logical_gpu")
+        with Reservation(Options(backend="gpu"), Progress(shown=False)) as reservation:
+            reservation.acquire(((0, 1), (2, 3)))
+            a, b = (measure_on(reservation, table, library=path, env=env)[0] for path in ("a.so", "b.so"))
+        assert [(place.device, place.library) for place in a.placement] == [(0, "a.so"), (1, "a.so")] * 2
+        assert b.placement == tuple(dataclasses.replace(place, library="b.so") for place in a.placement)
+
+    def test_replays_run_side_by_side_on_parts_of_one_reservation(self, tmp_path):
+        marker = tmp_path / "pid"
+        stalled = fault("delay", rank=0, seconds=PATIENCE_S, marker=marker)
+        with (
+            Reservation(Options(backend="cpu"), Progress(shown=False)) as reservation,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            reservation.acquire(((0, 1), (2, 3), (4, 5)))
+            (group,) = held_groups()
+            held = ray.util.placement_group_table()[group]["bundles_to_node_id"]
+            left = pool.submit(measure_on, reservation, all_reduces(ranks=1), [0], env=stalled)
+            eventually(lambda: marker.exists() or left.done(), "the first replay to stall")
+            right, rows = measure_on(reservation, all_reduces(ranks=3), [2, 1])
+            assert [place.node for place in right.placement] == [held[2], held[2], held[1]]
+            assert len(rows) == 9 and not left.done()
+
+            os.kill(int(marker.read_text()), signal.SIGKILL)  # its new rank starts on the same node
+            restarted, rows = left.result(PATIENCE_S)
+            assert ([place.node for place in restarted.placement], len(rows)) == ([held[0]], 3)
+            assert held_groups() == [group]
+            with pytest.raises(ReplayError, match="room for 2 ranks, and the replay has 3"):
+                measure_on(reservation, all_reduces(ranks=3), [1])
 
     def test_waiting_for_gpus_has_a_deadline(self, capsys):
         with pytest.raises(ReplayError, match=r"needs 6 GPUs .* has 4 GPUs.*--share-gpu.*--backend cpu"):
@@ -115,7 +189,7 @@ class TestThreeNodes:
         results = eventually(lambda: done.get("results"), "the replay to end")
         assert results.ok
         assert_each_once(results, calls=120, ranks=3)
-        assert 0 < results._record.run["restarts"][0]["call"] < 100
+        assert 0 < results._result.info.restarts[0].call < 100
         assert len(set(placed(results)) - before) == 1
 
 

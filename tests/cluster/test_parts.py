@@ -18,12 +18,12 @@ import pytest
 
 from rayreplay.api.trace import load
 from rayreplay.cluster import environment
-from rayreplay.cluster import watchdog as stuck
 from rayreplay.cluster.barrier import NodeBarrier
+from rayreplay.cluster.finished import FinishedCalls
 from rayreplay.cluster.interrupts import deferred, terminate_as_interrupt
-from rayreplay.cluster.layout import fits, repack, wanted_layout
+from rayreplay.cluster.layout import assign_nodes, fits, repack, wanted_layout
 from rayreplay.cluster.progress import Progress
-from rayreplay.cluster.tally import FinishedCalls
+from rayreplay.cluster.watchdog import WatchdogTimeout, hang_findings
 from rayreplay.columns.tables import make_table
 from rayreplay.rank.contract import Position, Stopped
 from rayreplay.results.schema import RANK_ROWS
@@ -69,10 +69,24 @@ def test_any_repacking_fits_and_holds_each_rank_once():
     rng = random.Random(1)
     for _ in range(500):
         hosts = rng.choices("abcd?", k=rng.randint(1, 24))
-        room = [rng.randint(1, 8) for _ in range(rng.randint(0, 6))]
-        packed = repack(layout_of(hosts), room)
-        assert (packed is None) == (sum(room) < len(hosts))
-        assert packed is None or (fits(packed, room) and sorted(sum(packed, ())) == list(range(len(hosts))))
+        capacities = [rng.randint(1, 8) for _ in range(rng.randint(0, 6))]
+        packed = repack(layout_of(hosts), capacities)
+        assert (packed is None) == (sum(capacities) < len(hosts))
+        assert packed is None or (
+            fits(packed, capacities) and sorted(sum(packed, ())) == list(range(len(hosts)))
+        )
+        if packed:
+            nodes = assign_nodes(packed, dict(enumerate(capacities)))
+            assert len(set(nodes)) == len(packed)
+            assert all(len(ranks) <= capacities[node] for ranks, node in zip(packed, nodes, strict=True))
+            # On the very nodes that were reserved for it, a layout comes out the same and in order.
+            reserved = dict(enumerate(map(len, packed)))
+            assert repack(layout_of(hosts), list(reserved.values())) == packed
+            assert assign_nodes(packed, reserved) == list(reserved)
+
+
+def test_equal_nodes_are_used_in_the_order_given():
+    assert assign_nodes(layout_of("aabb"), {5: 2, 1: 2, 3: 2}) == [5, 1]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +95,7 @@ def test_any_repacking_fits_and_holds_each_rank_once():
         (3, {}, 3),
         ("6", {"CUDA_VISIBLE_DEVICES": "4,6"}, 1),
         ("0", {"HIP_VISIBLE_DEVICES": "3,2,0"}, 2),
+        ("3", {"ROCR_VISIBLE_DEVICES": "2,3"}, 1),
         ("GPU-b2", {"CUDA_VISIBLE_DEVICES": "GPU-a1,GPU-b2"}, 1),
         (1, {"CUDA_VISIBLE_DEVICES": "1,0"}, 1),  # HIP obeys this mask, but Ray on AMD does not read it
     ],
@@ -107,15 +122,15 @@ def test_only_harmless_library_settings_are_forwarded_unasked(monkeypatch):
     assert shared == kept | changed
 
 
-def test_tally_passes_each_call_once_through_any_restarts():
+def test_each_finished_call_is_passed_on_once_through_any_restarts():
     rng = random.Random(2)
     calls, participants = np.array([2, 3, 7, 9]), np.array([3, 1, 2, 3])
     sizes = list(zip(calls.tolist(), participants.tolist(), strict=True))
     every = [(turn, call, rank) for turn in range(3) for call, size in sizes for rank in range(size)]
     for _ in range(30):
-        tally, passed = FinishedCalls(calls, participants, 3), []
-        while tally.left:
-            start = tally.rewind()
+        finished, passed = FinishedCalls(calls, participants, 3), []
+        while finished.left:
+            start = finished.rewind()
             assert start == min(set(every) - set(passed))[:2]
             rows = sorted((row for row in every if row[:2] >= start), key=lambda _: rng.random())
             rows = rows[: rng.randint(1, len(rows) + 3)]
@@ -123,7 +138,7 @@ def test_tally_passes_each_call_once_through_any_restarts():
                 columns = dict(
                     zip(("repeat", "call", "rank"), map(list, zip(*batch, strict=True)), strict=True)
                 )
-                whole = tally.add([make_table(RANK_ROWS, columns)])
+                whole = finished.add([make_table(RANK_ROWS, columns)])
                 passed += [(row["repeat"], row["call"], row["rank"]) for row in whole.to_pylist()]
         assert sorted(passed) == every
 
@@ -184,7 +199,7 @@ def test_progress_is_plain_lines_where_nobody_watches(capsys, monkeypatch):
 
 def test_progress_is_a_bar_in_a_notebook(monkeypatch):
     shown = []
-    handle = types.SimpleNamespace(update=lambda faces, raw: shown.append(faces["text/html"]))
+    handle = types.SimpleNamespace(update=lambda bundle, raw: shown.append(bundle["text/html"]))
     monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
     monkeypatch.setattr(pytest.importorskip("IPython.display"), "display", lambda *_, **__: handle)
     with Progress().bar(8) as update:
@@ -192,17 +207,17 @@ def test_progress_is_a_bar_in_a_notebook(monkeypatch):
     assert shown == ['<progress value="2" max="8"></progress> 2 of 8 group calls (25%)']
 
 
-def stuck_findings(table, positions, *, arrivals=None, silent=()):
+def stuck_findings(table, positions, *, arrivals=None):
     ranks = len(positions)
-    standstill = stuck.WatchdogTimeout(
+    timeout = WatchdogTimeout(
         waited_s=5,
         positions=positions,
         arrivals=arrivals or [1] * ranks,
         busy=frozenset(range(ranks)),
-        silent=frozenset(silent),
+        unresponsive=frozenset(),
         hosts=["n"] * ranks,
     )
-    return stuck.findings(load(table)._plan, standstill)
+    return hang_findings(load(table)._plan, timeout)
 
 
 def inside(call):
@@ -213,7 +228,7 @@ def test_a_rank_that_has_passed_a_call_is_not_blamed_for_it():
     (finding,) = stuck_findings(
         all_reduces(ranks=4), [inside(1), inside(2), Position("replay", 0, 1), inside(1)]
     )
-    assert (finding.culprits, finding.waiting) == ((2,), (0, 3))
+    assert (finding.rule, finding.culprits, finding.waiting) == ("stuck-call", (2,), (0, 3))
     assert "Group call 1 " in finding.message
     assert "ranks 0-1, 3 entered it, rank 2 did not" in finding.message
 
@@ -230,4 +245,4 @@ def test_unrelated_hangs_get_a_finding_each():
 
 def test_a_rank_that_never_reaches_the_barrier_is_named():
     (finding,) = stuck_findings(all_reduces(ranks=3), [Position("replay", 0, 1)] * 3, arrivals=[3, 2, 3])
-    assert (finding.culprits, finding.waiting) == ((1,), (0, 2))
+    assert (finding.rule, finding.culprits, finding.waiting) == ("stuck-barrier", (1,), (0, 2))

@@ -34,7 +34,9 @@ WHO_ENTERED = {
 def actor_pids():
     actors = ray._private.state.actors().values()
     return {
-        actor["Pid"] for actor in actors if actor["State"] == "ALIVE" and actor["ActorClassName"] == "Worker"
+        actor["Pid"]
+        for actor in actors
+        if actor["State"] == "ALIVE" and actor["ActorClassName"] == "RankActor"
     }
 
 
@@ -56,9 +58,9 @@ class TestOneSession:
     def test_every_healthy_log_replays_on_the_same_actors(self, session, case):
         pids, trace = actor_pids(), load(TRACES / case / "logs")
         results = session.replay(trace, max_bytes="256K" if case == "llama_fsdp" else None)
-        record = results._record
-        assert (results.ok, record.skipped, record.failed) == (True, 0, 0)
-        assert record.executed == EXPECTED[case].get("group_calls", len(trace.group_calls))
+        result = results._result
+        assert (results.ok, result.skipped, result.failed) == (True, 0, 0)
+        assert result.executed == EXPECTED[case].get("group_calls", len(trace.group_calls))
         assert pc.sum(results.ranks["checked"]).as_py() > 0
         assert len(pids) == 4 and actor_pids() == pids
 
@@ -128,7 +130,7 @@ class TestOneSession:
         calls = trace.group_calls.to_pylist()
         faulty = next(call["call"] for call in calls if call["skipped"])
         results = session.replay(trace, include_faulty=True, timeout=3)
-        (finding,) = [finding for finding in results.findings if finding.kind == "stuck"]
+        (finding,) = [finding for finding in results.findings if finding.rule == "stuck-call"]
         assert not results.ok
         assert finding.message.startswith(f"Group call {faulty} ")
         logged = {(task["file"], task["line"]) for task in trace.tasks.to_pylist() if task["call"] == faulty}
@@ -140,7 +142,7 @@ class TestOneSession:
 
     def test_a_clean_replay_follows_a_hang(self, session):
         results = session.replay(TRACES / "fault_missing" / "logs")
-        assert results.ok and results._record.skipped > 0
+        assert results.ok and results._result.skipped > 0
         assert not session.replay(TRACES / "fault_missing" / "logs", strict=True).ok
 
     def test_a_delayed_rank_is_named_and_no_other(self, session):

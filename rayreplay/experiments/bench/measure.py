@@ -1,21 +1,37 @@
-"""Measures a point of a size sweep the way nccl-tests does: timed back to back, checked separately."""
+"""Runs a sweep the way nccl-tests does: calls are timed back to back, and checked in separate rounds."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from rayreplay.cluster.engine import Engine
+from rayreplay.cluster.progress import Progress
 from rayreplay.collectives import FACTS
 from rayreplay.columns.tables import array
-from rayreplay.experiments.bench.points import Method, Point
-from rayreplay.rank.contract import Memory, Settings
+from rayreplay.experiments.bench.points import Method, Point, Sweep
+from rayreplay.experiments.bench.table import SweepTable
+from rayreplay.model.options import Options
+from rayreplay.rank.contract import Settings
 
-_OVER_RANKS = (lambda times: times[0], np.mean, np.min, np.max)
+_OVER_RANKS = (lambda times: times[0], np.mean, np.min, np.max)  # by the value of --average
 
 
-def measure(
-    engine: Engine, point: Point, method: Method, *, memory: Memory, timeout_s: float
-) -> list[tuple[float, int | None]]:
+def bench(sweep: Sweep, method: Method, options: Options, write: Callable[[str], None]) -> int:
+    """Pass each part of the table to `write` as soon as it is known. Returns how many elements were wrong."""
+    table, progress = SweepTable(), Progress()
+    with Engine(options, progress) as engine:
+        for number, point in enumerate(sweep.points()):
+            halves = measure(engine, point, method, options)
+            if not number:
+                write(table.header(sweep, method, engine.describe()))
+                progress.shown = False  # from here on the rows show the progress
+            write(table.row(point, halves))
+    write(table.footer())
+    return table.wrong
+
+
+def measure(engine: Engine, point: Point, method: Method, options: Options) -> list[tuple[float, int | None]]:
     """Out of place, then in place: microseconds per call, and wrong elements or None if unchecked."""
     plan = point.plan(method.agg_iters)
     burst, repeat = (1, method.iters) if method.blocking else (method.iters, 1)
@@ -25,9 +41,10 @@ def measure(
         burst=burst,
         repeat=repeat * max(method.cudagraph, 1),
         graph=method.cudagraph > 0,
-        memory=memory,
+        memory=options.memory,
+        timeout=options.timeout,
     )
-    rows = engine.measure(plan, timed, timeout_s=timeout_s)
+    rows = engine.measure(plan, timed)
     times = np.zeros((2, point.ranks))
     np.add.at(times, (array(rows, "call"), array(rows, "rank")), array(rows, "time_us"))
     times /= timed.repeat * method.agg_iters
@@ -35,7 +52,7 @@ def measure(
     wrong: list[int | None] = [None, None]
     if method.check:
         checked = dataclasses.replace(timed, validate=True, warmup=0, burst=1, repeat=method.check)
-        rows = engine.measure(plan, checked, timeout_s=timeout_s)
+        rows = engine.measure(plan, checked)
         totals = np.bincount(array(rows, "call"), array(rows, "wrong"), 2).astype(int).tolist()
         wrong = totals if FACTS[point.func].allows_in_place else [sum(totals), None]
     return [(float(_OVER_RANKS[method.average](times[call])), wrong[call]) for call in range(2)]

@@ -1,5 +1,7 @@
-"""The calls of nccl-tests' programs, as plans: one size of one collective, out of place and in place."""
+"""What a sweep measures: its points, and for each a plan with the calls that nccl-tests would make."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ import pyarrow as pa
 from rayreplay import collectives
 from rayreplay.collectives import FACTS, ITEM_BYTES, DataType, Func, Op
 from rayreplay.diagnose.plan import build_plan
+from rayreplay.errors import InputError
 from rayreplay.identify import identify
 from rayreplay.model.plan import Plan
 from rayreplay.readers.stored.table import from_table
@@ -91,3 +94,42 @@ class Point:
 
     def _elements(self, size_bytes: int) -> int:
         return size_bytes // int(ITEM_BYTES[self.datatype])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Which points to measure: nccl-tests' options, under their long names."""
+
+    func: Func
+    ranks: int
+    minbytes: int
+    maxbytes: int
+    stepbytes: int
+    stepfactor: int
+    datatype: list[DataType]
+    """One, or all of them."""
+    op: list[Op]
+    root: str
+    """A rank, or `all`."""
+
+    def __post_init__(self) -> None:
+        root = self.root
+        if self.minbytes > self.maxbytes:
+            raise InputError(f"-b ({self.minbytes}) is above -e ({self.maxbytes})")
+        if root != "all" and not (root.isdecimal() and len(root) < 10 and int(root) < self.ranks):
+            raise InputError(f"-r must be all or a rank from 0 to {self.ranks - 1}, not {root!r}")
+        if self.stepfactor == 1 and not self.stepbytes and self.minbytes < self.maxbytes:
+            raise InputError("-i 0 never reaches -e: give a step, or a factor with -f")
+
+    def points(self) -> Iterator[Point]:
+        facts = FACTS[self.func]
+        roots = range(self.ranks) if self.root == "all" else [int(self.root)]
+        for datatype, op, root in itertools.product(
+            self.datatype, self.op if facts.reduces else [None], roots if facts.rooted else [None]
+        ):
+            size = self.minbytes
+            while size <= self.maxbytes:
+                yield Point(
+                    func=self.func, asked_bytes=size, datatype=datatype, op=op, root=root, ranks=self.ranks
+                )
+                size = max(size * self.stepfactor if self.stepfactor > 1 else size + self.stepbytes, size + 1)

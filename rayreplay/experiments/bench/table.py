@@ -1,11 +1,11 @@
 """A size sweep in the columns and words of nccl-tests, which existing scripts parse."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from rayreplay.collectives import DataType, Op, bus_factor
-from rayreplay.experiments.bench.points import Point
+from rayreplay.collectives import FACTS, DataType, Op, bus_factor
+from rayreplay.experiments.bench.points import Method, Point, Sweep
+from rayreplay.model.run_info import RankSetup
 from rayreplay.units import printable
 
 TYPE_NAMES = {datatype: datatype.name for datatype in DataType} | {
@@ -17,6 +17,7 @@ TYPE_NAMES = {datatype: datatype.name for datatype in DataType} | {
 }
 OP_NAMES = {op: op.name for op in Op} | {Op.premulsum: "mulsum"}
 
+_NOT_IN_PLACE = "This collective has no in-place form: those columns time the out-of-place call again."
 _CALL = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
 
@@ -26,11 +27,19 @@ class SweepTable:
         self.wrong = 0
         self._busbws: list[float] = []
 
-    def header(self, placement: Sequence[Mapping[str, Any]], notes: Sequence[str]) -> str:
+    def header(self, sweep: Sweep, method: Method, setup: RankSetup) -> str:
+        step = f"{sweep.stepfactor}(factor)" if sweep.stepfactor > 1 else f"{sweep.stepbytes}(bytes)"
+        notes = [
+            f"nRanks {sweep.ranks} minBytes {sweep.minbytes} maxBytes {sweep.maxbytes} step: {step} "
+            f"warmup iters: {method.warmup_iters} iters: {method.iters} agg iters: {method.agg_iters} "
+            f"validation: {method.check} graph: {method.cudagraph}",
+            None if FACTS[sweep.func].allows_in_place else _NOT_IN_PLACE,
+            setup.caveat,
+        ]
         devices = [
-            printable(f"#  Rank {rank['rank']:2} on {rank['host']:>10}")
-            + ("" if rank["gpu"] is None else f" device {rank['device']:2} {rank['gpu']}")
-            for rank in placement
+            printable(f"#  Rank {rank.rank:2} on {rank.host:>10}")
+            + ("" if rank.gpu is None else f" device {rank.device:2} {rank.gpu}")
+            for rank in setup.placement
         ]
         columns = [
             _CALL.format(*[""] * 5) + f"{'out-of-place':^33}{'in-place':^33}",
@@ -38,7 +47,7 @@ class SweepTable:
             + _HALF.format("time", "algbw", "busbw", "#wrong") * 2,
             _CALL.format("(B)", "(elements)", "", "", "") + _HALF.format("(us)", "(GB/s)", "(GB/s)", "") * 2,
         ]
-        lines = [*(f"# {note}" for note in notes), "#", "# Using devices", *devices, "#"]
+        lines = [*(f"# {note}" for note in notes if note), "#", "# Using devices", *devices, "#"]
         return "\n".join([*lines, *("#" + line[1:] for line in columns)])
 
     def row(self, point: Point, halves: Sequence[tuple[float, int | None]]) -> str:

@@ -1,4 +1,4 @@
-"""Which group calls have finished, so that each is passed on exactly once, whatever restarts in between."""
+"""Tracks which group calls have finished, so that each is recorded once even if the ranks restart."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,36 +8,40 @@ from rayreplay.results.schema import RANK_ROWS
 
 
 class FinishedCalls:
-    """Calls are counted through all repetitions. Only those near the front are held in memory."""
+    """A call has finished when all its ranks have reported their rows.
+
+    Calls are numbered through all repetitions: of 10 calls, the third has key 2, then 12, and so on. They
+    finish nearly in order, so only the first unfinished key and the finished ones after it are stored.
+    """
 
     def __init__(self, calls: np.ndarray, participants: np.ndarray, repeat: int) -> None:
         self.total = len(calls) * repeat
         self._calls = calls
         self._participants = participants
-        self._front = 0  # every call before it has finished
-        self._ahead = np.zeros(0, np.int64)  # so have these, which ran beside an unfinished one
-        self._partial = RANK_ROWS.empty_table()
+        self._first_open = 0  # the key of the first unfinished call
+        self._later = np.zeros(0, np.int64)  # the keys of later calls that have finished
+        self._partial = RANK_ROWS.empty_table()  # the rows of calls that only some ranks have reported
 
     @property
     def done(self) -> int:
-        return self._front + len(self._ahead)
+        return self._first_open + len(self._later)
 
     @property
     def left(self) -> int:
         return self.total - self.done
 
     def mark(self, finished: pa.Table) -> None:
-        """Take a table of `repeat` and `call` as finished."""
-        ahead = np.union1d(self._ahead, self._keys(finished))
-        joined = int(np.count_nonzero(ahead == self._front + np.arange(len(ahead))))
-        self._front, self._ahead = self._front + joined, ahead[joined:]
+        """Note that the calls in a table of `repeat` and `call` have finished."""
+        later = np.union1d(self._later, self._keys(finished))
+        joined = int(np.count_nonzero(later == self._first_open + np.arange(len(later))))
+        self._first_open, self._later = self._first_open + joined, later[joined:]
 
     def add(self, rows: list[pa.Table]) -> pa.Table:
         """Take some ranks' rows. Returns all rows of the calls that these have completed."""
         table = pa.concat_tables([self._partial, *rows])
         keys = self._keys(table)
         distinct, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        fresh = (distinct >= self._front) & ~np.isin(distinct, self._ahead)
+        fresh = (distinct >= self._first_open) & ~np.isin(distinct, self._later)
         whole = counts == self._participants[distinct % len(self._calls)]
         self._partial = table.take(np.flatnonzero((fresh & ~whole)[inverse]))
         order = np.lexsort((array(table, "rank"), keys))
@@ -48,7 +52,7 @@ class FinishedCalls:
     def rewind(self) -> tuple[int, int]:
         """Forget calls that only some ranks have reported. Returns the first unfinished (repeat, call)."""
         self._partial = RANK_ROWS.empty_table()
-        repeat, index = divmod(self._front, len(self._calls))
+        repeat, index = divmod(self._first_open, len(self._calls))
         return repeat, int(self._calls[index])
 
     def _keys(self, table: pa.Table) -> np.ndarray:

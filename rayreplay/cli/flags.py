@@ -1,0 +1,84 @@
+"""The flags of the commands that replay, made from the declarations in model/options.py."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from rayreplay.errors import InputError
+from rayreplay.model import options
+from rayreplay.units import parse_size
+
+_Decorator = Callable[[Any], Any]
+
+
+class _CallRangeParam(click.ParamType):
+    """Group calls as in a Python slice (`10:20`, `-5:`), or a single one. Gives a `slice`."""
+
+    name = "A:B"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> slice:
+        if isinstance(value, slice):
+            return value
+        if re.fullmatch(r"-?\d{1,18}", value):
+            return slice(int(value), int(value) + 1 or None)
+        found = re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", value)
+        if not found:
+            self.fail(f"{value!r} is not a range of calls: write one like 10:20, 10:, :20 or 7", param, ctx)
+        return slice(*(None if end is None else int(end) for end in found.groups()))
+
+
+class SizeParam(click.ParamType):
+    """Bytes, such as `4096` or `64M`. Gives an `int`."""
+
+    name = "SIZE"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return parse_size(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
+    for pair in pairs:
+        if "=" not in pair[1:]:
+            raise click.BadParameter(f"{pair!r} is not like NCCL_ALGO=Ring")
+    return dict(pair.split("=", 1) for pair in pairs) or None
+
+
+# How click parses each type of option. The bounds are checked later, by `Options.updated`.
+_PARSING: dict[Any, dict[str, Any]] = {
+    options.FromZero: {"type": int, "metavar": "N"},
+    options.FromOne: {"type": int, "metavar": "N"},
+    options.Seconds: {"type": float, "metavar": "S"},
+    options.PositiveSize: {"type": SizeParam()},
+    options.Text: {},
+    options.Calls: {"type": _CallRangeParam()},
+    options.Variables: {"multiple": True, "callback": _variables, "metavar": "K=V"},
+}
+
+
+def flag(name: str) -> _Decorator:
+    """The flag of one option. It is None when absent, so that a command knows what the user gave."""
+    option = options.OPTIONS[name]
+    default, help = option.default, option.help
+    if option.type is options.Switch:
+        return click.option(option.flag, name, is_flag=True, flag_value=not default, default=None, help=help)
+    if default:
+        help += f"  [default: {default:g}]" if isinstance(default, float) else f"  [default: {default}]"
+    parsing = {"type": click.Choice(option.choices)} if option.choices else _PARSING[option.type]
+    return click.option(option.flag, name, help=help, **{"metavar": option.metavar, **parsing})
+
+
+def flags(*groups: options.FlagGroup) -> _Decorator:
+    """The flags of all options in these groups."""
+
+    def decorate(command: Any) -> Any:
+        for option in reversed(options.OPTIONS.values()):
+            if option.group in groups:
+                command = flag(option.name)(command)
+        return command
+
+    return decorate
