@@ -9,7 +9,7 @@ from rayreplay.columns.arrays import marked, runs_within
 from rayreplay.columns.tables import replace
 from rayreplay.diagnose import diagnose
 from rayreplay.diagnose.facts import Facts
-from rayreplay.findings import FindingKind, Severity
+from rayreplay.findings import FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
 from rayreplay.match.matching import Matching
@@ -40,7 +40,7 @@ def build_plan(job: Job) -> Plan:
         communicators=job.communicators,
         ranks=job.ranks,
         group_calls=describe(tasks, outline),
-        findings=tuple(dict.fromkeys(findings)),
+        findings=without_repeats(findings),
     )
 
 
