@@ -4,57 +4,59 @@ from collections import Counter
 from collections.abc import Hashable
 
 from rayreplay import limits
-from rayreplay.identify.model import Communicator, Handle, Worker, refuse
+from rayreplay.identify.handles import CommHandle, Communicator, LoggedRank, error_at
 from rayreplay.model.logs import ParsedLogs
 
 
-def stated_communicators(recording: ParsedLogs, workers: list[Worker]) -> list[Communicator]:
-    """Handles joined by their identity or their list of members. The others are left to inference."""
-    lists = recording.handles["members"]
+def stated_communicators(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> list[Communicator]:
+    """Handles joined by their identity (a log's commId) or their list of members (PyTorch's formats).
+
+    A handle with `nranks=1` is a communicator by itself. All others are left to `inference`.
+    """
+    lists = logs.handles["members"]
     found: dict[Hashable, Communicator] = {}
-    unseated: list[tuple[Communicator, Handle]] = []
-    for worker in workers:
+    without_comm_rank: list[tuple[Communicator, CommHandle]] = []
+    for logged in logged_ranks:
         repeats: Counter[Hashable] = Counter()
-        for handle in worker.handles:
+        for handle in logged.handles:
             key: Hashable = handle.identity
             if handle.nranks == 1:
                 key = handle.row
             elif key is None and handle.lists_members:
-                likeness = (handle.name, *lists[handle.row].as_py())
-                key = (likeness, repeats[likeness])
-                repeats[likeness] += 1
+                # Of two groups with the same name and members, each rank's second is the same one.
+                description = (handle.name, *lists[handle.row].as_py())
+                key = (description, repeats[description])
+                repeats[description] += 1
             elif key is None:
                 continue
             if key not in found:
                 found[key] = Communicator(handle.nranks)
             communicator = found[key]
-            if communicator.members is None and handle.lists_members:
-                communicator.members = _checked(handle, lists[handle.row].as_py())
-            if handle.comm_rank is None or handle.comm_rank in communicator.seats:
-                unseated.append((communicator, handle))
+            if communicator.stated_ranks is None and handle.lists_members:
+                communicator.stated_ranks = _checked(handle, lists[handle.row].as_py())
+            if handle.comm_rank is None or handle.comm_rank in communicator.handles:
+                without_comm_rank.append((communicator, handle))
             else:
-                communicator.seats[handle.comm_rank] = handle
-    for communicator, handle in sorted(unseated, key=lambda pair: pair[1].worker.rank or 0):
-        communicator.seats[_seat(communicator, handle)] = handle
+                communicator.handles[handle.comm_rank] = handle
+    for communicator, handle in sorted(without_comm_rank, key=lambda pair: pair[1].owner.rank or 0):
+        communicator.handles[_free_comm_rank(communicator, handle)] = handle
     return list(found.values())
 
 
-def _checked(handle: Handle, members: list[int | None]) -> list[int | None]:
-    named = [member for member in members if member is not None]
+def _checked(handle: CommHandle, members: list[int | None]) -> list[int | None]:
+    named, most = [member for member in members if member is not None], limits.MAX_RANKS
     if len(members) != handle.nranks or len(set(named)) != len(named):
-        raise refuse(handle, f"a communicator of {handle.nranks:,} ranks does not list that many members")
-    if not all(0 <= member < limits.MAX_RANKS for member in named):
-        raise refuse(
-            handle, f"a communicator lists a rank outside the limits, 0 and {limits.MAX_RANKS - 1:,}"
-        )
+        raise error_at(handle, f"a communicator of {handle.nranks:,} ranks does not list that many members")
+    if not all(0 <= member < most for member in named):
+        raise error_at(handle, f"a communicator lists a rank outside the limits, 0 and {most - 1:,}")
     return members
 
 
-def _seat(communicator: Communicator, handle: Handle) -> int:
-    """The seat that the list of members gives the handle, else the first that is free."""
-    rank, members = handle.worker.rank, communicator.members or []
+def _free_comm_rank(communicator: Communicator, handle: CommHandle) -> int:
+    """The handle's place in the list of members, else the first comm_rank that is free."""
+    rank, members = handle.owner.rank, communicator.stated_ranks or []
     listed = rank is not None and rank in members
-    for seat in [members.index(rank)] if listed else range(communicator.nranks):
-        if seat not in communicator.seats:
-            return seat
-    raise refuse(handle, f"more ranks use this communicator than the {communicator.nranks:,} that it has")
+    for comm_rank in [members.index(rank)] if listed else range(communicator.nranks):
+        if comm_rank not in communicator.handles:
+            return comm_rank
+    raise error_at(handle, f"more ranks use this communicator than the {communicator.nranks:,} that it has")

@@ -1,24 +1,37 @@
-"""Communicators for handles that nothing in the input joins: logs without Init lines, or without commId."""
+"""Communicators for handles that nothing in the input joins: logs without Init lines, or without commId.
+
+`AllReduce: ... comm 0x55d0 [nranks=2]` says how large the communicator is, but not who else is in it. A
+pairing is one answer for all such handles. It is built in two steps, `candidates` and then `comm_ranks`.
+Where more than one fits, each strategy below gives its own, and `identify` picks among them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
-from rayreplay.findings import Finding
-from rayreplay.identify.fit import Seats, likely_seat
-from rayreplay.identify.model import Communicator, Handle, Worker, check_seats
-from rayreplay.identify.pools import SIMILAR, Evidence, make_pools, overlap, turns
-from rayreplay.identify.seating import seat_pool
+from rayreplay.columns.grouped import group_by
+from rayreplay.findings import Finding, Severity
+from rayreplay.identify.candidates import (
+    SIMILAR,
+    Candidates,
+    Observations,
+    candidate_sets,
+    creation_order,
+    overlap,
+)
+from rayreplay.identify.comm_ranks import split_into_communicators
+from rayreplay.identify.handles import CommHandle, Communicator, LoggedRank, Members, check_total_members
+from rayreplay.identify.penalties import likely_comm_rank
 from rayreplay.identify.sequences import Sequences
-from rayreplay.identify.workers import group_by
 from rayreplay.units import plural
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """One way to join the handles."""
+    """One way to join all handles into communicators."""
 
     communicators: list[Communicator]
     findings: tuple[Finding, ...] = ()
@@ -26,262 +39,271 @@ class Pairing:
     """As in `Job`."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Strategy:
-    new_axes: bool = False
-    """Where seats are unknown, prefer members that share no communicator yet, as on a mesh."""
-    by_stage: bool = False
-    """Order the workers by their place in a pipeline, not by host and device."""
-    by_opening: bool = False
+class _Strategy(Enum):
+    """How to choose where the calls leave a choice, in the order in which they are tried."""
+
+    NEW_AXES = auto()
+    """Prefer members that share no communicator yet: after the pair (0, 1), rank 0's next is (0, 2)."""
+    BY_STAGE = auto()
+    """Order the ranks by their stage in a pipeline, not by host and device."""
+    BY_FIRST_CALL = auto()
     """Compare first collectives only, since a hang ends each rank's log at another call."""
-    apart: bool = False
-    """Take it that no two logged ranks share a sub-communicator. Possible only with logs absent."""
+    APART = auto()
+    """Assume that logged ranks share only the largest communicators. Possible only with logs absent."""
 
 
-_STRATEGIES = (
-    _Strategy(new_axes=True),
-    _Strategy(by_stage=True),
-    _Strategy(by_opening=True),
-    _Strategy(apart=True),
-)
-
-
-def pairings(workers: list[Worker], stated: list[Communicator], sequences: Sequences) -> list[Pairing]:
+def pairings(
+    logged_ranks: list[LoggedRank], stated: list[Communicator], sequences: Sequences
+) -> list[Pairing]:
     """The distinct pairings worth trying, the likeliest first. They all include the stated communicators."""
-    seated = {handle for communicator in stated for handle in communicator.seats.values()}
-    loose = [handle for worker in workers for handle in worker.handles if handle not in seated]
-    if not loose:
+    joined = {handle for communicator in stated for handle in communicator.handles.values()}
+    unjoined = [handle for logged in logged_ranks for handle in logged.handles if handle not in joined]
+    if not unjoined:
         return [Pairing(stated)]
-    check_seats(max(sum(handle.nranks for handle in worker.handles) for worker in workers))
-    largest = max(handle.nranks for worker in workers for handle in worker.handles)
-    seats = _known_seats(loose, sequences, largest)
-    evidence = Evidence(sequences=sequences, seats=seats, workers=len(workers), largest=largest)
-    unplaced = _fill_vacancies(stated, loose, evidence)
-    found: dict[frozenset[tuple[tuple[int, int], ...]], Pairing] = {}
-    for strategy in _STRATEGIES if evidence.partial else _STRATEGIES[:-1]:
-        layout = _Layout(workers, stated, evidence, strategy)
-        layout.place(unplaced)
-        key = frozenset(tuple(sorted((s, h.row) for s, h in c.seats.items())) for c in layout.communicators)
-        findings = tuple(_explain(loose, layout, evidence))
-        guessed = evidence.partial and (layout.has_rivals or not all(h in seats for h in loose if h.calls))
-        found.setdefault(key, Pairing(stated + layout.communicators, findings, guessed))
-        if not layout.has_rivals:
+    check_total_members(max(sum(handle.nranks for handle in logged.handles) for logged in logged_ranks))
+    largest = max(handle.nranks for logged in logged_ranks for handle in logged.handles)
+    known = _known_comm_ranks(unjoined, sequences, largest)
+    seen = Observations(sequences=sequences, comm_ranks=known, ranks=len(logged_ranks), largest=largest)
+    remaining = _add_to_stated(stated, unjoined, seen)
+    all_known = all(handle in known for handle in unjoined if handle.calls)
+    found: dict[frozenset[frozenset[tuple[int, CommHandle]]], Pairing] = {}
+    for strategy in _Strategy:
+        if strategy is _Strategy.APART and not seen.partial:
+            break
+        builder = _PairingBuilder(logged_ranks, stated, seen, strategy)
+        builder.add(remaining)
+        key = frozenset(frozenset(communicator.handles.items()) for communicator in builder.communicators)
+        findings = tuple(_explain(unjoined, builder, seen))
+        guessed = seen.partial and (builder.ambiguous or not all_known)
+        found.setdefault(key, Pairing(stated + builder.communicators, findings, guessed))
+        if not builder.ambiguous:
             break
     return list(found.values())
 
 
-def _known_seats(loose: list[Handle], sequences: Sequences, largest: int) -> dict[Handle, int]:
-    seats = {
-        h: seat for h in loose if h.comm_rank is None and (seat := sequences.in_place_seat(h)) is not None
-    }
-    widest = [handle for handle in seats if handle.nranks == largest]
-    # A log written by hand repeats one address, which would put every rank in seat 0.
-    if not any(seats.values()) and len({handle.worker for handle in widest}) > 1:
-        seats = {}
-    return seats | {handle: handle.comm_rank for handle in loose if handle.comm_rank is not None}
+def _known_comm_ranks(handles: list[CommHandle], sequences: Sequences, largest: int) -> dict[CommHandle, int]:
+    """The comm_ranks that the lines state or that in-place calls show."""
+    in_place = {h: sequences.in_place_comm_rank(h) for h in handles if h.comm_rank is None}
+    known = {handle: comm_rank for handle, comm_rank in in_place.items() if comm_rank is not None}
+    # A log written by hand repeats one address, which would make every rank comm_rank 0.
+    if not any(known.values()) and len({handle.owner for handle in known if handle.nranks == largest}) > 1:
+        known = {}
+    return known | {handle: handle.comm_rank for handle in handles if handle.comm_rank is not None}
 
 
-def _fill_vacancies(stated: list[Communicator], loose: list[Handle], evidence: Evidence) -> list[Handle]:
-    """Return a handle whose Init line was lost to its communicator. Gives those that fit none."""
-    sequences = evidence.sequences
-    vacant = [found for found in stated if found.vacancies]
-    busiest = {found: max(found.seats.values(), key=lambda member: member.calls) for found in vacant}
-    kinds = {found: sequences.kinds(member) for found, member in busiest.items()}
-    present = {found: set(found.workers.values()) for found in vacant}
-    by_size = group_by(vacant, lambda found: found.nranks)
-    unplaced = []
-    for handle in loose:
-        seat = likely_seat(handle, evidence)
+def _add_to_stated(
+    stated: list[Communicator], handles: list[CommHandle], seen: Observations
+) -> list[CommHandle]:
+    """Add handles whose Init line was lost to their communicators. Returns the handles that fit none.
+
+    If Init lines name three members of a communicator of four, a fourth rank's handle with `nranks=4` and
+    mostly the same calls is the last member.
+    """
+    sequences = seen.sequences
+    incomplete = [found for found in stated if found.unknown_members]
+    busiest = {found: max(found.handles.values(), key=lambda member: member.calls) for found in incomplete}
+    calls = {found: sequences.signatures(member) for found, member in busiest.items()}
+    owners = {found: set(found.logged_ranks.values()) for found in incomplete}
+    by_size = group_by(incomplete, lambda found: found.nranks)
+    remaining = []
+    for handle in handles:
+        comm_rank = likely_comm_rank(handle, seen)
         options = [
             found
             for found in by_size.get(handle.nranks, [])
-            if found.vacancies and seat not in found.seats and handle.worker not in present[found]
+            if found.unknown_members and comm_rank not in found.handles and handle.owner not in owners[found]
         ]
-        own = sequences.kinds(handle) if options else set()
-        likeness = {
-            found: (overlap(own, kinds[found]), sequences.digest(handle) == sequences.digest(busiest[found]))
+        own = sequences.signatures(handle) if options else set()
+        similarity = {
+            found: (overlap(own, calls[found]), sequences.digest(handle) == sequences.digest(busiest[found]))
             for found in options
         }
-        best = max(options, key=likeness.__getitem__, default=None)
-        if best is not None and likeness[best][0] >= SIMILAR:
-            free = next(free for free in range(best.nranks) if free not in best.seats)
-            best.seats[free if seat is None else seat] = handle
-            present[best].add(handle.worker)
+        best = max(options, key=similarity.__getitem__, default=None)
+        if best is not None and similarity[best][0] >= SIMILAR:
+            free = next(free for free in range(best.nranks) if free not in best.handles)
+            best.handles[free if comm_rank is None else comm_rank] = handle
+            owners[best].add(handle.owner)
         else:
-            unplaced.append(handle)
-    return unplaced
+            remaining.append(handle)
+    return remaining
 
 
-class _Layout:
-    """Builds one pairing, pool by pool, from an order of the workers."""
+class _PairingBuilder:
+    """Builds one pairing, one candidate set after another. Each set's result guides the next."""
 
     def __init__(
-        self, workers: list[Worker], stated: list[Communicator], evidence: Evidence, strategy: _Strategy
+        self,
+        logged_ranks: list[LoggedRank],
+        stated: list[Communicator],
+        seen: Observations,
+        strategy: _Strategy,
     ) -> None:
         self.communicators: list[Communicator] = []
         self.interchangeable = 0
         """How many communicators could swap members with another."""
         self.unordered = 0
         """How many have members whose order nothing shows."""
-        self.has_rivals = False
+        self.ambiguous = False
         """Another strategy might pair the handles differently."""
-        self._evidence = evidence
+        self._seen = seen
         self._strategy = strategy
-        self._shared: dict[Worker, set[Communicator]] = defaultdict(set)
-        self._settled = all(worker.rank is not None for worker in workers)
-        self._order(sorted(workers, key=lambda worker: worker.rank or 0))
+        self._subgroups: dict[LoggedRank, set[Communicator]] = defaultdict(set)
+        """Each rank's communicators so far, other than those of all ranks."""
+        self._order_known = all(logged.rank is not None for logged in logged_ranks)
+        self._set_order(sorted(logged_ranks, key=lambda logged: logged.rank or 0))
         for communicator in stated:
-            self._learn(communicator, certain=True)
+            self._learn_from(communicator, certain=True)
 
-    def _order(self, workers: list[Worker]) -> None:
-        self._position = {worker: position for position, worker in enumerate(workers)}
-        self._staged = _stage_order(workers, self._evidence) if self._strategy.by_stage else self._position
+    def _set_order(self, logged_ranks: list[LoggedRank]) -> None:
+        self._position = {logged: position for position, logged in enumerate(logged_ranks)}
+        by_stage = self._strategy is _Strategy.BY_STAGE
+        self._subgroup_position = _stage_order(logged_ranks, self._seen) if by_stage else self._position
 
-    def _learn(self, communicator: Communicator, *, certain: bool) -> None:
-        if communicator.nranks < self._evidence.workers:
-            for handle in communicator.seats.values():
-                self._shared[handle.worker].add(communicator)
-        elif certain and not self._settled and len(communicator.seats) == self._evidence.workers:
-            self._settled = True
-            self._order([handle.worker for _, handle in sorted(communicator.seats.items())])
+    def _learn_from(self, communicator: Communicator, *, certain: bool) -> None:
+        """The first communicator of all ranks with `certain` comm_ranks gives the order of the ranks."""
+        if communicator.nranks < self._seen.ranks:
+            for handle in communicator.handles.values():
+                self._subgroups[handle.owner].add(communicator)
+        elif certain and not self._order_known and len(communicator.handles) == self._seen.ranks:
+            self._order_known = True
+            self._set_order([handle.owner for _, handle in sorted(communicator.handles.items())])
 
-    def _acquainted(self, workers: list[Worker]) -> bool:
-        shared = [communicator for worker in workers for communicator in self._shared[worker]]
-        return self._strategy.new_axes and len(set(shared)) < len(shared)
+    def _repeats_an_axis(self, logged_ranks: list[LoggedRank]) -> bool:
+        """Whether two of these ranks share a communicator already, and the strategy minds that."""
+        subgroups = [communicator for logged in logged_ranks for communicator in self._subgroups[logged]]
+        return self._strategy is _Strategy.NEW_AXES and len(set(subgroups)) < len(subgroups)
 
-    def _shows_seats(self, pool: list[Handle]) -> bool:
-        evidence = self._evidence
-        return any(handle in evidence.seats or evidence.sequences.channels(handle) for handle in pool)
+    def _shows_comm_ranks(self, handles: Candidates) -> bool:
+        return any(h in self._seen.comm_ranks or self._seen.sequences.queues(h) for h in handles)
 
-    def place(self, handles: list[Handle]) -> None:
-        evidence = self._evidence
+    def add(self, handles: list[CommHandle]) -> None:
+        seen, by_first_call = self._seen, self._strategy is _Strategy.BY_FIRST_CALL
         by_size = group_by(handles, lambda handle: handle.nranks).values()
-        pools = [
-            pool
-            for same in by_size
-            for pool in make_pools(same, evidence, by_opening=self._strategy.by_opening)
-        ]
-        # Those that show the workers' order come first; then the busiest, whose ranks are usually adjacent.
-        pools.sort(
-            key=lambda pool: (
-                pool[0].nranks < evidence.workers,
-                pool[0] not in evidence.seats,
-                not self._shows_seats(pool),
-                -pool[0].calls,
+        sets = [one for same in by_size for one in candidate_sets(same, seen, by_first_call=by_first_call)]
+        # Sets that show the order of the ranks come first. Then the busiest, so that it gets stride 1: it is
+        # usually tensor-parallel, and so has adjacent ranks.
+        sets.sort(
+            key=lambda handles: (
+                handles[0].nranks < seen.ranks,
+                handles[0] not in seen.comm_ranks,
+                not self._shows_comm_ranks(handles),
+                -handles[0].calls,
             )
         )
-        for pool in pools:
-            turn = turns(pool)
-            order = self._staged if pool[0].nranks < evidence.workers else self._position
-            links = all(not evidence.sequences.digest(handle) and handle.calls for handle in pool)
-            pool.sort(key=lambda handle: (0 if links else turn[handle], order[handle.worker], turn[handle]))
-            apart = self._strategy.apart and pool[0].nranks < evidence.largest
-            parts = [[handle] for handle in pool] if apart else [pool]
-            groups = [group for part in parts for group in seat_pool(part, evidence, self._acquainted)]
-            self._weigh_doubt(pool, groups)
-            found = [Communicator(pool[0].nranks, seats) for seats in groups]
-            self._name_silent(found)
-            for communicator in found:
-                self._learn(communicator, certain=self._shows_seats(pool))
-            self.communicators += found
+        for candidates in sets:
+            self._add_set(candidates)
 
-    def _weigh_doubt(self, pool: list[Handle], groups: list[Seats]) -> None:
-        if not any(handle.calls for handle in pool):
-            return
-        channels = self._evidence.sequences.channels
-        roles = [
-            {
-                (seat, *((end, c.digest) for end, c in channels(handle).items()))
-                for seat, handle in group.items()
-            }
-            for group in groups
-        ]
-        holders = Counter(role for own in roles for role in own)
-        if len({handle.worker for handle in pool}) > pool[0].nranks:
-            self.interchangeable += sum(any(holders[role] > 1 for role in own) for own in roles)
-            self.has_rivals = True
-        elif self._evidence.partial and pool[0].nranks < self._evidence.largest and len(pool) > 1:
-            self.interchangeable += len(groups)
-            self.has_rivals = True
-        if not self._shows_seats(pool):
-            self.unordered += len(groups)
-
-    def _name_silent(self, found: list[Communicator]) -> None:
-        """Seat the workers that never called, where they are as many as the seats that are left."""
-        evidence = self._evidence
-        vacancies = sum(communicator.vacancies for communicator in found)
-        present = {handle.worker for communicator in found for handle in communicator.seats.values()}
-        if evidence.workers != evidence.largest or not 0 < vacancies == evidence.workers - len(present):
-            return
-        silent = (worker for worker in self._position if worker not in present)
+    def _add_set(self, handles: Candidates) -> None:
+        seen, nranks, nth = self._seen, handles[0].nranks, creation_order(handles)
+        position = self._subgroup_position if nranks < seen.ranks else self._position
+        # Every rank's first handle, then every rank's second. Links between pipeline stages, which have no
+        # collectives, go rank by rank, since one stage's second handle is the next stage's first.
+        links = all(handle.calls and not seen.sequences.digest(handle) for handle in handles)
+        handles.sort(key=lambda handle: (0 if links else nth[handle], position[handle.owner], nth[handle]))
+        apart = self._strategy is _Strategy.APART and nranks < seen.largest
+        parts = [[handle] for handle in handles] if apart else [handles]
+        split = [one for part in parts for one in split_into_communicators(part, seen, self._repeats_an_axis)]
+        if any(handle.calls for handle in handles):
+            self._count_guesses(handles, split)
+        found = [Communicator(nranks, members) for members in split]
+        self._deduce_members(found)
         for communicator in found:
-            free = [seat for seat in range(communicator.nranks) if seat not in communicator.seats]
-            communicator.silent.update(zip(free, silent, strict=False))
+            self._learn_from(communicator, certain=self._shows_comm_ranks(handles))
+        self.communicators += found
+
+    def _count_guesses(self, handles: Candidates, split: list[Members]) -> None:
+        """Two communicators could swap members that have the same comm_rank and the same messages."""
+
+        def role(comm_rank: int, handle: CommHandle) -> tuple[object, ...]:
+            return comm_rank, *((key, q.digest) for key, q in self._seen.sequences.queues(handle).items())
+
+        if len({handle.owner for handle in handles}) > handles[0].nranks:
+            roles = [{role(*member) for member in members.items()} for members in split]
+            times = Counter(one for own in roles for one in own)
+            self.interchangeable += sum(any(times[one] > 1 for one in own) for own in roles)
+            self.ambiguous = True
+        elif self._seen.partial and handles[0].nranks < self._seen.largest and len(handles) > 1:
+            self.interchangeable += len(split)
+            self.ambiguous = True
+        if not self._shows_comm_ranks(handles):
+            self.unordered += len(split)
+
+    def _deduce_members(self, found: list[Communicator]) -> None:
+        """Add the ranks that never called these communicators, if they are just as many as are missing.
+
+        In a job of 4 ranks, ranks 0-2 wait in a first AllReduce with `nranks=4`. The fourth member is rank 3.
+        """
+        seen = self._seen
+        missing = sum(communicator.unknown_members for communicator in found)
+        owners = {handle.owner for communicator in found for handle in communicator.handles.values()}
+        if seen.ranks != seen.largest or not 0 < missing == seen.ranks - len(owners):
+            return
+        others = (logged for logged in self._position if logged not in owners)
+        for communicator in found:
+            free = [rank for rank in range(communicator.nranks) if rank not in communicator.handles]
+            communicator.deduced.update(zip(free, others, strict=False))
 
 
-def _stage_order(workers: list[Worker], evidence: Evidence) -> dict[Worker, int]:
+def _stage_order(logged_ranks: list[LoggedRank], seen: Observations) -> dict[LoggedRank, int]:
     """Positions by pipeline stage, for when neither hosts nor pids follow the job's own order."""
-    stage = {worker: _stage(worker, evidence.sequences) for worker in workers}
-    # Stages can be alike in everything. Then any split will do that gives each a like share of every role.
-    roles = group_by(workers, lambda w: (stage[w], *(evidence.seats.get(handle) for handle in w.handles)))
-    share = {worker: index / len(same) for same in roles.values() for index, worker in enumerate(same)}
-    staged = sorted(workers, key=lambda worker: (stage[worker], share[worker]))
-    return {worker: position for position, worker in enumerate(staged)}
+    stage = {logged: _stage(logged, seen.sequences) for logged in logged_ranks}
+    # Two middle stages may make just the same calls. Any split of their ranks will then do, as long as each
+    # stage gets an equal share of every comm_rank. So sort by how far along each rank is among its equals.
+    equals = group_by(logged_ranks, lambda r: (stage[r], *(seen.comm_ranks.get(h) for h in r.handles)))
+    share = {logged: index / len(same) for same in equals.values() for index, logged in enumerate(same)}
+    staged = sorted(logged_ranks, key=lambda logged: (stage[logged], share[logged]))
+    return {logged: position for position, logged in enumerate(staged)}
 
 
-def _stage(worker: Worker, sequences: Sequences) -> tuple[int, int]:
-    """The first stage sends before it receives, and earlier ones do more before the backward pass arrives."""
-    chain = [
-        handle
-        for handle in worker.handles
-        if 0 < len({peer for peer, _ in sequences.channels(handle)}) < handle.nranks
-    ]
-    narrowest = min((handle.nranks for handle in chain), default=0)
-    chain = [handle for handle in chain if handle.nranks == narrowest]
-    ends = sorted((c.row, sends) for handle in chain for (_, sends), c in sequences.channels(handle).items())
-    if not ends or ends[0][1]:
+def _stage(logged: LoggedRank, sequences: Sequences) -> tuple[int, int]:
+    """A sort key for the rank's pipeline stage: 0 for the first, 1 for those in the middle, 2 for the last.
+
+    The first stage sends before it receives. The last only receives, or has only one peer. Of two in the
+    middle, the earlier makes more calls before its first Recv of the backward pass.
+    """
+    peers = {handle: {peer for peer, _ in sequences.queues(handle)} for handle in logged.handles}
+    # The pipeline is on the smallest communicators on which the rank names some peers, but not all.
+    links = [handle for handle in logged.handles if 0 < len(peers[handle]) < handle.nranks]
+    smallest = min((handle.nranks for handle in links), default=0)
+    links = [handle for handle in links if handle.nranks == smallest]
+    firsts = sorted((q.first_row, sends) for h in links for (_, sends), q in sequences.queues(h).items())
+    if not firsts or firsts[0][1]:
         return 0, 0
-    if len(ends) == 1 or not any(sends for _, sends in ends):
+    receives = [row for row, sends in firsts if not sends]
+    if len(receives) == len(firsts):
         return 2, 0
-    receives = [row for row, sends in ends if not sends]
     if len(receives) == 1:
-        peers = {(handle, peer) for handle in chain for peer, _ in sequences.channels(handle)}
-        return (2, 0) if len(peers) == 1 else (1, 0)
-    return 1, -sum(int(np.searchsorted(sequences.rows(handle), receives[1])) for handle in chain)
+        return (2, 0) if sum(len(peers[handle]) for handle in links) == 1 else (1, 0)
+    return 1, -sum(int(np.searchsorted(sequences.rows(handle), receives[1])) for handle in links)
 
 
-def _explain(loose: list[Handle], layout: _Layout, evidence: Evidence) -> Iterator[Finding]:
-    called = [handle for handle in loose if handle.calls]
+def _explain(handles: list[CommHandle], builder: _PairingBuilder, seen: Observations) -> Iterator[Finding]:
+    called = [handle for handle in handles if handle.calls]
     if not called:
         return
     if all(handle.bus_id is not None for handle in called):
-        lack, cure = "The Init lines do not tell the communicators apart", "NCCL 2.23 and later do"
+        cause, remedy = "The Init lines do not tell the communicators apart", "NCCL 2.23 and later do"
     else:
-        whose = plural(len({handle.worker for handle in called}), "rank")
-        lack = f"Init lines are missing for {whose}"
-        cure = "NCCL_DEBUG_SUBSYS=INIT,COLL would decide"
+        whose = plural(len({handle.owner for handle in called}), "rank")
+        cause, remedy = f"Init lines are missing for {whose}", "NCCL_DEBUG_SUBSYS=INIT,COLL would decide"
     stated = all(handle.comm_rank is not None for handle in called)
     source = "the ranks that the lines state and the" if stated else "the"
-    message = f"{lack}, so communicators were inferred from {source} call sequences."
-    if layout.interchangeable:
+    message = f"{cause}, so communicators were inferred from {source} call sequences."
+    if builder.interchangeable:
         message += (
-            f" For {plural(layout.interchangeable, 'communicator')} several pairings fit, and one was chosen:"
-            " who shares them, and so who waits for whom, may differ from the job."
+            f" For {plural(builder.interchangeable, 'communicator')} several pairings fit, and one was"
+            " chosen: who shares them, and so who waits for whom, may differ from the job."
         )
-    if layout.unordered:
+    if builder.unordered:
         message += (
-            f" Nothing shows the order of the members of {plural(layout.unordered, 'communicator')}, so rank"
+            f" Nothing shows the order of the members of {plural(builder.unordered, 'communicator')}, so rank"
             " numbers may differ from the job's own: go by host and pid."
         )
-    if evidence.partial:
+    if seen.partial:
         message += (
             " With ranks absent as well, calls that do not match may be taken for different communicators."
         )
-    if layout.interchangeable or layout.unordered or evidence.partial:
-        message += f" {cure}."
-    yield Finding(
-        rule="inferred-communicators",
-        kind="assumed",
-        severity="warning" if layout.interchangeable else "note",
-        message=message,
-    )
+    if builder.interchangeable or builder.unordered or seen.partial:
+        message += f" {remedy}."
+    severity: Severity = "warning" if builder.interchangeable else "note"
+    yield Finding(rule="inferred-communicators", kind="assumed", severity=severity, message=message)

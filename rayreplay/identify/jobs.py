@@ -6,13 +6,13 @@ from functools import partial
 
 from rayreplay.findings import without_repeats
 from rayreplay.identify.communicators import stated_communicators
+from rayreplay.identify.handles import read_handles
 from rayreplay.identify.inference import Pairing, pairings
-from rayreplay.identify.model import read_handles
+from rayreplay.identify.logged_ranks import find_logged_ranks
 from rayreplay.identify.numbering import number_ranks
 from rayreplay.identify.runs import choose_run
 from rayreplay.identify.sequences import Sequences
 from rayreplay.identify.tables import make_job
-from rayreplay.identify.workers import find_workers
 from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
 
@@ -24,11 +24,11 @@ def possible_jobs(logs: ParsedLogs, run: int | None) -> list[Callable[[], Job]]:
     """
     handles = read_handles(logs)
     sequences = Sequences(logs.calls, handles)
-    chosen = choose_run(logs, find_workers(logs, handles, sequences), run)
-    options = pairings(chosen.workers, stated_communicators(logs, chosen.workers), sequences)
+    chosen = choose_run(logs, find_logged_ranks(logs, handles, sequences), run)
+    options = pairings(chosen.logged_ranks, stated_communicators(logs, chosen.logged_ranks), sequences)
 
     def build(option: Pairing) -> Job:
-        numbering = number_ranks(chosen.workers, option.communicators)
+        numbering = number_ranks(chosen.logged_ranks, option.communicators)
         findings = (*chosen.findings, *option.findings, *numbering.findings)
         job = make_job(logs, chosen, option.communicators, numbering, findings)
         # A converted file holds the findings of its first reading, and some have just been made again.

@@ -1,4 +1,4 @@
-"""Give workers their global ranks, and say who has no log."""
+"""Give the logged ranks their global numbers, and say which ranks have no log."""
 
 import heapq
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from rayreplay import limits
 from rayreplay.columns.graph import components
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, name_ranks
-from rayreplay.identify.model import Communicator, Worker
+from rayreplay.identify.handles import Communicator, LoggedRank
 from rayreplay.units import plural
 
 
@@ -21,89 +21,101 @@ class Numbering:
     """The ranks of a job."""
 
     size: int
-    rank_of: dict[Worker, int]
+    rank_of: dict[LoggedRank, int]
     world: Communicator | None
-    """The communicator whose seats are the global ranks."""
+    """The communicator whose comm_ranks are the global ranks."""
     findings: tuple[Finding, ...]
 
     def members(self, communicator: Communicator) -> list[int | None]:
-        """Global ranks by seat, with None for those that nobody can name."""
+        """Global ranks by comm_rank, with None for those that nobody can name.
+
+        In a communicator of all ranks, a single unknown member is the one rank that is left.
+        """
         if communicator is self.world:
             return list(range(self.size))
-        members = list(communicator.members or [None] * communicator.nranks)
-        for seat, worker in communicator.workers.items():
-            members[seat] = self.rank_of[worker]
+        members = list(communicator.stated_ranks or [None] * communicator.nranks)
+        for comm_rank, logged in communicator.logged_ranks.items():
+            members[comm_rank] = self.rank_of[logged]
         if communicator.nranks == self.size and members.count(None) == 1:
             members[members.index(None)] = min(set(range(self.size)).difference(members))
         return members
 
 
-def number_ranks(workers: list[Worker], communicators: list[Communicator]) -> Numbering:
-    """Ranks as the format states them, else as in the earliest communicator that spans everyone."""
-    size = max([len(workers), *(communicator.nranks for communicator in communicators)])
-    rank_of = {worker: worker.rank for worker in workers if worker.rank is not None}
+def number_ranks(logged_ranks: list[LoggedRank], communicators: list[Communicator]) -> Numbering:
+    """Ranks as the format states them, else as in the earliest communicator that spans everyone.
+
+    Those that are left get the free numbers, in an order that agrees with their comm_ranks.
+    """
+    size = max([len(logged_ranks), *(communicator.nranks for communicator in communicators)])
+    rank_of = {logged: logged.rank for logged in logged_ranks if logged.rank is not None}
     findings = []
     world = None
     if rank_of:
-        listed = (rank or 0 for communicator in communicators for rank in communicator.members or ())
+        listed = (rank or 0 for communicator in communicators for rank in communicator.stated_ranks or ())
         size = max(size, max(rank_of.values()) + 1, max(listed, default=0) + 1)
     elif world := _world(communicators, size):
-        rank_of = {worker: seat for seat, worker in world.workers.items()}
+        rank_of = {logged: comm_rank for comm_rank, logged in world.logged_ranks.items()}
     else:
-        size = max([size, *(len(workers) + found.vacancies for found in communicators if found.called)])
+        unknown = max((found.unknown_members for found in communicators if found.has_calls), default=0)
+        size = max(size, len(logged_ranks) + unknown)
     if size > limits.MAX_RANKS:
         raise InputError(f"the job has {size:,} ranks: the limit is {limits.MAX_RANKS:,}")
-    if rest := [worker for worker in workers if worker not in rank_of]:
+    if rest := [logged for logged in logged_ranks if logged not in rank_of]:
         taken = set(rank_of.values())
         free = (rank for rank in count() if rank not in taken)
-        rank_of |= zip(_in_seat_order(rest, communicators), free, strict=False)
-        findings.append(_assumed([rank_of[worker] for worker in rest], everyone=not taken))
+        rank_of |= zip(_by_comm_rank(rest, communicators), free, strict=False)
+        findings.append(_assumed_ranks([rank_of[logged] for logged in rest], everyone=not taken))
         if not taken and (sets := _separate_sets(rank_of, communicators)) > 1:
-            findings.append(_maybe_runs(sets))
+            findings.append(_unconnected_ranks(sets))
     if absent := set(range(size)).difference(rank_of.values()):
-        findings.append(_partial(absent, size, exact=bool(world) or not rest))
+        findings.append(_absent_ranks(absent, size, exact=bool(world) or not rest))
     return Numbering(size, rank_of, world, tuple(findings))
 
 
 def _world(communicators: list[Communicator], size: int) -> Communicator | None:
+    """Of the communicators that span everyone, the one with most known members, and then the earliest."""
     spanning = [communicator for communicator in communicators if communicator.nranks == size]
-    most = max((len(communicator.workers) for communicator in spanning), default=0)
-    return min((found for found in spanning if len(found.workers) == most), key=_age, default=None)
+    most = max((len(communicator.logged_ranks) for communicator in spanning), default=0)
+    fullest = (found for found in spanning if len(found.logged_ranks) == most)
+    return min(fullest, key=_creation_order, default=None)
 
 
-def _age(communicator: Communicator) -> list[int]:
-    """When each member made it. Handles are compared within a process only: interleaving plays no part."""
-    return [
-        bisect_left(h.worker.handles, h.row, key=lambda own: own.row)
-        for _, h in sorted(communicator.seats.items())
-    ]
+def _creation_order(communicator: Communicator) -> list[int]:
+    """For each member, how many handles it had made before. No interleaving of lines changes this."""
+    handles = (handle for _, handle in sorted(communicator.handles.items()))
+    return [bisect_left(handle.owner.handles, handle.row, key=lambda own: own.row) for handle in handles]
 
 
-def _in_seat_order(workers: list[Worker], communicators: list[Communicator]) -> list[Worker]:
-    """The workers in their given order, changed only so that seats ascend in every communicator."""
-    index = {worker: position for position, worker in enumerate(workers)}
+def _by_comm_rank(logged_ranks: list[LoggedRank], communicators: list[Communicator]) -> list[LoggedRank]:
+    """The ranks in their given order, changed only so that comm_ranks ascend in every communicator.
+
+    Given A, B, C and a communicator in which C is 0 and B is 1, this is A, C, B. It is a topological sort
+    that always takes the earliest rank whose predecessors are all placed.
+    """
+    index = {logged: position for position, logged in enumerate(logged_ranks)}
     later = defaultdict(list)
-    blockers: Counter[int] = Counter()
+    predecessors: Counter[int] = Counter()
     for communicator in communicators:
-        seated = [index[worker] for _, worker in sorted(communicator.workers.items()) if worker in index]
-        for first, second in pairwise(seated):
+        members = (logged for _, logged in sorted(communicator.logged_ranks.items()))
+        for first, second in pairwise(index[logged] for logged in members if logged in index):
             later[first].append(second)
-            blockers[second] += 1
-    # The blocked ones wait at the back, in case communicators contradict each other.
-    queue = sorted((blockers[position] > 0, position) for position in range(len(workers)))
-    placed: dict[int, Worker] = {}
+            predecessors[second] += 1
+    # Ranks with predecessors are queued too, at the back, so that they are placed even if two communicators
+    # order them in opposite ways.
+    queue = sorted((predecessors[position] > 0, position) for position in range(len(logged_ranks)))
+    placed: dict[int, LoggedRank] = {}
     while queue:
         _, position = heapq.heappop(queue)
         if position not in placed:
-            placed[position] = workers[position]
+            placed[position] = logged_ranks[position]
             for follower in later[position]:
-                blockers[follower] -= 1
-                if not blockers[follower]:
+                predecessors[follower] -= 1
+                if not predecessors[follower]:
                     heapq.heappush(queue, (False, follower))
     return list(placed.values())
 
 
-def _assumed(ranks: list[int], *, everyone: bool) -> Finding:
+def _assumed_ranks(ranks: list[int], *, everyone: bool) -> Finding:
     cause = (
         "No communicator in the input spans every rank"
         if everyone
@@ -118,16 +130,16 @@ def _assumed(ranks: list[int], *, everyone: bool) -> Finding:
     )
 
 
-def _separate_sets(rank_of: dict[Worker, int], communicators: list[Communicator]) -> int:
+def _separate_sets(rank_of: dict[LoggedRank, int], communicators: list[Communicator]) -> int:
     """How many sets of ranks share no communicator with the others, if none has a member without a log."""
-    if any(communicator.vacancies for communicator in communicators):
+    if any(communicator.unknown_members for communicator in communicators):
         return 1
-    seated = [[rank_of[worker] for worker in found.workers.values()] for found in communicators]
-    links = np.array([link for ranks in seated for link in pairwise(ranks)], np.int64).reshape(-1, 2)
+    members = [[rank_of[logged] for logged in found.logged_ranks.values()] for found in communicators]
+    links = np.array([link for ranks in members for link in pairwise(ranks)], np.int64).reshape(-1, 2)
     return int(components(len(rank_of), links[:, 0], links[:, 1]).max()) + 1
 
 
-def _maybe_runs(sets: int) -> Finding:
+def _unconnected_ranks(sets: int) -> Finding:
     return Finding(
         rule="unconnected-ranks",
         kind="assumed",
@@ -137,7 +149,7 @@ def _maybe_runs(sets: int) -> Finding:
     )
 
 
-def _partial(absent: set[int], size: int, *, exact: bool) -> Finding:
+def _absent_ranks(absent: set[int], size: int, *, exact: bool) -> Finding:
     return Finding(
         rule="absent-ranks",
         kind="partial",

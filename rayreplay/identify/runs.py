@@ -1,33 +1,35 @@
-"""Tell the runs in one input apart.
+"""Tell the runs in one input apart, such as the attempts of a job that was restarted into the same log.
 
-Processes that share a communicator, or whose lines are interleaved, form a batch, and a batch is never
-cut. Batches then join the first run that they can have been part of. Lines that merely follow one another
-prove nothing, since that is also how one run's per-process files look once concatenated.
+Processes that share a communicator, or whose lines are interleaved, certainly ran together. Each such set
+then joins the first run that it can have been part of. That one process's lines follow another's proves
+nothing, since `cat rank*.log` of a single run looks the same.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
 from typing_extensions import Self
 
+from rayreplay.columns.graph import components
+from rayreplay.columns.grouped import group_by
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.identify.model import Worker
-from rayreplay.identify.workers import group_by
+from rayreplay.identify.handles import LoggedRank
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.units import plural
 
 Span = tuple[str, int, int]
 """A file, and the first and last line of a process in it."""
 
-_LISTED = 50
+_MOST_RUNS_LISTED = 50
 
 
 @dataclass(frozen=True)
 class Run:
     """The run that was chosen."""
 
-    workers: list[Worker]
+    logged_ranks: list[LoggedRank]
     findings: tuple[Finding, ...]
     spans: dict[str, tuple[int, int]]
     """Its first and last line in each file."""
@@ -36,7 +38,11 @@ class Run:
     other_processes: set[int]
 
     def excludes(self, process: int | None, file: str | None, line: int | None) -> bool:
-        """Whether a record belongs to another run."""
+        """Whether a line belongs to another run.
+
+        Its process decides, if that has a rank. Otherwise its place does: with run 1 on lines 1-90 and
+        run 2 on lines 101-200, line 50 is not run 2's, and line 95 is kept in both.
+        """
         if process in self.own_processes or process in self.other_processes:
             return process in self.other_processes
         if file not in self.spans:
@@ -51,147 +57,152 @@ class Run:
 
 
 @dataclass
-class _Batch:
-    """Workers that ran together."""
+class _RunPart:
+    """Ranks that ran together: a whole run, or a part of one."""
 
-    workers: list[Worker] = field(default_factory=list)
-    gpus: set[tuple[str | None, object]] = field(default_factory=set)
-    hosts: set[str | None] = field(default_factory=set)
-    sizes: set[int] = field(default_factory=set)
-    identified: bool = False
-    interleaved: bool = False
+    logged_ranks: list[LoggedRank]
+    gpus: set[tuple[str | None, object]]
+    hosts: set[str | None]
+    comm_sizes: set[int]
+    has_comm_ids: bool
+    interleaved: bool
 
     @classmethod
-    def of(cls, workers: list[Worker], interleaved: bool) -> Self:
-        handles = [handle for worker in workers for handle in worker.handles]
+    def of(cls, logged_ranks: list[LoggedRank], interleaved: bool) -> Self:
+        handles = [handle for logged in logged_ranks for handle in logged.handles]
         return cls(
-            workers,
-            {(worker.host, worker.handles[0].bus_id or worker.device) for worker in workers},
-            {worker.host for worker in workers},
+            logged_ranks,
+            {(logged.host, logged.handles[0].bus_id or logged.device) for logged in logged_ranks},
+            {logged.host for logged in logged_ranks},
             {handle.nranks for handle in handles},
             any(handle.identity for handle in handles),
             interleaved,
         )
 
-    def absorb(self, other: Self) -> None:
-        self.workers += other.workers
+    def add(self, other: Self) -> None:
+        self.logged_ranks += other.logged_ranks
         self.gpus |= other.gpus
         self.hosts |= other.hosts
-        self.sizes |= other.sizes
-        self.identified |= other.identified
+        self.comm_sizes |= other.comm_sizes
+        self.has_comm_ids |= other.has_comm_ids
         self.interleaved |= other.interleaved
 
     @property
     def full(self) -> bool:
         """It has enough ranks for each of its communicators."""
-        return len(self.workers) >= max(self.sizes)
+        return len(self.logged_ranks) >= max(self.comm_sizes)
 
     @property
-    def closed(self) -> bool:
-        """Nothing in it points to a rank outside."""
-        spanning = self.identified or self.sizes - {1} == {len(self.workers)}
-        return self.full and spanning and len(self.workers) > 1
+    def whole_job(self) -> bool:
+        """It could be a job by itself, such as four ranks whose communicators all have `nranks=4`."""
+        self_contained = self.has_comm_ids or self.comm_sizes - {1} == {len(self.logged_ranks)}
+        return self.full and self_contained and len(self.logged_ranks) > 1
 
     def rules_out(self, later: Self) -> bool:
-        """Whether the two cannot be parts of one run."""
-        reused = not self.gpus.isdisjoint(later.gpus)
+        """Whether the two cannot be parts of one run: they use the same GPU, or each is a whole job."""
+        same_gpu = not self.gpus.isdisjoint(later.gpus)
         interleaved = self.interleaved and later.interleaved
-        if self.closed and later.closed and interleaved:
+        if self.whole_job and later.whole_job and interleaved:
             return True
-        if self.identified and later.identified:
-            return reused or (self.closed and later.closed and self.hosts.isdisjoint(later.hosts))
-        # Where each process is shown one GPU, they all call it device 0.
-        devices_tell = len(self.gpus) > len(self.hosts)
-        return reused and ((self.full and (devices_tell or later.full)) or (devices_tell and interleaved))
+        if self.has_comm_ids and later.has_comm_ids:
+            return same_gpu or (self.whole_job and later.whole_job and self.hosts.isdisjoint(later.hosts))
+        # Without Init lines a GPU is known only by its `[0]` prefix. If CUDA_VISIBLE_DEVICES shows each
+        # process one GPU, they all print `[0]`, so a repeated number needs more evidence.
+        devices_differ = len(self.gpus) > len(self.hosts)
+        return same_gpu and (
+            (self.full and (devices_differ or later.full)) or (devices_differ and interleaved)
+        )
 
 
-def choose_run(recording: ParsedLogs, workers: list[Worker], run: int | None) -> Run:
-    """Run number `run`, from 1, or the last one."""
-    columns = (recording.processes[name].to_pylist() for name in ("file", "first_line", "last_line"))
+def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None) -> Run:
+    """Run number `run`, from 1, or the last one. Runs without calls count only if no run has any."""
+    columns = (logs.processes[name].to_pylist() for name in ("file", "first_line", "last_line"))
     spans = {process: span for process, span in enumerate(zip(*columns, strict=True)) if None not in span}
-    runs = [found for found in _separate(workers, spans) if _calls(found)] or [workers]
+    runs = _separate(logged_ranks, spans) or [[]]
+    runs = [found for found in runs if _calls(found)] or runs
     if run is not None and not 1 <= run <= len(runs):
         choice = f": choose from 1 to {len(runs)}" if len(runs) > 1 else ""
         raise InputError(f"there is no run {run}: the input holds {plural(len(runs), 'run')}{choice}")
     number = len(runs) if run is None else run
-    own = {worker.process for worker in runs[number - 1]}
-    others = {worker.process for worker in workers} - own
+    own = {logged.process for logged in runs[number - 1]}
+    others = {logged.process for logged in logged_ranks} - own
     return Run(
-        [worker for worker in workers if worker.process in own],
-        (_listing(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
-        _extent(runs[number - 1], spans),
+        [logged for logged in logged_ranks if logged.process in own],
+        (_several_runs(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
+        _lines_by_file(runs[number - 1], spans),
         [spans[process] for process in others if process in spans],
         own,
         others,
     )
 
 
-def _separate(workers: list[Worker], spans: dict[int, Span]) -> list[list[Worker]]:
-    workers = sorted(workers, key=lambda worker: worker.process)
-    if all(worker.rank is not None for worker in workers):
+def _separate(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[list[LoggedRank]]:
+    logged_ranks = sorted(logged_ranks, key=lambda logged: logged.process)
+    if all(logged.rank is not None for logged in logged_ranks):
+        # The second process that says it is rank 3 belongs to the second run.
         seen: Counter[int | None] = Counter()
-        turn = {}
-        for worker in workers:
-            turn[worker.process] = seen[worker.rank]
-            seen[worker.rank] += 1
-        return list(group_by(workers, lambda worker: turn[worker.process]).values())
-    runs: list[_Batch] = []
-    for batch in _batches(workers, spans):
-        home = next((run for run in runs if not run.rules_out(batch)), None)
-        if home is None:
-            runs.append(batch)
+        run_of = {}
+        for logged in logged_ranks:
+            run_of[logged.process] = seen[logged.rank]
+            seen[logged.rank] += 1
+        return list(group_by(logged_ranks, lambda logged: run_of[logged.process]).values())
+    runs: list[_RunPart] = []
+    for part in _parts(logged_ranks, spans):
+        fitting = next((run for run in runs if not run.rules_out(part)), None)
+        if fitting is None:
+            runs.append(part)
         else:
-            home.absorb(batch)
-    return [run.workers for run in runs]
+            fitting.add(part)
+    return [run.logged_ranks for run in runs]
 
 
-def _batches(workers: list[Worker], spans: dict[int, Span]) -> list[_Batch]:
-    leader = {worker.process: worker.process for worker in workers}
-
-    def find(process: int) -> int:
-        while leader[process] != process:
-            leader[process] = leader[leader[process]]
-            process = leader[process]
-        return process
-
-    holder: dict[str, int] = {}
-    for worker in workers:
-        for handle in worker.handles:
-            if handle.identity is not None:
-                leader[find(worker.process)] = find(holder.setdefault(handle.identity, worker.process))
-    mixed = {process for process, held in Counter(w.process for w in workers).items() if held > 1}
-    open_file, open_until, previous = None, 0, 0
-    for (file, first, last), process in sorted((spans[p], p) for p in leader if p in spans):
+def _parts(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[_RunPart]:
+    """The sets of processes that are linked by a shared commId or by overlapping ranges of lines."""
+    first_user: dict[str, int] = {}
+    links = [
+        (logged.process, first_user.setdefault(handle.identity, logged.process))
+        for logged in logged_ranks
+        for handle in logged.handles
+        if handle.identity is not None
+    ]
+    ranks_in = Counter(logged.process for logged in logged_ranks)
+    interleaved = {process for process, ranks in ranks_in.items() if ranks > 1}
+    open_file, open_until, opener = None, 0, 0
+    for (file, first, last), process in sorted((spans[p], p) for p in ranks_in if p in spans):
         if file == open_file and first < open_until:
-            leader[find(process)] = find(previous)
-            mixed.add(process)
+            links.append((process, opener))
+            interleaved.add(process)
             open_until = max(open_until, last)
         else:
-            open_file, open_until, previous = file, last, process
+            open_file, open_until, opener = file, last, process
+    part_of = components(max(ranks_in) + 1, *np.array(links, np.int64).reshape(-1, 2).T).tolist()
     return [
-        _Batch.of(members, any(worker.process in mixed for worker in members))
-        for members in group_by(workers, lambda worker: find(worker.process)).values()
+        _RunPart.of(members, any(logged.process in interleaved for logged in members))
+        for members in group_by(logged_ranks, lambda logged: part_of[logged.process]).values()
     ]
 
 
-def _calls(workers: list[Worker]) -> int:
-    return sum(handle.calls for worker in workers for handle in worker.handles)
+def _calls(logged_ranks: list[LoggedRank]) -> int:
+    return sum(handle.calls for logged in logged_ranks for handle in logged.handles)
 
 
-def _extent(workers: list[Worker], spans: dict[int, Span]) -> dict[str, tuple[int, int]]:
-    by_file = group_by((spans[w.process] for w in workers if w.process in spans), lambda span: span[0])
+def _lines_by_file(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> dict[str, tuple[int, int]]:
+    """The first and last line that these ranks have in each file."""
+    by_file = group_by((spans[r.process] for r in logged_ranks if r.process in spans), lambda span: span[0])
     return {file: (min(s[1] for s in own), max(s[2] for s in own)) for file, own in by_file.items()}
 
 
-def _listing(runs: list[list[Worker]], spans: dict[int, Span], number: int, *, chosen: bool) -> Finding:
+def _several_runs(
+    runs: list[list[LoggedRank]], spans: dict[int, Span], number: int, *, chosen: bool
+) -> Finding:
     details = []
-    for index, workers in enumerate(runs, 1):
-        if index <= _LISTED or index == number:
-            extent = _extent(workers, spans)
-            place = "".join(f", {file} lines {a}-{b}" for file, (a, b) in list(extent.items())[:1])
-            more = f" and {plural(len(extent) - 1, 'more file')}" if len(extent) > 1 else ""
+    for index, ranks in enumerate(runs, 1):
+        if index <= _MOST_RUNS_LISTED or index == number:
+            lines = _lines_by_file(ranks, spans)
+            place = "".join(f", {file} lines {a}-{b}" for file, (a, b) in list(lines.items())[:1])
+            more = f" and {plural(len(lines) - 1, 'more file')}" if len(lines) > 1 else ""
             details.append(
-                f"run {index}: {plural(len(workers), 'rank')}, {plural(_calls(workers), 'task')}{place}{more}"
+                f"run {index}: {plural(len(ranks), 'rank')}, {plural(_calls(ranks), 'task')}{place}{more}"
             )
     which = f"run {number}" if chosen else f"run {number}, the last, which is the default"
     return Finding(

@@ -1,4 +1,4 @@
-"""Stand in for ranks that have no log, as far as the logged ranks' calls determine theirs.
+"""Fill in the calls of ranks that have no log, as far as the logged ranks' calls determine theirs.
 
 Every member of a communicator makes the same collective, every Send has a Recv, and in an even all-to-all
 each rank does what the others do. Nothing tells what absent ranks send one another in an all-to-all-v.
@@ -24,9 +24,9 @@ from rayreplay.columns.arrays import (
     sort_order,
     spread,
 )
-from rayreplay.columns.tables import array, replace
+from rayreplay.columns.grouped import number_within
+from rayreplay.columns.tables import array, replace, text_in
 from rayreplay.findings import Finding, name_ranks, rank_ranges
-from rayreplay.identify.tables import number_on_rank
 from rayreplay.match.describe import describe
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
@@ -41,34 +41,34 @@ def fill_absent(plan: Plan) -> Plan:
     members, guessed = _name_members(plan, logged)
     communicators = replace(plan.communicators, ranks=[[r if r >= 0 else None for r in m] for m in members])
     call, comm, func = editing.call_rows(plan), array(plan.tasks, "comm"), array(plan.tasks, "func")
-    waiting = editing.holds(plan.group_calls, "skipped", "partial")
+    waiting = text_in(plan.group_calls, "skipped", "partial")
     if not waiting.any() and not guessed:
         return plan
-    short = np.array([not all(rank >= 0 and logged[rank] for rank in ranks) for ranks in members])
-    uneven = (func == Func.AllToAllv) | editing.holds(plan.group_calls, "name", "AllToAllv")[call]
+    has_absent = np.array([not all(rank >= 0 and logged[rank] for rank in ranks) for ranks in members])
+    uneven = (func == Func.AllToAllv) | text_in(plan.group_calls, "name", "AllToAllv")[call]
     unnamed = np.array([-1 in ranks for ranks in members])
-    doubts = {
-        "an all-to-all-v, in which nothing shows what absent ranks exchange": uneven & short[comm],
+    obstacles = {
+        "an all-to-all-v, in which nothing shows what absent ranks exchange": uneven & has_absent[comm],
         "a communicator with more members than the job has absent ranks": unnamed[comm],
     }
-    unsound = {why: waiting & marked(call[rows], len(waiting)) for why, rows in doubts.items()}
-    filled = waiting & ~np.any(list(unsound.values()), axis=0)
+    unfillable = {why: waiting & marked(call[rows], len(waiting)) for why, rows in obstacles.items()}
+    filled = waiting & ~np.any(list(unfillable.values()), axis=0)
 
     plan = dataclasses.replace(plan, communicators=communicators)
     if filled.any():
-        added = _stand_ins(plan, np.flatnonzero(filled[call]), call, logged)
+        added = _absent_tasks(plan, np.flatnonzero(filled[call]), call, logged)
         tasks = pa.concat_tables([plan.tasks, added]).unify_dictionaries()
         tasks = tasks.take(sort_order(array(tasks, "rank")))
-        like = replace(
+        outline = replace(
             plan.group_calls,
             skipped=pc.if_else(filled, None, plan.group_calls["skipped"].cast(pa.string())),
             step=_steps(plan.group_calls, tasks),
         )
-        plan = dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, like))
+        plan = dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, outline))
         details = ["Calls that no logged rank takes part in are unknown, and are not replayed."]
         if guessed:
             details.append(f"The members of {plural(guessed, 'communicator')} are a guess.")
-        plan = editing.noted(
+        plan = editing.with_finding(
             plan,
             "filled-in",
             f"The part of {name_ranks(distinct(array(added, 'rank')).tolist())} in "
@@ -76,7 +76,7 @@ def fill_absent(plan: Plan) -> Plan:
             *details,
         )
     numbers = array(plan.group_calls, "call")
-    left = [_left_out(numbers[calls], why) for why, calls in unsound.items() if calls.any()]
+    left = [_left_out(numbers[calls], why) for why, calls in unfillable.items() if calls.any()]
     return dataclasses.replace(plan, findings=(*plan.findings, *left))
 
 
@@ -88,7 +88,11 @@ def _left_out(calls: np.ndarray, why: str) -> Finding:
 
 
 def _name_members(plan: Plan, logged: np.ndarray) -> tuple[list[list[int]], int]:
-    """Each communicator's ranks, -1 where too few are absent, and how many lists took a guess."""
+    """Each communicator's ranks, -1 where too few are absent, and how many lists took a guess.
+
+    Unknown members are absent ranks that are evenly spaced with the known ones. Where several spacings fit,
+    one is preferred whose ranks share no other communicator: that makes it a new axis of the mesh.
+    """
     members = [[-1 if r is None else r for r in ranks] for ranks in plan.communicators["ranks"].to_pylist()]
     absent = np.flatnonzero(~logged).tolist()
     busy = np.bincount(array(plan.tasks, "comm"), minlength=len(members))
@@ -99,11 +103,11 @@ def _name_members(plan: Plan, logged: np.ndarray) -> tuple[list[list[int]], int]
         ranks = members[comm]
         anchor = max(ranks)
         if -1 in ranks:
-            layouts = list(_layouts(ranks, logged))
+            options = list(_evenly_spaced(ranks, logged))
             taken = set(ranks)
             spare = (rank for rank in absent if rank not in taken)
-            fresh = [layout for layout in layouts if partners[anchor].isdisjoint(layout)]
-            members[comm] = (fresh or layouts or [[r if r >= 0 else next(spare, -1) for r in ranks]])[0]
+            fresh = [option for option in options if partners[anchor].isdisjoint(option)]
+            members[comm] = (fresh or options or [[r if r >= 0 else next(spare, -1) for r in ranks]])[0]
             guessed += members[comm] != ranks
         if len(ranks) < len(logged):
             for rank in ranks:
@@ -111,80 +115,94 @@ def _name_members(plan: Plan, logged: np.ndarray) -> tuple[list[list[int]], int]
     return members, guessed
 
 
-def _layouts(ranks: list[int], logged: np.ndarray) -> Iterator[list[int]]:
-    """Evenly spaced lists that have the known members in their seats and absent ranks in the others."""
+def _evenly_spaced(ranks: list[int], logged: np.ndarray) -> Iterator[list[int]]:
+    """The ways to replace each -1 with an absent rank so that the members lie along an axis of a mesh.
+
+    In a job of 8 ranks of which only rank 0 has a log, [0, -1] can be [0, 1], [0, 2] or [0, 4].
+    """
     known, size = np.array(ranks), len(logged)
-    seat = int(known.argmax())
+    comm_rank = int(known.argmax())
     strides = np.arange(1, size // len(ranks) + 1)
-    on_mesh = (size % (strides * len(ranks)) == 0) & (ranks[seat] // strides % len(ranks) == seat)
+    on_mesh = (size % (strides * len(ranks)) == 0) & (ranks[comm_rank] // strides % len(ranks) == comm_rank)
     for stride in strides[on_mesh]:
-        layout = ranks[seat] + (np.arange(len(ranks)) - seat) * stride
-        if np.where(known >= 0, layout == known, ~logged[layout]).all():
-            yield layout.tolist()
+        option = ranks[comm_rank] + (np.arange(len(ranks)) - comm_rank) * stride
+        if np.where(known >= 0, option == known, ~logged[option]).all():
+            yield option.tolist()
 
 
-def _stand_ins(plan: Plan, rows: np.ndarray, call: np.ndarray, logged: np.ndarray) -> pa.Table:
+def _absent_tasks(plan: Plan, rows: np.ndarray, call: np.ndarray, logged: np.ndarray) -> pa.Table:
     """The absent ranks' tasks in the calls that these rows make up."""
     tasks = plan.tasks
-    rank, comm, seat, func, root, operation = (
+    rank, comm, comm_rank, func, root, operation = (
         array(tasks, name) for name in ("rank", "comm", "comm_rank", "func", "root", "operation")
     )
-    seated = plan.communicators["ranks"].combine_chunks()
-    member, first_seat = seated.flatten().fill_null(-1).to_numpy(), seated.offsets.to_numpy()
-    vacant = np.flatnonzero(~logged[member])
-    first_vacant = np.searchsorted(vacant, first_seat)
+    # `member` lists all communicators' ranks end to end, and `absent` the places in it that have no log.
+    lists = plan.communicators["ranks"].combine_chunks()
+    member, first_member = lists.flatten().fill_null(-1).to_numpy(), lists.offsets.to_numpy()
+    absent = np.flatnonzero(~logged[member])
+    first_absent = np.searchsorted(absent, first_member)
 
-    # Collectives are copied from one member, and an all-to-all's messages from its lowest rank.
-    exchange = P2P[func] & editing.holds(plan.group_calls, "name", "AllToAll")[call]
+    # Each absent member gets a copy of one member's collectives, and of the lowest rank's messages in an
+    # all-to-all.
+    all_to_all = P2P[func] & text_in(plan.group_calls, "name", "AllToAll")[call]
     lowest = rank == rank[first_rows(call, len(plan.group_calls))[call]]
     first = first_rows(operation, operation.max() + 1)[operation] == np.arange(len(tasks))
-    models = rows[np.where(exchange, lowest, ~P2P[func] & first)[rows]]
-    copies = np.diff(first_vacant)[comm[models]]
+    originals = rows[np.where(all_to_all, lowest, ~P2P[func] & first)[rows]]
+    copies = np.diff(first_absent)[comm[originals]]
     editing.check_size(len(tasks) + int(copies.sum()), "filling in the absent ranks")
-    model, position = spread(copies)
-    copied = models[model]
-    copied_seat = vacant[first_vacant[comm[copied]] + position] - first_seat[comm[copied]]
-    with_self = marked(call[exchange & (root == seat)], len(plan.group_calls))[call[copied]]
-    swap = exchange[copied] & ~with_self & (root[copied] == copied_seat)
+    original, position = spread(copies)
+    copied = originals[original]
+    copied_comm_rank = absent[first_absent[comm[copied]] + position] - first_member[comm[copied]]
+    # Copied to comm_rank 2, comm_rank 0's "send to 2" would be a message to itself. Unless the all-to-all has
+    # such messages, it becomes "send to 0".
+    with_self = marked(call[all_to_all & (root == comm_rank)], len(plan.group_calls))[call[copied]]
+    swap = all_to_all[copied] & ~with_self & (root[copied] == copied_comm_rank)
 
-    messages = rows[(P2P[func] & ~exchange)[rows]]
-    mirrored = messages[~logged[member[first_seat[comm[messages]] + root[messages]]]]
+    # Any other Send to an absent rank gives that rank the Recv, and the reverse.
+    messages = rows[(P2P[func] & ~all_to_all)[rows]]
+    mirrored = messages[~logged[member[first_member[comm[messages]] + root[messages]]]]
 
     source = np.concatenate([copied, mirrored])
-    new_seat = np.concatenate([copied_seat, root[mirrored]])
-    new_rank = member[first_seat[comm[source]] + new_seat]
+    new_comm_rank = np.concatenate([copied_comm_rank, root[mirrored]])
+    new_rank = member[first_member[comm[source]] + new_comm_rank]
     added = replace(
         tasks.take(source),
         rank=new_rank,
-        comm_rank=new_seat,
+        comm_rank=new_comm_rank,
         func=np.concatenate([func[copied], Func.Send + Func.Recv - func[mirrored]]),
-        root=np.concatenate([np.where(swap, seat[copied], root[copied]), seat[mirrored]]),
-        **dict.fromkeys(("host", "pid", "file", "line", "stack", "op_count", "recorded_us")),
+        root=np.concatenate([np.where(swap, comm_rank[copied], root[copied]), comm_rank[mirrored]]),
+        **dict.fromkeys(("host", "pid", "file", "line", "stack", "op_count", *editing.OBSERVED)),
     ).take(np.lexsort((source, call[source], new_rank)))
-    return _numbered(added, tasks, exchange_calls=distinct(array(tasks, "call")[exchange]))
+    return _numbered(added, tasks, all_to_all_calls=distinct(array(tasks, "call")[all_to_all]))
 
 
-def _numbered(added: pa.Table, tasks: pa.Table, *, exchange_calls: np.ndarray) -> pa.Table:
-    """Give new tasks a group per call, and their own streams, and pair an all-to-all's messages up."""
+def _numbered(added: pa.Table, tasks: pa.Table, *, all_to_all_calls: np.ndarray) -> pa.Table:
+    """The new tasks with their `group`, `stream` and `operation`. Each call is one group on each new rank."""
     rank, call = array(added, "rank"), array(added, "call")
     group = runs_within(changes(rank, call), changes(rank))
     both = pa.concat_tables(
         t.select(["call", "comm_rank", "func", "root", "operation"]) for t in (tasks, added)
     )
-    every_call, seat, func, peer, operation = (array(both, name) for name in both.column_names)
-    rows = np.flatnonzero(np.isin(every_call, exchange_calls))
-    sender, receiver = (np.where(func[rows] == way, seat[rows], peer[rows]) for way in (Func.Send, Func.Recv))
-    _, first, lane = np.unique(pair(pair(every_call[rows], sender), receiver), True, True)
+    every_call, comm_rank, func, peer, operation = (array(both, name) for name in both.column_names)
+    rows = np.flatnonzero(np.isin(every_call, all_to_all_calls))
+    sender, receiver = (
+        np.where(func[rows] == direction, comm_rank[rows], peer[rows]) for direction in (Func.Send, Func.Recv)
+    )
+    # In an all-to-all, a Send and a Recv with the same two ends are one operation. It keeps its number if a
+    # logged rank has one end, and gets a new one if both are absent.
+    _, first, message = np.unique(pair(pair(every_call[rows], sender), receiver), True, True)
+    numbers = np.where(rows[first] < len(tasks), operation[rows[first]], operation.max() + 1 + first)
     operation = operation.copy()
-    operation[rows] = np.where(rows[first] < len(tasks), operation[rows[first]], operation.max() + 1 + first)[
-        lane
-    ]
-    stream = number_on_rank(added["stream"], rank)
+    operation[rows] = numbers[message]
+    stream = number_within(added["stream"], rank)
     return replace(added, group=group, stream=stream, operation=operation[len(tasks) :])
 
 
 def _steps(calls: pa.Table, tasks: pa.Table) -> np.ndarray:
-    """The steps, cut wherever two of their calls now share a rank."""
+    """Each call's step. Calls of one step have no rank in common, so a step is cut where two now share one.
+
+    Logged ranks 0 and 1 may each send to absent rank 2 in one step. With rank 2's Recvs, that takes two.
+    """
     numbers, rank = array(calls, "call"), array(tasks, "rank")
     row = np.searchsorted(numbers, array(tasks, "call"))
     step = array(calls, "step")

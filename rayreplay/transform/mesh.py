@@ -9,17 +9,18 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Mapping:
+class RankMapping:
     """Which of the job's ranks each new rank imitates.
 
-    An axis that shrinks keeps a stretch of neighbours, so chains along it stay whole. One that grows
-    repeats itself, and each repeat is a block. Shapes list the axis of adjacent ranks first.
+    An axis that shrinks keeps neighbouring ranks, so that the stages of a pipeline stay linked. One that
+    grows repeats itself, and each repeat is a block: from 2 ranks to 4, `original` is [0, 1, 0, 1] and
+    `blocks` is [[0, 0, 1, 1]]. Shapes list the axis of adjacent ranks first.
     """
 
     old_shape: tuple[int, ...]
     new_shape: tuple[int, ...]
-    model: np.ndarray
-    """By new rank."""
+    original: np.ndarray
+    """By new rank: the job's rank that it imitates."""
     blocks: np.ndarray
     """By axis and new rank."""
 
@@ -31,23 +32,30 @@ class Mapping:
 
 def map_ranks(
     old: int, new: int, communicators: list[tuple[np.ndarray, int]], links: np.ndarray, anchor: int
-) -> Mapping:
-    """`communicators` are members and tasks, `links` the (sender, receiver) of chains; `anchor` is kept."""
+) -> RankMapping:
+    """Map a job of `old` ranks to `new` ranks, in such a way that the rank `anchor` is kept.
+
+    `communicators` has each one's members and number of tasks. `links` has a row of senders and a row of
+    receivers, for the messages that are not part of a collective pattern.
+    """
     shape = _shape(old, communicators, links)
     crossed = np.not_equal(*(_coordinates(ends, shape) for ends in links))
-    chained = crossed.any(axis=1)
+    pipelined = crossed.any(axis=1)
+    # An axis's weight is the traffic that runs along it alone.
     weight = (crossed & (crossed.sum(axis=0) == 1)).sum(axis=1)
     for ranks, tasks in communicators:
         varies = np.ptp(_coordinates(ranks, shape), axis=1) > 0
         weight += varies * tasks * (varies.sum() == 1)
     # Jobs scale by their data-parallel axis: the outermost that is no pipeline.
-    elastic = max(range(len(shape)), key=lambda axis: (not chained[axis], axis))
-    new_shape = _new_shape(shape, new, elastic, weight.tolist())
+    data_axis = max(range(len(shape)), key=lambda axis: (not pipelined[axis], axis))
+    new_shape = _new_shape(shape, new, data_axis, weight.tolist())
     sizes, new_sizes = np.array(shape)[:, None], np.array(new_shape)[:, None]
     start = _coordinates(np.array([anchor]), shape) // new_sizes * new_sizes
     start = np.clip(start, 0, np.maximum(sizes - new_sizes, 0))
     blocks, along = np.divmod(_coordinates(np.arange(new), new_shape) + start, sizes)
-    return Mapping(shape, new_shape, np.asarray(np.ravel_multi_index(tuple(along), shape, order="F")), blocks)
+    return RankMapping(
+        shape, new_shape, np.asarray(np.ravel_multi_index(tuple(along), shape, order="F")), blocks
+    )
 
 
 def _coordinates(ranks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -55,7 +63,12 @@ def _coordinates(ranks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.ndarray) -> tuple[int, ...]:
-    """Axes begin and end where evenly spaced communicators do. The busiest win if they disagree."""
+    """The length of each axis, from the communicators whose members are evenly spaced.
+
+    Each votes for its stride and for its stride times its size as bounds of an axis. On 16 ranks, [0, 1]
+    gives 1 and 2, and [0, 2, 4, 6] gives 2 and 8. The bounds 1, 2, 8 and 16 make the shape 2 x 4 x 2.
+    Where bounds do not divide one another, that of the busier communicators wins.
+    """
     votes: Counter[int] = Counter()
     for ranks, tasks in communicators:
         ordered = np.sort(ranks)
@@ -63,7 +76,7 @@ def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.nda
         if len(gaps) == 1:
             votes[gap := gaps.pop()] += tasks
             votes[gap * len(ranks)] += tasks
-    # The links of a pipeline can be pairs. They mark where their axis starts, but not where it ends.
+    # A distance that a quarter of all messages travel is the stride of a pipeline.
     distances, messages = np.unique(np.abs(links[0] - links[1]), return_counts=True)
     votes.update(
         {int(d): int(n) for d, n in zip(distances, messages, strict=True) if d and n * 4 >= links.shape[1]}
@@ -71,6 +84,8 @@ def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.nda
     bounds = {1, size}
     for bound, _ in votes.most_common():
         if all(bound % other == 0 or other % bound == 0 for other in bounds) and bound < size:
+            # A pipeline's links can be communicators of two. A bound that would cut it after two stages is
+            # left out: messages cross it.
             inner = max(other for other in bounds if other <= bound)
             along = np.abs(links[0] - links[1]) == inner
             if inner == bound or not (links[0][along] // bound != links[1][along] // bound).any():
@@ -78,12 +93,14 @@ def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.nda
     return tuple(outer // inner for inner, outer in pairwise(sorted(bounds))) or (1,)
 
 
-def _new_shape(shape: tuple[int, ...], size: int, elastic: int, weight: list[int]) -> tuple[int, ...]:
-    """Only the elastic axis changes if that will do. Otherwise as many axes as possible keep two ranks."""
-    others = math.prod(shape) // shape[elastic]
+def _new_shape(shape: tuple[int, ...], size: int, data_axis: int, weight: list[int]) -> tuple[int, ...]:
+    """Only the data-parallel axis changes, if that will do. Otherwise as many axes as can keep two ranks."""
+    others = math.prod(shape) // shape[data_axis]
     if size % others == 0 and size >= 2 * others:
-        return (*shape[:elastic], size // others, *shape[elastic + 1 :])
+        return (*shape[:data_axis], size // others, *shape[data_axis + 1 :])
     new = [1] * len(shape)
+    # Each prime factor goes to an axis with room for it: one that still has a single rank, that carries
+    # traffic, that it divides, that is shortest so far, that is busiest, in this order of preference.
     for prime in _prime_factors(size):
         fitting = [axis for axis, length in enumerate(shape) if new[axis] * prime <= length]
         costs = {
@@ -96,7 +113,7 @@ def _new_shape(shape: tuple[int, ...], size: int, elastic: int, weight: list[int
             )
             for axis in fitting
         }
-        new[min(costs, key=costs.__getitem__, default=elastic)] *= prime
+        new[min(costs, key=costs.__getitem__, default=data_axis)] *= prime
     return tuple(new)
 
 

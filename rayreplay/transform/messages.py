@@ -7,40 +7,44 @@ import numpy as np
 
 from rayreplay.collectives import Func
 from rayreplay.columns.arrays import by_key, changes, distinct, pair, sort_order
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
 
 
-class Form(IntEnum):
+class MessageShape(IntEnum):
     """What a group call's messages make up."""
 
-    chain = 0
-    """Anything that is none of the others. It is kept where both its ends are."""
+    direct = 0
+    """None of the others, such as a pipeline's messages. Each is kept if both its ends are."""
     ring = 1
-    """Every member sends the same distances ahead."""
-    exchange = 2
+    """Every member sends the same distances ahead, such as to the next comm_rank."""
+    all_to_all = 2
     scatter = 3
     gather = 4
 
 
-class Routes(NamedTuple):
-    """New messages: the one that each imitates, and the seats at its two ends."""
+class NewMessages(NamedTuple):
+    """New messages: the one that each imitates, and the comm_ranks at its two ends."""
 
-    model: np.ndarray
+    original: np.ndarray
     sender: np.ndarray
     receiver: np.ndarray
 
 
-def new_root(root: np.ndarray, seats: np.ndarray, nranks: int) -> np.ndarray:
-    """The first member that imitates the root, else the one at the same place in proportion."""
-    moved = np.arange(nranks) * len(seats) // nranks
-    moved[seats[::-1]] = np.arange(len(seats))[::-1]
+def new_root(root: np.ndarray, originals: np.ndarray, nranks: int) -> np.ndarray:
+    """The first member that imitates the root, else the one at the same place in proportion.
+
+    `originals` has, for each new member, the old comm_rank that it imitates. From 8 members to [0, 1, 2, 3],
+    root 1 stays 1 and root 6 becomes 3.
+    """
+    moved = np.arange(nranks) * len(originals) // nranks
+    moved[originals[::-1]] = np.arange(len(originals))[::-1]
     return moved[root]
 
 
 class Messages:
-    """Arrays have a value per Send. Every call in the plan is free of faults, so each has its Recv."""
+    """A plan's messages. Each array has a value per Send. The plan has no faults, so each has its Recv."""
 
     def __init__(self, plan: Plan) -> None:
         tasks = plan.tasks
@@ -54,18 +58,18 @@ class Messages:
         self.call = editing.call_rows(plan)[self.send_row]
         calls = plan.group_calls
         names = (("AllToAll", "AllToAllv"), ("Scatter",), ("Gather",))
-        shaped = [array(calls, "pattern") & editing.holds(calls, "name", *name) for name in names]
-        forms = [Form.exchange, Form.scatter, Form.gather, Form.ring]
-        self.form = np.select([*shaped, self._rings(plan)], forms, Form.chain)[self.call]
+        patterns = [array(calls, "pattern") & text_in(calls, "name", *name) for name in names]
+        shapes = [MessageShape.all_to_all, MessageShape.scatter, MessageShape.gather, MessageShape.ring]
+        self.shape = np.select([*patterns, self._rings(plan)], shapes, MessageShape.direct)[self.call]
         self._on_comm = dict(by_key(self.comm, np.arange(len(self.comm))))
 
     def _rings(self, plan: Plan) -> np.ndarray:
-        """By call: each distance that is sent at all is sent by every member."""
-        lane = pair(self.call, (self.receiver - self.sender) % self.nranks)
-        order = np.lexsort((self.sender, lane))
+        """By call: whether every member sends each distance that any member sends."""
+        shift = pair(self.call, (self.receiver - self.sender) % self.nranks)
+        order = np.lexsort((self.sender, shift))
         distances, senders = (
             np.bincount(self.call[order][new], minlength=len(plan.group_calls))
-            for new in (changes(lane[order]), changes(lane[order], self.sender[order]))
+            for new in (changes(shift[order]), changes(shift[order], self.sender[order]))
         )
         nranks = array(plan.group_calls, "nranks")
         return (senders == distances * nranks) & (array(plan.group_calls, "comm") >= 0)
@@ -74,48 +78,52 @@ class Messages:
         """The messages of a communicator."""
         return self._on_comm.get(comm, self.send_row[:0])
 
-    def rewire(self, held: np.ndarray, seats: np.ndarray) -> list[Routes]:
-        """These messages of patterns and rings, for members that imitate the old `seats`."""
-        routes = []
-        for form, messages in by_key(self.form[held], held):
-            if form == Form.exchange:
-                routes.append(self._exchange(messages, seats))
-            elif form == Form.ring:
-                routes.append(self._ring(messages, seats))
+    def rebuild(self, picked: np.ndarray, originals: np.ndarray) -> list[NewMessages]:
+        """Rebuild these messages of patterns and rings for new members, which imitate these comm_ranks."""
+        rebuilt = []
+        for shape, messages in by_key(self.shape[picked], picked):
+            if shape == MessageShape.all_to_all:
+                rebuilt.append(self._all_to_all(messages, originals))
+            elif shape == MessageShape.ring:
+                rebuilt.append(self._ring(messages, originals))
             else:
-                routes.append(self._rooted(messages, seats, Form(form)))
-        return routes
+                rebuilt.append(self._rooted(messages, originals, MessageShape(shape)))
+        return rebuilt
 
-    def _exchange(self, held: np.ndarray, seats: np.ndarray) -> Routes:
-        nranks, calls = self.nranks[held[0]], distinct(self.call[held])
-        editing.check_size(2 * len(calls) * len(seats) ** 2, "resizing")
+    def _all_to_all(self, picked: np.ndarray, originals: np.ndarray) -> NewMessages:
+        nranks, calls = self.nranks[picked[0]], distinct(self.call[picked])
+        editing.check_size(2 * len(calls) * len(originals) ** 2, "resizing")
         table = np.full((len(calls), nranks, nranks), -1)
-        table[np.searchsorted(calls, self.call[held]), self.sender[held], self.receiver[held]] = held
-        sender, receiver = np.divmod(np.arange(len(seats) ** 2), len(seats))
-        # Two imitators of one rank exchange what it sent to its neighbour, not what it kept.
-        twins = (seats[sender] == seats[receiver]) & (sender != receiver)
-        model = table[:, seats[sender], (seats[receiver] + twins) % nranks]
-        which = np.nonzero(model >= 0)[1]
-        return Routes(model[model >= 0], sender[which], receiver[which])
+        table[np.searchsorted(calls, self.call[picked]), self.sender[picked], self.receiver[picked]] = picked
+        sender, receiver = np.divmod(np.arange(len(originals) ** 2), len(originals))
+        # Two new members that imitate one rank exchange what it sent to its neighbour, not to itself.
+        same_original = (originals[sender] == originals[receiver]) & (sender != receiver)
+        original = table[:, originals[sender], (originals[receiver] + same_original) % nranks]
+        which = np.nonzero(original >= 0)[1]
+        return NewMessages(original[original >= 0], sender[which], receiver[which])
 
-    def _ring(self, held: np.ndarray, seats: np.ndarray) -> Routes:
-        nranks, size = self.nranks[held[0]], len(seats)
-        own = dict(by_key(self.sender[held], held))
-        model = np.concatenate([own[seat] for seat in seats.tolist()])
-        sender = np.repeat(np.arange(size), [len(own[seat]) for seat in seats.tolist()])
-        ahead = (self.receiver[model] - self.sender[model]) % nranks
+    def _ring(self, picked: np.ndarray, originals: np.ndarray) -> NewMessages:
+        nranks, size = self.nranks[picked[0]], len(originals)
+        own = dict(by_key(self.sender[picked], picked))
+        original = np.concatenate([own[comm_rank] for comm_rank in originals.tolist()])
+        sender = np.repeat(np.arange(size), [len(own[comm_rank]) for comm_rank in originals.tolist()])
+        ahead = (self.receiver[original] - self.sender[original]) % nranks
+        # On 8 members, 7 ahead is 1 back. A distance that would now lead back to the sender becomes 1.
         distance = np.where(2 * ahead > nranks, ahead - nranks, ahead)
         distance = np.where(distance % size == 0, np.sign(distance), distance)
-        return Routes(model, sender, (sender + distance) % size)
+        return NewMessages(original, sender, (sender + distance) % size)
 
-    def _rooted(self, held: np.ndarray, seats: np.ndarray, form: Form) -> Routes:
-        """All messages of such a call are alike, so one serves as the model for all."""
-        to_self = self.sender[held] == self.receiver[held]
-        order = np.lexsort((~to_self, self.call[held]))
-        first = order[changes(self.call[held][order])]
-        model, spoke = np.repeat(held[first], len(seats)), np.tile(np.arange(len(seats)), len(first))
-        old_hub = (self.sender if form == Form.scatter else self.receiver)[model]
-        hub = new_root(old_hub, seats, int(self.nranks[held[0]]))
-        kept = (hub != spoke) | np.repeat(to_self[first], len(seats))
-        ends = (hub[kept], spoke[kept]) if form == Form.scatter else (spoke[kept], hub[kept])
-        return Routes(model[kept], *ends)
+    def _rooted(self, picked: np.ndarray, originals: np.ndarray, shape: MessageShape) -> NewMessages:
+        """A scatter or a gather. All its messages are alike, so the new ones all imitate the first."""
+        to_self = self.sender[picked] == self.receiver[picked]
+        order = np.lexsort((~to_self, self.call[picked]))
+        first = order[changes(self.call[picked][order])]
+        original, member = (
+            np.repeat(picked[first], len(originals)),
+            np.tile(np.arange(len(originals)), len(first)),
+        )
+        old_root = (self.sender if shape == MessageShape.scatter else self.receiver)[original]
+        root = new_root(old_root, originals, int(self.nranks[picked[0]]))
+        kept = (root != member) | np.repeat(to_self[first], len(originals))
+        ends = (root[kept], member[kept]) if shape == MessageShape.scatter else (member[kept], root[kept])
+        return NewMessages(original[kept], *ends)

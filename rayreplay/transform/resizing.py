@@ -15,26 +15,27 @@ import pyarrow as pa
 from rayreplay import limits
 from rayreplay.collectives import P2P, Func
 from rayreplay.columns.arrays import by_key, changes, marked, pair, runs, spread
-from rayreplay.columns.tables import array, make_table, replace
+from rayreplay.columns.grouped import number_within
+from rayreplay.columns.tables import array, list_column, list_values, make_table, replace
 from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
 from rayreplay.findings import name_ranks
-from rayreplay.identify.tables import number_on_rank
 from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
-from rayreplay.transform.mesh import Mapping, map_ranks
-from rayreplay.transform.messages import Form, Messages, Routes, new_root
+from rayreplay.transform.mesh import RankMapping, map_ranks
+from rayreplay.transform.messages import Messages, MessageShape, NewMessages, new_root
 from rayreplay.units import plural
 
 
-class _Copy(NamedTuple):
-    """A new communicator."""
+class _NewComm(NamedTuple):
+    """A communicator of the resized job."""
 
-    model: int
+    original: int
+    """The job's communicator that it imitates."""
     ranks: np.ndarray
-    seats: np.ndarray
-    """For each member, the seat that it imitates."""
+    imitated: np.ndarray
+    """For each member, the comm_rank that it imitates."""
 
 
 def resize(plan: Plan, ranks: int) -> Plan:
@@ -43,30 +44,32 @@ def resize(plan: Plan, ranks: int) -> Plan:
         raise InputError(f"--ranks must be between 1 and {limits.MAX_RANKS:,}, not {ranks:,}")
     if ranks == len(plan.ranks):
         return plan
-    sound = editing.select(plan, array(plan.group_calls, "call")[array(plan.group_calls, "skipped") < 0])
-    if not len(sound.tasks):
+    replayable = editing.select(plan, array(plan.group_calls, "call")[array(plan.group_calls, "skipped") < 0])
+    if not len(replayable.tasks):
         raise InputError("--ranks has nothing to work from: no group call of the trace can be replayed")
-    resizer = _Resizer(sound, ranks)
+    resizer = _Resizer(replayable, ranks)
     resized = build_plan(resizer.job())
-    skipped = len(plan.group_calls) - len(sound.group_calls)
+    skipped = len(plan.group_calls) - len(replayable.group_calls)
     resized = dataclasses.replace(resized, findings=(*plan.findings, *resized.findings), left_out=skipped)
     left_out = f" Left out: {plural(skipped, 'group call')} that cannot be replayed." if skipped else ""
-    return editing.noted(
+    return editing.with_finding(
         resized,
         "resized",
         f"The trace's {plural(len(plan.ranks), 'rank')} became {ranks:,}, with "
         f"{plural(len(resized.group_calls), 'group call')} numbered anew. Counts are as logged, so a buffer "
         f"that holds a block per rank changes with its communicator.{left_out}",
-        *resizer.changes(),
+        *resizer.details(),
         severity="warning",
     )
 
 
 class _Resizer:
+    """Builds the resized `Job` from a plan in which every call can be replayed."""
+
     def __init__(self, plan: Plan, ranks: int) -> None:
         self._plan = plan
         self._messages = messages = Messages(plan)
-        self._rank, self._comm, self._seat, self._func, self._root = (
+        self._rank, self._comm, self._comm_rank, self._func, self._root = (
             array(plan.tasks, name) for name in ("rank", "comm", "comm_rank", "func", "root")
         )
         self._members = [
@@ -74,93 +77,99 @@ class _Resizer:
         ]
         busy = np.bincount(self._comm, minlength=len(self._members)).tolist()
         used = {comm: (own[own >= 0], busy[comm]) for comm, own in enumerate(self._members) if busy[comm]}
-        chained = (messages.form == Form.chain) | ((messages.form == Form.ring) & (messages.nranks == 2))
-        links = self._rank[np.array([messages.send_row[chained], messages.recv_row[chained]])]
+        # A ring of two is two pipeline stages that send to each other.
+        pairs = (messages.shape == MessageShape.ring) & (messages.nranks == 2)
+        pipelined = (messages.shape == MessageShape.direct) | pairs
+        links = self._rank[np.array([messages.send_row[pipelined], messages.recv_row[pipelined]])]
+        # Keep a rank whose calls were logged, rather than only ones that were filled in.
         anchor = self._rank[array(plan.ranks, "logged")[self._rank].argmax()]
         self._mapping = map_ranks(len(plan.ranks), ranks, list(used.values()), links, int(anchor))
-        self._imitators = dict(by_key(self._mapping.model, np.arange(ranks)))
-        editing.check_size(
-            int(np.bincount(self._rank, minlength=len(plan.ranks))[self._mapping.model].sum()), "resizing"
-        )
+        self._imitators = dict(by_key(self._mapping.original, np.arange(ranks)))
+        tasks_by_rank = np.bincount(self._rank, minlength=len(plan.ranks))
+        editing.check_size(int(tasks_by_rank[self._mapping.original].sum()), "resizing")
         self._copies = [copy for comm in used for copy in self._copies_of(comm, self._mapping)]
-        rows = np.flatnonzero(~P2P[self._func] & marked(self._mapping.model, len(plan.ranks))[self._rank])
-        self._span = int(self._seat.max()) + 1
-        self._collectives = dict(
-            by_key(self._comm[rows].astype(np.int64) * self._span + self._seat[rows], rows)
-        )
+        rows = np.flatnonzero(~P2P[self._func] & marked(self._mapping.original, len(plan.ranks))[self._rank])
+        self._span = int(self._comm_rank.max()) + 1
+        keys = self._comm[rows].astype(np.int64) * self._span + self._comm_rank[rows]
+        self._collectives = dict(by_key(keys, rows))
         self._block = np.unique(self._mapping.blocks, axis=1, return_inverse=True)[1].ravel()
-        self._cut = 0
-        self._used: list[_Copy] = []
+        self._dropped = 0
+        self._used: list[_NewComm] = []
 
-    def _copies_of(self, comm: int, mapping: Mapping) -> Iterator[_Copy]:
-        """A communicator grows with the axes that it spans, and is repeated along the others."""
+    def _copies_of(self, comm: int, mapping: RankMapping) -> Iterator[_NewComm]:
+        """A communicator grows with the axes that it spans, and is repeated along the others.
+
+        If the data-parallel axis doubles, each communicator along it gets twice the members, and there are
+        twice as many tensor-parallel ones.
+        """
         members = self._members[comm]
-        kept = [seat for seat, rank in enumerate(members.tolist()) if rank in self._imitators]
+        kept = [comm_rank for comm_rank, rank in enumerate(members.tolist()) if rank in self._imitators]
         if not kept:
             return
-        ranks = np.concatenate([self._imitators[members[seat]] for seat in kept])
-        seats = np.repeat(kept, [len(self._imitators[members[seat]]) for seat in kept])
+        ranks = np.concatenate([self._imitators[members[comm_rank]] for comm_rank in kept])
+        comm_ranks = np.repeat(kept, [len(self._imitators[members[comm_rank]]) for comm_rank in kept])
         order = np.argsort(ranks) if (np.diff(members) > 0).all() else np.arange(len(ranks))
         apart = mapping.blocks[:, ranks[order]] * ~mapping.spanned(members[members >= 0])[:, None]
-        for _, held in by_key(np.unique(apart, axis=1, return_inverse=True)[1].ravel(), order):
-            yield _Copy(comm, ranks[held], seats[held])
+        for _, picked in by_key(np.unique(apart, axis=1, return_inverse=True)[1].ravel(), order):
+            yield _NewComm(comm, ranks[picked], comm_ranks[picked])
 
-    def _pieces(self, copy: _Copy) -> Iterator[np.ndarray]:
-        """The communicator's tasks, as rows of: model task, seat, function, root, order if it was rewired."""
-        nranks = len(self._members[copy.model])
-        own = [self._collectives.get(copy.model * self._span + seat) for seat in copy.seats.tolist()]
-        if held := [rows for rows in own if rows is not None]:
-            rows, seat = np.concatenate(held), np.repeat(np.arange(len(held)), [len(rows) for rows in held])
-            root = np.where(self._root[rows] >= 0, new_root(self._root[rows], copy.seats, nranks), -1)
-            yield np.array([rows, seat, self._func[rows], root, np.full(len(rows), -1)])
+    def _tasks_of(self, copy: _NewComm) -> Iterator[np.ndarray]:
+        """The communicator's tasks, a column each.
+
+        The five rows are the task that it imitates, its comm_rank, its function, its root or peer, and the
+        message that it imitates if that was rebuilt, else -1.
+        """
+        nranks = len(self._members[copy.original])
+        own = [self._collectives.get(copy.original * self._span + old) for old in copy.imitated.tolist()]
+        if by_member := [rows for rows in own if rows is not None]:
+            rows, (comm_rank, _) = np.concatenate(by_member), spread(np.array([len(r) for r in by_member]))
+            root = np.where(self._root[rows] >= 0, new_root(self._root[rows], copy.imitated, nranks), -1)
+            yield np.array([rows, comm_rank, self._func[rows], root, np.full(len(rows), -1)])
         messages = self._messages
-        sent = messages.on(copy.model)
-        intact = np.array_equal(copy.seats, np.arange(nranks))
-        # A ring needs two members: what is left of one is not a message to oneself.
-        as_logged = intact | (messages.form[sent] == Form.chain)
-        as_logged |= (messages.form[sent] == Form.ring) & (len(copy.ranks) == 1)
-        chains = self._chains(copy, sent[as_logged])
-        for routes in (chains, *messages.rewire(sent[~as_logged], copy.seats)):
-            model, sender, receiver = routes
-            order = np.full(len(model), -1) if routes is chains else model
-            yield np.array(
-                [messages.send_row[model], sender, np.full(len(model), Func.Send), receiver, order]
-            )
-            yield np.array(
-                [messages.recv_row[model], receiver, np.full(len(model), Func.Recv), sender, order]
-            )
+        sent = messages.on(copy.original)
+        intact = np.array_equal(copy.imitated, np.arange(nranks))
+        # A ring that is down to one member is dropped like a direct message, not sent to that member itself.
+        as_logged = intact | (messages.shape[sent] == MessageShape.direct)
+        as_logged |= (messages.shape[sent] == MessageShape.ring) & (len(copy.ranks) == 1)
+        direct = self._direct(copy, sent[as_logged])
+        for found in (direct, *messages.rebuild(sent[~as_logged], copy.imitated)):
+            original, sender, receiver = found
+            order = np.full(len(original), -1) if found is direct else original
+            sends, recvs = np.full(len(original), Func.Send), np.full(len(original), Func.Recv)
+            yield np.array([messages.send_row[original], sender, sends, receiver, order])
+            yield np.array([messages.recv_row[original], receiver, recvs, sender, order])
 
-    def _chains(self, copy: _Copy, held: np.ndarray) -> Routes:
-        """Each message again in every block that has imitators of both its ends."""
-        routes = []
+    def _direct(self, copy: _NewComm, picked: np.ndarray) -> NewMessages:
+        """Repeat each direct message in every block (see `RankMapping`) that imitates both its ends."""
+        found = []
         for _, members in by_key(self._block[copy.ranks], np.arange(len(copy.ranks))):
-            imitator = np.full(len(self._members[copy.model]), -1)
-            imitator[copy.seats[members]] = members
-            sender, receiver = imitator[self._messages.sender[held]], imitator[self._messages.receiver[held]]
-            self._cut += int(np.count_nonzero((sender >= 0) != (receiver >= 0)))
-            routes.append(np.array([held, sender, receiver])[:, (sender >= 0) & (receiver >= 0)])
-        return Routes(*np.concatenate(routes, axis=1))
+            imitator = np.full(len(self._members[copy.original]), -1)
+            imitator[copy.imitated[members]] = members
+            sender = imitator[self._messages.sender[picked]]
+            receiver = imitator[self._messages.receiver[picked]]
+            self._dropped += int(np.count_nonzero((sender >= 0) != (receiver >= 0)))
+            found.append(np.array([picked, sender, receiver])[:, (sender >= 0) & (receiver >= 0)])
+        return NewMessages(*np.concatenate(found, axis=1))
 
     def job(self) -> Job:
         parts = []
         for copy in self._copies:
-            part = np.concatenate(list(self._pieces(copy)), axis=1)
+            part = np.concatenate(list(self._tasks_of(copy)), axis=1)
             if part.size:
                 parts.append(np.vstack([part, copy.ranks[part[1]], np.full(part.shape[1], len(self._used))]))
                 self._used.append(copy)
         if not parts:
             raise InputError("--ranks leaves no call to replay: every Send has lost its receiver")
         table = np.concatenate(parts, axis=1)
-        source, _, func, root, rewired, rank, _ = table
+        source, _, func, root, rebuilt, rank, _ = table
         call = array(self._plan.tasks, "call")[source]
-        # A rewired call is one group on each rank, its messages in order of peer.
-        merged = marked(call[rewired >= 0], call.max() + 1)[call]
-        place = np.where(rewired >= 0, len(self._rank) + pair(root, func == Func.Recv), source)
-        order = np.lexsort((rewired, place, call, rank))
-        source, seat, func, root, _, rank, comm = table[:, order]
-        group = runs(
-            changes(rank, call[order], np.where(merged[order], 0, array(self._plan.tasks, "group")[source]))
-        )
+        # A rebuilt call is one group on each rank, its messages in order of peer.
+        merged = marked(call[rebuilt >= 0], call.max() + 1)[call]
+        place = np.where(rebuilt >= 0, len(self._rank) + pair(root, func == Func.Recv), source)
+        order = np.lexsort((rebuilt, place, call, rank))
+        source, comm_rank, func, root, _, rank, comm = table[:, order]
+        old_group = np.where(merged[order], 0, array(self._plan.tasks, "group")[source])
+        group = runs(changes(rank, call[order], old_group))
 
         sizes = np.array([len(copy.ranks) for copy in self._used])
         tasks = self._plan.tasks.take(source)
@@ -168,49 +177,45 @@ class _Resizer:
             tasks,
             rank=rank,
             comm=comm,
-            comm_rank=seat,
+            comm_rank=comm_rank,
             nranks=sizes[comm],
             func=func,
             root=root,
             group=group,
-            stream=number_on_rank(tasks["stream"], rank),
-            **self._uneven(tasks, comm, sizes),
-            **dict.fromkeys(("operation", "call", "recorded_us", "algorithm", "protocol")),
+            stream=number_within(tasks["stream"], rank),
+            **self._count_lists(tasks, comm, sizes),
+            **dict.fromkeys(("operation", "call", "algorithm", "protocol", *editing.OBSERVED)),
         )
-        names = self._plan.communicators["name"].take([copy.model for copy in self._used])
-        members = editing.lists(np.concatenate([copy.ranks for copy in self._used]), sizes)
-        size = len(self._mapping.model)
-        return Job(
-            tasks=tasks,
-            communicators=make_table(
-                COMMUNICATORS,
-                {"comm": np.arange(len(sizes)), "nranks": sizes, "ranks": members, "name": names},
-            ),
-            ranks=make_table(RANKS, {"rank": np.arange(size), "logged": np.ones(size, bool)}),
-        )
+        names = self._plan.communicators["name"].take([copy.original for copy in self._used])
+        members = list_column(np.concatenate([copy.ranks for copy in self._used]), sizes)
+        size = len(self._mapping.original)
+        communicators = {"comm": np.arange(len(sizes)), "nranks": sizes, "ranks": members, "name": names}
+        ranks = make_table(RANKS, {"rank": np.arange(size), "logged": np.ones(size, bool)})
+        return Job(tasks=tasks, communicators=make_table(COMMUNICATORS, communicators), ranks=ranks)
 
-    def _uneven(self, tasks: pa.Table, comm: np.ndarray, sizes: np.ndarray) -> dict[str, object]:
-        """An AllToAllv moves between two members what it moved between their models."""
+    def _count_lists(self, tasks: pa.Table, comm: np.ndarray, sizes: np.ndarray) -> dict[str, object]:
+        """An AllToAllv moves between two members what it moved between the two that they imitate."""
         lengths = np.where(array(tasks, "func") == Func.AllToAllv, sizes[comm], 0)
+        # Eight entries of these lists take about the memory of one task.
         editing.check_size(int(lengths.sum()) // 8, "resizing")
         row, peer = spread(lengths)
-        model = np.concatenate([copy.seats for copy in self._used])[
-            (np.cumsum(sizes) - sizes)[comm[row]] + peer
-        ]
-        listed = (editing.entries(tasks, f"{way}_counts") for way in editing.WAYS)
-        sent, received = (counts[(np.cumsum(held) - held)[row] + model] for counts, held in listed)
-        count = np.where(lengths > 0, editing.uneven_count(sent, received, lengths), array(tasks, "count"))
-        return {"count": count, **editing.packed(sent, received, lengths)}
+        imitated = np.concatenate([copy.imitated for copy in self._used])
+        old_peer = imitated[(np.cumsum(sizes) - sizes)[comm[row]] + peer]
+        listed = (list_values(tasks, f"{direction}_counts") for direction in editing.DIRECTIONS)
+        sent, received = (counts[(np.cumsum(old) - old)[row] + old_peer] for counts, old in listed)
+        totals = editing.all_to_all_v_count(sent, received, lengths)
+        count = np.where(lengths > 0, totals, array(tasks, "count"))
+        return {"count": count, **editing.packed_lists(sent, received, lengths)}
 
-    def changes(self) -> Iterator[str]:
+    def details(self) -> Iterator[str]:
         mapping = self._mapping
         before, after = (" x ".join(map(str, shape)) for shape in (mapping.old_shape, mapping.new_shape))
         if len(mapping.old_shape) > 1:
             yield f"The mesh of {before} ranks (adjacent ranks first) became {after}."
-        yield f"The new ranks imitate the trace's {name_ranks(mapping.model.tolist())}."
-        sizes = Counter((len(self._members[copy.model]), len(copy.ranks)) for copy in self._used)
+        yield f"The new ranks imitate the trace's {name_ranks(mapping.original.tolist())}."
+        sizes = Counter((len(self._members[copy.original]), len(copy.ranks)) for copy in self._used)
         for (old, new), copies in sorted(sizes.items(), reverse=True):
             alone = ", where a call is only a copy" if new == 1 < old else ""
             yield f"{plural(copies, 'communicator')} of {plural(new, 'rank')} (in the trace: {old:,}){alone}."
-        if self._cut:
-            yield f"Left out: {plural(self._cut, 'message')} to or from ranks that are gone."
+        if self._dropped:
+            yield f"Left out: {plural(self._dropped, 'message')} to or from ranks that are gone."
