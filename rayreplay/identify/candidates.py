@@ -54,18 +54,13 @@ def candidate_sets(handles: list[CommHandle], seen: Observations, *, by_first_ca
     sets = list(group_by(handles, lambda handle: (handle.calls > 0, compared(handle))).values())
     # With logs absent, an incomplete set is to be expected, and merging unlike calls would invent a fault.
     if not seen.partial or handles[0].nranks == seen.largest:
-        complete, incomplete = _complete_and_not(sets, seen)
-        merged, incomplete = _complete_and_not(_merge_similar(incomplete, seen.sequences), seen)
-        rest = [handle for handles in incomplete for handle in handles]
-        sets = complete + merged + ([rest] if rest and _must_merge(rest, seen) else incomplete)
-    return [part for handles in sets for part in _split_by_creation(handles, seen)]
-
-
-def _complete_and_not(
-    sets: list[Candidates], seen: Observations
-) -> tuple[list[Candidates], list[Candidates]]:
-    split = group_by(sets, seen.complete)
-    return split.get(True, []), split.get(False, [])
+        complete = [one for one in sets if seen.complete(one)]
+        merged = _merge_similar([one for one in sets if not seen.complete(one)], seen.sequences)
+        complete += [one for one in merged if seen.complete(one)]
+        incomplete = [one for one in merged if not seen.complete(one)]
+        rest = [handle for one in incomplete for handle in one]
+        sets = complete + ([rest] if rest and _must_merge(rest, seen) else incomplete)
+    return [part for one in sets for part in _split_by_creation(one, seen)]
 
 
 def _must_merge(handles: Candidates, seen: Observations) -> bool:

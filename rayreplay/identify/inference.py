@@ -52,25 +52,23 @@ class _Strategy(Enum):
     """Assume that logged ranks share only the largest communicators. Possible only with logs absent."""
 
 
-def pairings(
-    logged_ranks: list[LoggedRank], stated: list[Communicator], sequences: Sequences
-) -> list[Pairing]:
+def pairings(ranks: list[LoggedRank], stated: list[Communicator], sequences: Sequences) -> list[Pairing]:
     """The distinct pairings worth trying, the likeliest first. They all include the stated communicators."""
     joined = {handle for communicator in stated for handle in communicator.handles.values()}
-    unjoined = [handle for logged in logged_ranks for handle in logged.handles if handle not in joined]
+    unjoined = [handle for logged in ranks for handle in logged.handles if handle not in joined]
     if not unjoined:
         return [Pairing(stated)]
-    check_total_members(max(sum(handle.nranks for handle in logged.handles) for logged in logged_ranks))
-    largest = max(handle.nranks for logged in logged_ranks for handle in logged.handles)
+    check_total_members(max(sum(handle.nranks for handle in logged.handles) for logged in ranks))
+    largest = max(handle.nranks for logged in ranks for handle in logged.handles)
     known = _known_comm_ranks(unjoined, sequences, largest)
-    seen = Observations(sequences=sequences, comm_ranks=known, ranks=len(logged_ranks), largest=largest)
+    seen = Observations(sequences=sequences, comm_ranks=known, ranks=len(ranks), largest=largest)
     remaining = _add_to_stated(stated, unjoined, seen)
     all_known = all(handle in known for handle in unjoined if handle.calls)
     found: dict[frozenset[frozenset[tuple[int, CommHandle]]], Pairing] = {}
     for strategy in _Strategy:
         if strategy is _Strategy.APART and not seen.partial:
             break
-        builder = _PairingBuilder(logged_ranks, stated, seen, strategy)
+        builder = _PairingBuilder(ranks, stated, seen, strategy)
         builder.add(remaining)
         key = frozenset(frozenset(communicator.handles.items()) for communicator in builder.communicators)
         findings = tuple(_explain(unjoined, builder, seen))
@@ -133,7 +131,7 @@ class _PairingBuilder:
 
     def __init__(
         self,
-        logged_ranks: list[LoggedRank],
+        ranks: list[LoggedRank],
         stated: list[Communicator],
         seen: Observations,
         strategy: _Strategy,
@@ -149,8 +147,8 @@ class _PairingBuilder:
         self._strategy = strategy
         self._subgroups: dict[LoggedRank, set[Communicator]] = defaultdict(set)
         """Each rank's communicators so far, other than those of all ranks."""
-        self._order_known = all(logged.rank is not None for logged in logged_ranks)
-        self._set_order(sorted(logged_ranks, key=lambda logged: logged.rank or 0))
+        self._order_known = all(logged.rank is not None for logged in ranks)
+        self._set_order(sorted(ranks, key=lambda logged: logged.rank or 0))
         for communicator in stated:
             self._learn_from(communicator, certain=True)
 

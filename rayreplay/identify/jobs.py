@@ -32,8 +32,7 @@ def possible_jobs(logs: ParsedLogs, run: int | None) -> list[Callable[[], Job]]:
         findings = (*chosen.findings, *option.findings, *numbering.findings)
         job = make_job(logs, chosen, option.communicators, numbering, findings)
         # A converted file holds the findings of its first reading, and some have just been made again.
-        return replace(
-            job, findings=without_repeats(job.findings), guessed=logs.guessed or options[0].guessed
-        )
+        guessed = logs.guessed or options[0].guessed
+        return replace(job, findings=without_repeats(job.findings), guessed=guessed)
 
     return [partial(build, option) for option in options]

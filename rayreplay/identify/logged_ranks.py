@@ -62,9 +62,9 @@ def _split_by_gpu(handles: list[CommHandle], sequences: Sequences) -> list[list[
     return list(group_by(handles, lambda h: h.bus_id or bus_of.get(h.device, h.device)).values())
 
 
-def _size_and_first_call(handle: CommHandle, sequences: Sequences) -> tuple[int, int]:
+def _comm_key(handle: CommHandle, sequences: Sequences) -> object:
     """What all members of a communicator have in common, even if one goes wrong later."""
-    return handle.nranks, sequences.first_collective(handle)
+    return handle.identity or (handle.nranks, sequences.first_collective(handle))
 
 
 def _devices_repeat_each_other(handles: list[CommHandle], sequences: Sequences) -> bool:
@@ -75,7 +75,7 @@ def _devices_repeat_each_other(handles: list[CommHandle], sequences: Sequences) 
     devices = {handle.device for handle in handles}
     if len(devices) == 1:
         return False
-    alike = group_by(handles, lambda handle: handle.identity or _size_and_first_call(handle, sequences))
+    alike = group_by(handles, lambda handle: _comm_key(handle, sequences))
     used = [{handle.device for handle in same} for same in alike.values()]
     return devices == {device for together in used if len(together) > 1 for device in together}
 
@@ -91,7 +91,7 @@ def _size_shared_on_a_gpu(gpus: list[list[CommHandle]], sequences: Sequences, *,
     if len(gpus) >= largest:
         return None
     unknown = [h for own in gpus for h in own if h.nranks == largest and h.identity is None and h.calls]
-    for alike in group_by(unknown, lambda handle: _size_and_first_call(handle, sequences)).values():
+    for alike in group_by(unknown, lambda handle: _comm_key(handle, sequences)).values():
         comm_ranks = Counter(
             sequences.in_place_comm_rank(handle) if handle.comm_rank is None else handle.comm_rank
             for handle in alike
@@ -117,9 +117,7 @@ def _split_by_member(
     """
     if len(handles) == 1 or handles[0].rank is not None:
         return [handles]
-    alike = group_by(
-        handles, lambda h: h.identity or (_size_and_first_call(h, sequences) if shared_size else h.row)
-    )
+    alike = group_by(handles, lambda h: _comm_key(h, sequences) if shared_size else h.identity or h.row)
     members_here = [
         len({handle.row if handle.comm_rank is None else handle.comm_rank for handle in same})
         for same in alike.values()

@@ -108,10 +108,9 @@ class _RunPart:
             return same_gpu or (self.whole_job and later.whole_job and self.hosts.isdisjoint(later.hosts))
         # Without Init lines a GPU is known only by its `[0]` prefix. If CUDA_VISIBLE_DEVICES shows each
         # process one GPU, they all print `[0]`, so a repeated number needs more evidence.
-        devices_differ = len(self.gpus) > len(self.hosts)
-        return same_gpu and (
-            (self.full and (devices_differ or later.full)) or (devices_differ and interleaved)
-        )
+        if len(self.gpus) > len(self.hosts):  # the device numbers do differ
+            return same_gpu and (self.full or interleaved)
+        return same_gpu and self.full and later.full
 
 
 def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None) -> Run:
@@ -128,7 +127,7 @@ def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None
     others = {logged.process for logged in logged_ranks} - own
     return Run(
         [logged for logged in logged_ranks if logged.process in own],
-        (_several_runs(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
+        (_list_runs(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
         _lines_by_file(runs[number - 1], spans),
         [spans[process] for process in others if process in spans],
         own,
@@ -192,9 +191,7 @@ def _lines_by_file(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> di
     return {file: (min(s[1] for s in own), max(s[2] for s in own)) for file, own in by_file.items()}
 
 
-def _several_runs(
-    runs: list[list[LoggedRank]], spans: dict[int, Span], number: int, *, chosen: bool
-) -> Finding:
+def _list_runs(runs: list[list[LoggedRank]], spans: dict[int, Span], number: int, *, chosen: bool) -> Finding:
     details = []
     for index, ranks in enumerate(runs, 1):
         if index <= _MOST_RUNS_LISTED or index == number:

@@ -98,9 +98,8 @@ def _communicators(called: list[Communicator], numbering: Numbering) -> pa.Table
     members = [pa.array([numbering.members(found)], COMMUNICATORS.field("ranks").type) for found in called]
     names = [next((h.name for _, h in sorted(found.handles.items()) if h.name), None) for found in called]
     ranks = pa.concat_arrays(members) if members else []
-    return make_table(
-        COMMUNICATORS, {"comm": np.arange(len(called)), "nranks": sizes, "ranks": ranks, "name": names}
-    )
+    columns = {"comm": np.arange(len(called)), "nranks": sizes, "ranks": ranks, "name": names}
+    return make_table(COMMUNICATORS, columns)
 
 
 def _ranks(logs: ParsedLogs, numbering: Numbering) -> pa.Table:
@@ -109,9 +108,8 @@ def _ranks(logs: ParsedLogs, numbering: Numbering) -> pa.Table:
         process[rank], device[rank] = logged.process, -1 if logged.device is None else logged.device
     processes = logs.processes.take(pa.array(process, mask=process < 0))
     columns = {name: processes[name] for name in ("host", "pid", "library")}
-    return make_table(
-        RANKS, {"rank": np.arange(numbering.size), "logged": process >= 0, "device": device, **columns}
-    )
+    columns |= {"rank": np.arange(numbering.size), "logged": process >= 0, "device": device}
+    return make_table(RANKS, columns)
 
 
 def _ranks_by_process(numbering: Numbering) -> dict[int, list[int]]:
@@ -121,12 +119,8 @@ def _ranks_by_process(numbering: Numbering) -> dict[int, list[int]]:
 
 def _events(logs: ParsedLogs) -> pa.Table:
     """The events, with their process's host and pid where their own line shows none."""
-    events = logs.events
-    filled = {
-        name: pc.coalesce(events[name], logs.processes[name].take(events["process"]))
-        for name in ("host", "pid")
-    }
-    return replace(events, **filled)
+    events, own = logs.events, logs.processes.take(logs.events["process"])
+    return replace(events, **{name: pc.coalesce(events[name], own[name]) for name in ("host", "pid")})
 
 
 def _with_ranks(

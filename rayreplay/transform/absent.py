@@ -81,9 +81,8 @@ def fill_absent(plan: Plan) -> Plan:
 
 
 def _left_out(calls: np.ndarray, why: str) -> Finding:
-    message = (
-        f"{plural(len(calls), 'group call')} ({rank_ranges(calls.tolist())}) cannot be filled in: {why}."
-    )
+    which = f"{plural(len(calls), 'group call')} ({rank_ranges(calls.tolist())})"
+    message = f"{which} cannot be filled in: {why}."
     return Finding(rule="cannot-fill-in", kind="partial", severity="warning", message=message)
 
 
@@ -180,14 +179,12 @@ def _numbered(added: pa.Table, tasks: pa.Table, *, all_to_all_calls: np.ndarray)
     """The new tasks with their `group`, `stream` and `operation`. Each call is one group on each new rank."""
     rank, call = array(added, "rank"), array(added, "call")
     group = runs_within(changes(rank, call), changes(rank))
-    both = pa.concat_tables(
-        t.select(["call", "comm_rank", "func", "root", "operation"]) for t in (tasks, added)
-    )
-    every_call, comm_rank, func, peer, operation = (array(both, name) for name in both.column_names)
+    names = ["call", "comm_rank", "func", "root", "operation"]
+    both = pa.concat_tables([tasks.select(names), added.select(names)])
+    every_call, comm_rank, func, peer, operation = (array(both, name) for name in names)
     rows = np.flatnonzero(np.isin(every_call, all_to_all_calls))
-    sender, receiver = (
-        np.where(func[rows] == direction, comm_rank[rows], peer[rows]) for direction in (Func.Send, Func.Recv)
-    )
+    sender = np.where(func[rows] == Func.Send, comm_rank[rows], peer[rows])
+    receiver = np.where(func[rows] == Func.Recv, comm_rank[rows], peer[rows])
     # In an all-to-all, a Send and a Recv with the same two ends are one operation. It keeps its number if a
     # logged rank has one end, and gets a new one if both are absent.
     _, first, message = np.unique(pair(pair(every_call[rows], sender), receiver), True, True)

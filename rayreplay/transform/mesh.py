@@ -53,9 +53,8 @@ def map_ranks(
     start = _coordinates(np.array([anchor]), shape) // new_sizes * new_sizes
     start = np.clip(start, 0, np.maximum(sizes - new_sizes, 0))
     blocks, along = np.divmod(_coordinates(np.arange(new), new_shape) + start, sizes)
-    return RankMapping(
-        shape, new_shape, np.asarray(np.ravel_multi_index(tuple(along), shape, order="F")), blocks
-    )
+    original = np.asarray(np.ravel_multi_index(tuple(along), shape, order="F"))
+    return RankMapping(shape, new_shape, original, blocks)
 
 
 def _coordinates(ranks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -118,10 +118,8 @@ class Messages:
         to_self = self.sender[picked] == self.receiver[picked]
         order = np.lexsort((~to_self, self.call[picked]))
         first = order[changes(self.call[picked][order])]
-        original, member = (
-            np.repeat(picked[first], len(originals)),
-            np.tile(np.arange(len(originals)), len(first)),
-        )
+        original = np.repeat(picked[first], len(originals))
+        member = np.tile(np.arange(len(originals)), len(first))
         old_root = (self.sender if shape == MessageShape.scatter else self.receiver)[original]
         root = new_root(old_root, originals, int(self.nranks[picked[0]]))
         kept = (root != member) | np.repeat(to_self[first], len(originals))
