@@ -1,6 +1,5 @@
 """`load`, and the `Trace` that it returns."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 
@@ -73,7 +72,7 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     if hasattr(source, "__arrow_c_stream__"):
         if more:
             raise InputError("a table of tasks cannot be loaded together with other inputs")
-        return Trace(build_plan(read_job(_read_table(source), run)))
+        return Trace(build_plan(identify(_read_table(source), run=run)))
     listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
     if not paths:
@@ -81,15 +80,11 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    return Trace(build_plan(read_job(read(paths), run)), tuple(os.fspath(path) for path in paths))
+    return Trace(build_plan(identify(read(paths), run=run)), tuple(os.fspath(path) for path in paths))
 
 
-def read_job(recording: ParsedLogs, run: int | None) -> Job:
-    """Identify the ranks. A converted file carries findings that this makes again: each is kept once."""
-    job = identify(recording, run=run)
-    return dataclasses.replace(
-        job, findings=tuple(dict.fromkeys(job.findings)), guessed=job.guessed or recording.guessed
-    )
+def read_job(logs: ParsedLogs, run: int | None) -> Job:
+    return identify(logs, run=run)
 
 
 def _read_table(source: object) -> ParsedLogs:

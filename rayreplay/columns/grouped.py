@@ -21,11 +21,6 @@ def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, lis
     return groups
 
 
-def run_starts(*keys: np.ndarray) -> np.ndarray:
-    """The first row of each run of rows that are equal in all the keys."""
-    return np.flatnonzero(changes(*keys))
-
-
 def label_rows(table: pa.Table, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """A label from 0 for each row, equal where the key columns are, and each label's first row."""
     columns = [array(table, key) for key in keys]
