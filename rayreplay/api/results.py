@@ -31,7 +31,6 @@ class Results:
 
     def __init__(self, result: RunResult) -> None:
         self._result = result
-        self._record = result  # TEMPORARY
 
     @property
     def calls(self) -> pa.Table:

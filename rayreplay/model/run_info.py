@@ -94,7 +94,7 @@ class RunInfo(RankSetup):
     read: dict[str, Count] = field(default_factory=dict)
     """The `ranks`, `communicators`, `tasks` and `group_calls` of the input, as `check` counts them."""
     options: dict[str, Any] = field(default_factory=dict)
-    """The replay's options by name. experiments/options.py declares them, and checks them on `--resume`."""
+    """The replay's options by name. model/options.py declares them, and they are checked on `--resume`."""
     restarts: tuple[Restart, ...] = ()
     setup_s: float = 0.0
     execution_s: float = 0.0

@@ -6,20 +6,13 @@ from typing import Any
 
 from rich.console import Console
 
-from rayreplay.model.plan import Plan
-from rayreplay.report import diagnosis, overview
+from rayreplay.report import overview
 from rayreplay.report.findings import print_findings
 from rayreplay.report.text_table import print_line, print_table
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
 
 _MAX_SIZES, _MAX_NODES = 30, 8
-
-
-def input_counts(read: Plan) -> dict[str, int]:
-    """The size of the input as `check --json` gives it, before options such as `--calls` change the plan."""
-    counts = diagnosis.summary_json(read)
-    return {key: counts[key] for key in ("ranks", "communicators", "tasks", "group_calls")}
 
 
 def summary_json(result: RunResult) -> dict[str, Any]:

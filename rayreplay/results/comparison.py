@@ -101,9 +101,6 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
     )
 
 
-contrast = compare_runs  # TEMPORARY
-
-
 def _check_percentage(name: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a percentage of 0 or more, not {value!r}")

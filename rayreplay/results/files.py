@@ -80,10 +80,6 @@ def end(folder: Folder, result: RunResult) -> None:
     write_run(folder, result.info, result.findings)
 
 
-def read_run(out: str | os.PathLike[str]) -> dict:  # TEMPORARY
-    return dataclasses.asdict(read_info(out))
-
-
 def read_info(out: str | os.PathLike[str]) -> RunInfo:
     """A result folder's run.json, without reading its tables."""
     return _read_run(Folder(out))[0]

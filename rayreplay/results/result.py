@@ -13,14 +13,6 @@ from rayreplay.model.run_info import INTERRUPTED, RankPlacement, RunInfo
 from rayreplay.results.schema import FAULTY
 from rayreplay.results.tables import call_table, in_order
 
-__all__ = ["INTERRUPTED", "RunResult", "caveat"]  # TEMPORARY
-
-
-def caveat(run: dict) -> str | None:  # TEMPORARY
-    from rayreplay.model.run_info import RankSetup
-
-    return RankSetup(backend=run["backend"], shared_gpu=run["shared_gpu"]).caveat
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RunResult:
@@ -95,10 +87,6 @@ class RunResult:
     def ok(self) -> bool:
         """It finished, with no wrong data and, under `strict`, nothing skipped."""
         return self.complete and not self.failed and not (self.info.options.get("strict") and self.skipped)
-
-    @property
-    def run(self) -> dict:  # TEMPORARY
-        return __import__("dataclasses").asdict(self.info)
 
     @cached_property
     def hosts(self) -> dict[int, str]:

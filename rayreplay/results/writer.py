@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from itertools import count
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -65,21 +64,10 @@ def new_run_info(plan: Plan, setup: RankSetup, mode: str) -> RunInfo:
     return RunInfo(**vars(setup), status="running", started=started, mode=mode, trace=trace)
 
 
-def _from_keys(info: RunInfo, keys: dict[str, Any]) -> RunInfo:  # TEMPORARY
-    import msgspec
-
-    plain = msgspec.to_builtins(dataclasses.asdict(info) | keys, enc_hook=str)
-    return msgspec.convert(plain, RunInfo, strict=False)
-
-
 class ResultWriter:
     """One replay's results so far. If `out` names a folder, rows are stored before `append` returns."""
 
-    def __init__(self, plan: Plan, info: RunInfo | dict, *, out: str | os.PathLike[str] | None) -> None:
-        if isinstance(info, dict):  # TEMPORARY
-            info = _from_keys(
-                new_run_info(plan, RankSetup(backend="gpu", shared_gpu=False), "lockstep"), info
-            )
+    def __init__(self, plan: Plan, info: RunInfo, *, out: str | os.PathLike[str] | None) -> None:
         self.info = info
         self._plan = plan
         self._folder = None if out is None else Folder(out)
@@ -125,9 +113,6 @@ class ResultWriter:
                 self.update(self.info)
             with _storing():
                 files.write_part(self._folder, before, rows)
-
-    def note(self, **keys: Any) -> None:  # TEMPORARY
-        self.update(_from_keys(self.info, keys))
 
     def update(self, info: RunInfo) -> None:
         """Replace `self.info`, and write run.json again."""
