@@ -11,11 +11,8 @@ from rayreplay.match.describe import describe
 from rayreplay.model.job import RANKS
 from rayreplay.model.plan import Plan
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.results.writer import ResultWriter
-from tests.jobs.model import Call, Comm, Job
+from tests.jobs.model import Comm, Job
 from tests.jobs.tables import communicator_table, task_rows, typed_tasks
-
-__all__ = ["Call", "make_plan", "make_record", "make_rows", "make_run"]
 
 EPOCH_US = 1.79e15
 
@@ -92,27 +89,3 @@ class _Keys(NamedTuple):
     call: np.ndarray
     rank: np.ndarray
     size: np.ndarray
-
-
-def make_run(plan, *, per_node=8, host="node", library="NCCL 2.28.9", **keys):
-    """The `run` of a replay on GPUs."""
-    placement = [
-        {
-            "rank": rank,
-            "node": str(rank // per_node),
-            "host": f"{host}{rank // per_node}",
-            "device": rank % per_node,
-            "gpu": "Synthetic GPU",
-            "library": library,
-        }
-        for rank in range(len(plan.ranks))
-    ]
-    run = {"backend": "gpu", "mode": "lockstep", "shared_gpu": False, "inputs": ["job.log"], "options": {}}
-    run |= {"environment": {}, "versions": {"rayreplay": "0.1.0"}, "placement": placement, "restarts": []}
-    return run | {"started": "2026-01-01T00:00:00+00:00", "setup_s": 2.5, "execution_s": 1.25} | keys
-
-
-def make_record(plan, rows=None, *, out=None, findings=(), complete=True, **run_keys):
-    recorder = ResultWriter(plan, make_run(plan, **run_keys), out=out)
-    recorder.append(make_rows(plan) if rows is None else rows)
-    return recorder.finish(findings, complete=complete)
