@@ -28,7 +28,7 @@ def traced(message, who="n1:41:41"):
 
 
 def read_log(folder, *lines):
-    """The recording of a file that holds the lines."""
+    """The `ParsedLogs` of a file that holds the lines."""
     path = folder / "job.log"
     path.write_bytes("".join(lines).encode())
     return read([path])
@@ -38,16 +38,16 @@ def column(table, name):
     return table[name].to_pylist()
 
 
-def content(recording):
-    """What a recording says, without where in the input it says it."""
-    tables = (recording.calls, recording.handles, recording.processes, recording.losses)
-    places = {"file", "line", "first_line", "last_line", "group"}
+def content(logs):
+    """What a log says, without where and when it was printed."""
+    tables = (logs.calls, logs.handles, logs.processes, logs.losses)
+    places = {"file", "line", "first_line", "last_line", "group", "time_us"}
     groups = {}
     return (
         [
             table.select([name for name in table.column_names if name not in places]).to_pylist()
             for table in tables
         ],
-        [groups.setdefault(group, len(groups)) for group in column(recording.calls, "group")],
-        recording.findings,
+        [groups.setdefault(group, len(groups)) for group in column(logs.calls, "group")],
+        logs.findings,
     )

@@ -16,13 +16,13 @@ START, END = traced("ncclGroupStart()"), traced("ncclGroupEnd()")
 
 @pytest.mark.parametrize("case", EXPECTED)
 def test_example_traces_have_their_counts(case):
-    recording = read([TRACES / case / "logs"])
+    logs = read([TRACES / case / "logs"])
     functions = {name.replace("Allto", "AllTo"): n for name, n in EXPECTED[case]["functions"].items()}
-    assert Counter(column(recording.calls, "func")) == functions
-    assert len(recording.processes) == EXPECTED[case]["ranks"]
-    assert not recording.findings
-    if recording.handles["identity"].null_count == 0:
-        assert len(set(column(recording.handles, "identity"))) == EXPECTED[case]["communicators"]
+    assert Counter(column(logs.calls, "func")) == functions
+    assert len(logs.processes) == EXPECTED[case]["ranks"]
+    assert not logs.findings
+    if logs.handles["identity"].null_count == 0:
+        assert len(set(column(logs.handles, "identity"))) == EXPECTED[case]["communicators"]
 
 
 @pytest.mark.parametrize("spacing", [" ", "  ", "\t"])
@@ -35,20 +35,20 @@ def test_every_field_of_a_call(tmp_path, spacing, acc, tail, task, rank):
     line = call(
         "Reduce", "n1:41:47 [2]", op_count=0x1A, recv=f"0x7f00b000{acc}", count=2**33, op=2, root=1, tail=tail
     )
-    recording = read_log(tmp_path, "\n", line.replace(" count ", f"{spacing}count{spacing}"))
-    assert {key: value for key, value in recording.calls.to_pylist()[0].items() if value is not None} == {
+    logs = read_log(tmp_path, "\n", line.replace(" count ", f"{spacing}count{spacing}"))
+    assert {key: value for key, value in logs.calls.to_pylist()[0].items() if value is not None} == {
         "handle": 0, "func": "Reduce", "count": 2**33, "datatype": "float32", "op": "max", "root": 1,
         "op_count": 26, "file": str(tmp_path / "job.log"), "line": 2, "sendbuff": 0x7F00A000,
         "recvbuff": 0x7F00B000, "stream": 0x55BB20, "tid": 47, **({"task": task} if task else {}),
     }  # fmt: skip
-    handle = recording.handles.to_pylist()[0]
+    handle = logs.handles.to_pylist()[0]
     assert (handle["comm_rank"], handle["nranks"], handle["pointer"], handle["device"]) == (
         rank,
         4,
         0x55AA10,
         2,
     )
-    assert not recording.findings
+    assert not logs.findings
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,9 @@ def test_other_names_of_functions(tmp_path, name, func):
     ],
 )
 def test_what_cannot_be_replayed_is_reported_once(tmp_path, line, kind, words):
-    recording = read_log(tmp_path, call(), line, line)
-    (finding,) = recording.findings
-    assert (finding.kind, len(recording.calls)) == (kind, 1)
+    logs = read_log(tmp_path, call(), line, line)
+    (finding,) = logs.findings
+    assert (finding.kind, len(logs.calls)) == (kind, 1)
     assert words in finding.message
     assert " 2 " in finding.message
     assert [(place.host, place.line) for place in finding.locations] == [("n1", 2), ("n1", 3)]
@@ -111,9 +111,9 @@ def test_what_cannot_be_replayed_is_reported_once(tmp_path, line, kind, words):
 
 
 def test_bias_is_reported_and_the_call_kept(tmp_path):
-    recording = read_log(tmp_path, call(recv="0x7f00b000 acc 0x7f00c000"))
-    assert len(recording.calls) == 1
-    assert "without the bias" in recording.findings[0].message
+    logs = read_log(tmp_path, call(recv="0x7f00b000 acc 0x7f00c000"))
+    assert len(logs.calls) == 1
+    assert [finding.rule for finding in logs.findings] == ["bias-dropped"]
 
 
 @pytest.mark.parametrize("buffers", [{"send": "(nil)", "recv": "0x100"}, {"send": "0x100", "recv": "(nil)"}])
@@ -123,7 +123,7 @@ def test_a_sends_buffer_is_its_sendbuff(tmp_path, buffers):
 
 
 def test_premulsum_handles_and_where_their_scalar_was(tmp_path):
-    recording = read_log(
+    logs = read_log(
         tmp_path,
         call(op=2**31 - 1),
         traced("ncclRedOpCreatePreMulSum(1234567,0x7ffc10,7,1,0x55aa10)"),
@@ -132,8 +132,8 @@ def test_premulsum_handles_and_where_their_scalar_was(tmp_path):
         call(op=1234567),
         call(op=4),
     )
-    assert column(recording.calls, "op") == ["premulsum"] * 3 + ["avg"]
-    assert column(recording.calls, "scalar_on_device") == [None, False, True, None]
+    assert column(logs.calls, "op") == ["premulsum"] * 3 + ["avg"]
+    assert column(logs.calls, "scalar_on_device") == [None, False, True, None]
 
 
 @pytest.mark.parametrize("prefix", ["", "NCCL INFO ", "host:1:1 [0] NCCL INFO "])
@@ -144,17 +144,17 @@ def test_hand_written_ranks_differ_only_in_globalrank(tmp_path, prefix):
         for step in range(2)
         for rank in range(12)
     ]
-    recording = read_log(tmp_path, "\n".join(lines))
-    assert column(recording.handles, "comm_rank") == list(range(12))
-    assert column(recording.calls, "handle") == list(range(12)) * 2
-    in_place = [row["sendbuff"] == row["recvbuff"] for row in recording.calls.to_pylist()]
+    logs = read_log(tmp_path, "\n".join(lines))
+    assert column(logs.handles, "comm_rank") == list(range(12))
+    assert column(logs.calls, "handle") == list(range(12)) * 2
+    in_place = [row["sendbuff"] == row["recvbuff"] for row in logs.calls.to_pylist()]
     assert in_place == [True] * 12 + [False] * 12
-    assert not recording.findings
+    assert not logs.findings
 
 
 def test_lines_without_a_tail_join_the_handle_of_those_with_one(tmp_path):
-    recording = read_log(tmp_path, call("mscclFuncAllReduce"), call(tail=" task 0 globalrank 2"))
-    assert column(recording.handles, "comm_rank") == [2]
+    logs = read_log(tmp_path, call("mscclFuncAllReduce"), call(tail=" task 0 globalrank 2"))
+    assert column(logs.handles, "comm_rank") == [2]
 
 
 def partition(values):
@@ -229,7 +229,7 @@ def test_ranks_that_sit_out_a_split_do_not_shift_the_others(tmp_path):
 
 def test_a_grown_communicator_has_the_id_of_its_start_lines(tmp_path):
     grown = {"comm": "0xb0", "nranks": 5, "api": "ncclCommGrow"}
-    recording = read_log(
+    logs = read_log(
         tmp_path,
         init(),
         init(**grown, fields="commId 0xfe", end="START"),
@@ -237,7 +237,7 @@ def test_a_grown_communicator_has_the_id_of_its_start_lines(tmp_path):
         split(who="n2:7:7 [0]", rank=4, fields="commId 0xfe", **grown),
         call(),
     )
-    assert partition(column(recording.handles, "identity")) == [0, 1, 1]
+    assert partition(column(logs.handles, "identity")) == [0, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -250,14 +250,14 @@ def test_a_grown_communicator_has_the_id_of_its_start_lines(tmp_path):
     ],
 )
 def test_a_reused_pointer_is_a_new_handle(tmp_path, between, again, identities):
-    recording = read_log(tmp_path, init(), call(), between, again)
-    assert column(recording.calls, "handle") == [0, 1]
-    assert partition(column(recording.handles, "identity")) == identities
+    logs = read_log(tmp_path, init(), call(), between, again)
+    assert column(logs.calls, "handle") == [0, 1]
+    assert partition(column(logs.handles, "identity")) == identities
 
 
 def test_without_init_lines_an_opcount_that_restarts_is_a_new_handle(tmp_path):
-    recording = read_log(tmp_path, *(call(op_count=count) for count in (0, 0, 1, 2, 0, 1)))
-    assert column(recording.calls, "handle") == [0, 0, 0, 0, 1, 1]
+    logs = read_log(tmp_path, *(call(op_count=count) for count in (0, 0, 1, 2, 0, 1)))
+    assert column(logs.calls, "handle") == [0, 0, 0, 0, 1, 1]
     apart = read_log(tmp_path, call(op_count=0), call(op_count=1), call("Send", op_count=0), call(op_count=2))
     assert column(apart.calls, "handle") == [0] * 4
 
@@ -279,20 +279,20 @@ def test_groups_come_from_call_lines_by_thread(tmp_path, lines, groups, coll):
 
     text = {"(": START, ")": END, "c": made(41), "x": made(42)}
     created = traced("ncclCommInitRank(0x55aa10, 4, 0xabc, 1, 0)")
-    recording = read_log(tmp_path, created, *(text[letter] for letter in lines))
-    assert partition(column(recording.calls, "group")) == groups
-    assert {(row["count"], row["root"], row["sendbuff"]) for row in recording.calls.to_pylist()} == {
+    logs = read_log(tmp_path, created, *(text[letter] for letter in lines))
+    assert partition(column(logs.calls, "group")) == groups
+    assert {(row["count"], row["root"], row["sendbuff"]) for row in logs.calls.to_pylist()} == {
         (64, 2, 0x7F00B000)
     }
-    assert (column(recording.handles, "comm_rank"), column(recording.handles, "nranks")) == ([1], [4])
+    assert (column(logs.handles, "comm_rank"), column(logs.handles, "nranks")) == ([1], [4])
 
 
 def test_a_simulated_group_never_ran(tmp_path):
-    recording = read_log(
+    logs = read_log(
         tmp_path, START, call(count=1), traced("ncclGroupSimulateEnd()"), START, call(count=2), END
     )
-    assert column(recording.calls, "count") == [2]
-    assert "ncclGroupSimulateEnd" in recording.findings[0].message
+    assert column(logs.calls, "count") == [2]
+    assert logs.findings[0].rule == "simulated-group"
 
 
 def test_call_lines_alone_need_the_communicators_creation(tmp_path):
@@ -307,7 +307,7 @@ def test_rccls_direct_reduce_scatter_is_counted_once(tmp_path, announced, second
     def part(name, task, **fields):
         return call(name, count=16, nranks=2, tail=f" task {task} globalrank 0", **fields)
 
-    recording = read_log(
+    logs = read_log(
         tmp_path,
         part("Send", 0, root=1),
         info("RCCL DIRECT REDUCE-SCATTER recvcount=16") * announced,
@@ -317,9 +317,9 @@ def test_rccls_direct_reduce_scatter_is_counted_once(tmp_path, announced, second
         part("Recv", 3, root=1),
         part("ReduceScatter", 0),
     )
-    assert len(recording.calls) == 1 + kept
-    assert column(recording.calls, "func")[-1] == "ReduceScatter"
-    assert len(recording.findings) == (kept == 1)
+    assert len(logs.calls) == 1 + kept
+    assert column(logs.calls, "func")[-1] == "ReduceScatter"
+    assert len(logs.findings) == (kept == 1)
 
 
 @pytest.mark.parametrize(
@@ -346,7 +346,7 @@ def test_rccls_direct_reduce_scatter_is_counted_once(tmp_path, announced, second
     ],
 )
 def test_tuning_lines_find_their_call(tmp_path, gather, reduce, algorithms, protocols):
-    recording = read_log(
+    logs = read_log(
         tmp_path,
         init(comm="0xb0", rank=1),
         call(count=8),
@@ -357,18 +357,16 @@ def test_tuning_lines_find_their_call(tmp_path, gather, reduce, algorithms, prot
         info(reduce),
         call(count=8),
     )
-    assert column(recording.calls, "algorithm") == algorithms + [None] * 3
-    assert column(recording.calls, "protocol") == protocols + [None] * 3
+    assert column(logs.calls, "algorithm") == algorithms + [None] * 3
+    assert column(logs.calls, "protocol") == protocols + [None] * 3
 
 
 @pytest.mark.parametrize(
     "prefix", ["n1:41:50 [0] misc/socket.cc:49", "[2026-01-05 10:00:00] n1:41:50 [0] init.cc:12 (connect)"]
 )
 def test_warnings_belong_to_their_process(tmp_path, prefix):
-    recording = read_log(
-        tmp_path, call(who="n0:7:7 [0]"), call(), f"\n{prefix} NCCL WARN Connection closed\n"
-    )
-    assert recording.events.select(["process", "text", "line"]).to_pylist() == [
+    logs = read_log(tmp_path, call(who="n0:7:7 [0]"), call(), f"\n{prefix} NCCL WARN Connection closed\n")
+    assert logs.events.select(["process", "text", "line"]).to_pylist() == [
         {"process": 1, "text": "Connection closed", "line": 4}
     ]
 
@@ -390,15 +388,15 @@ def test_a_flood_of_warnings_keeps_its_first_and_last(tmp_path):
     ],
 )
 def test_the_library_version(tmp_path, banner, library):
-    recording = read_log(tmp_path, banner, call(), call(who="n2:1:1 [0]"))
-    assert column(recording.processes, "library") == [library] * 2
+    logs = read_log(tmp_path, banner, call(), call(who="n2:1:1 [0]"))
+    assert column(logs.processes, "library") == [library] * 2
 
 
 def test_a_host_and_pid_that_start_again_are_a_new_process(tmp_path):
     run = info("cudaDriverVersion 12040") + info("NCCL version 2.28.9+cuda13.0") + init() + call()
-    recording = read_log(tmp_path, run, run)
-    assert column(recording.handles, "process") == [0, 1]
-    assert column(recording.processes, "first_line") == [1, 5]
+    logs = read_log(tmp_path, run, run)
+    assert column(logs.handles, "process") == [0, 1]
+    assert column(logs.processes, "first_line") == [1, 5]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_an_excerpt_still_shows_the_rank_that_stopped(tmp_path, varied):
     lines = [rccl_call(rank, n, count=1 + n * varied) for n in range(500, 600) for rank in range(4)]
     trace = load(tmp_path, lines[2:-1])
     assert errors(trace) == [("missing", (3,))]
-    assert any("begins in the middle" in finding.message for finding in trace.findings)
+    assert any(finding.rule == "late-start" for finding in trace.findings)
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -82,7 +82,7 @@ def test_splits_of_one_colour_that_ranks_sit_out(tmp_path, fields):
     trace = load(tmp_path, split_log([[members] for members in ring], fields))
     assert sorted(column(trace.communicators, "ranks")) == ring
     assert not errors(trace)
-    assert any("print the same identity" in finding.message for finding in trace.findings)
+    assert any(finding.rule == "ambiguous-split" for finding in trace.findings)
 
 
 @pytest.mark.parametrize(("logged", "guessed"), [(range(4), False), ([1, 3], True)])
@@ -90,4 +90,4 @@ def test_splits_of_one_colour_are_a_guess_only_with_ranks_absent(tmp_path, logge
     grid = [[[0, 1], [2, 3]], [[0, 2], [1, 3]]]
     trace = load(tmp_path, split_log(grid, "parent 0x55aa10 color {colour} key 0", logged))
     assert [1, 3] in column(trace.communicators, "ranks")
-    assert any("print the same identity" in finding.message for finding in trace.findings) == guessed
+    assert any(finding.rule == "ambiguous-split" for finding in trace.findings) == guessed

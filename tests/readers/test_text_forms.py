@@ -101,10 +101,10 @@ def test_equal_pids_on_different_hosts_stay_apart(tmp_path, hosts, evidence):
 
 
 def test_a_host_that_is_only_ever_glued_is_known_from_its_other_processes(tmp_path):
-    recording = read_log(tmp_path, call(who="n-27:7:7 [0]"), call(who="   float   sumn-27:8:8 [1]"))
-    assert column(recording.processes, "host") == ["n-27"] * 2
+    logs = read_log(tmp_path, call(who="n-27:7:7 [0]"), call(who="   float   sumn-27:8:8 [1]"))
+    assert column(logs.processes, "host") == ["n-27"] * 2
 
 
 def test_a_timestamp_glued_to_a_host_that_starts_with_digits(tmp_path):
-    recording = read_log(tmp_path, init("3f2a:7:9 [0]"), call(who="1798198809.1825103f2a:7:7 [0]"))
-    assert column(recording.processes, "host") == ["3f2a"]
+    logs = read_log(tmp_path, init("3f2a:7:9 [0]"), call(who="1798198809.1825103f2a:7:7 [0]"))
+    assert column(logs.processes, "host") == ["3f2a"]

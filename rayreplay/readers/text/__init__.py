@@ -1,7 +1,7 @@
 """NCCL and RCCL debug logs.
 
-`lines`, `segments`, `prefixes` and `fields` serve `scan`, which passes over the text once. The other
-modules work on the columns that it keeps, in the order in which `read` calls them.
+`parse` passes over the text once (`scan`) and keeps its records as columns (`records`). `combine` then takes
+the records of all files through the other modules, since one process may have written to several files.
 """
 
 import re
@@ -10,31 +10,34 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.collectives import P2P, REDUCES, ROOTED, Func, Op
-from rayreplay.columns.relations import Rows, latest, take
-from rayreplay.columns.tables import make_table
-from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
-from rayreplay.model.logs import CALLS, ParsedLogs
+from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import HEAD_BYTES, Source
-from rayreplay.readers.text.damage import Damage
+from rayreplay.readers.text import screening, tables
+from rayreplay.readers.text.damage import damage_findings, lose_calls, loss_table
 from rayreplay.readers.text.endings import settle_endings
-from rayreplay.readers.text.groups import assign_groups
-from rayreplay.readers.text.handles import add_unannounced, bind, handle_table, late_starts
-from rayreplay.readers.text.lifecycle import read_holds
-from rayreplay.readers.text.lines import CUT, HOLE, Lines, encoding, mentions
-from rayreplay.readers.text.messages import MessageKind, Notes
-from rayreplay.readers.text.naming import name_holds
+from rayreplay.readers.text.functions import function_codes
+from rayreplay.readers.text.groups import find_groups
+from rayreplay.readers.text.handles import (
+    add_handles_without_init,
+    handle_table,
+    init_handles,
+    late_starts,
+    match_to_inits,
+)
+from rayreplay.readers.text.inits import read_inits
+from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
+from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.naming import name_communicators
 from rayreplay.readers.text.processes import assign_processes, process_table
-from rayreplay.readers.text.scan import scan
-from rayreplay.readers.text.screening import Screen
-from rayreplay.readers.text.tuning import tuning_columns
+from rayreplay.readers.text.records import CallRecords, ResolvedCalls
+from rayreplay.readers.text.scan import Scan, join_scans, scan_files
+from rayreplay.readers.text.torn import find_damage, reassign_by_pointer
 
+TextCalls = Scan
 _RECORD = re.compile(r"NCCL (?:INFO|WARN|CALL) |: opCount ")
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]|\x00+")
-_PREMULSUM = re.compile(r"PreMulSum\((\d{1,10}), ?[^,]*, ?\d+, ?(\d), ?(0x[0-9a-f]{1,16})\)")
 
 
 def recognises(head: bytes) -> bool:
@@ -58,146 +61,104 @@ def is_binary(head: bytes) -> bool:
     return head != bytes(HEAD_BYTES) and len(_NOT_TEXT.findall(decoded)) * 20 > len(decoded.replace(HOLE, ""))
 
 
-TextCalls = Sequence[Source]
+def parse(source: Source) -> Fragment[Scan]:
+    return parse_run([source])
 
 
-def parse(source: Source) -> Fragment[TextCalls]:
-    return Fragment(format=FORMAT, calls=[source])
+def parse_run(sources: Sequence[Source]) -> Fragment[Scan]:
+    """Reads files end to end, so that a thousand small ones cost little more than one large one."""
+    scan = scan_files(sources)
+    return Fragment(format=FORMAT, calls=scan, events=tables.warning_events(scan))
 
 
-def combine(fragments: Sequence[Fragment[TextCalls]]) -> ParsedLogs:
-    return read([source for fragment in fragments for source in fragment.calls])
+def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
+    """Works out processes, communicators, groups and damage from the records of all files."""
+    scan = join_scans(fragment.calls for fragment in fragments) if fragments[1:] else fragments[0].calls
+    processes, records, messages = assign_processes(scan)
+    findings = screening.ReaderFindings(processes)
 
+    inits, invalid_inits = read_inits(messages)
+    handles = init_handles(inits)
+    identities, guessed = name_communicators(inits)
+    message = (
+        "Several communicators print the same identity, as splits with one colour do before version "
+        "2.24. Who shares which of them was inferred, and may differ from the job."
+    )
+    findings.add("ambiguous-split", handles, guessed, message)
+    screening.report_messages(messages, invalid_inits, findings)
 
-FORMAT: Format[TextCalls] = Format(
-    name="debug log", recognises=recognises, parse=parse, combine=combine, holds_calls=holds_calls
-)
+    logs_groups = np.unique(records.process[records.from_call_line & (records.process > 0)])
+    records = _without_repeated_call_lines(records)
+    damage = find_damage(records, messages)
+    records, unowned = reassign_by_pointer(records, scan.function_names, inits, damaged=bool(damage))
+    records, damage = lose_calls(records, unowned, damage, torn=True)
+    records, cut_short = settle_endings(records, scan.texts, inits, processes)
+    records, damage = lose_calls(records, cut_short, damage, torn=True)
 
+    group, simulated = find_groups(records, messages, logs_groups, damaged=bool(damage))
+    records, handle = match_to_inits(records, handles, inits)
+    func = function_codes(scan.function_names)[records.name]
+    calls = ResolvedCalls(**vars(records), func=func, handle=handle, group=group)
+    del records, func, handle, group  # so that the memory is freed as soon as `calls` is replaced
 
-def read(sources: Sequence[Source]) -> ParsedLogs:
-    """Reads the files as one log."""
-    lines = Lines(sources)
-    scanned = scan(lines)
-    calls, notes = scanned.calls, Notes(scanned.notes, scanned.texts)
-    processes = assign_processes(scanned.spellings, calls, notes, lines)
-    holds, absurd_inits = read_holds(notes)
-    screen, damage = Screen(processes), Damage(processes)
-    screen.report_guesses(name_holds(holds))
-    screen.report_notes(notes, absurd_inits)
-
-    # A CALL line is the twin of a COLL line, unless its process prints no COLL lines.
-    traced = np.unique(calls["process"][calls["twin"] & (calls["process"] > 0)])
-    if calls["twin"].any():
-        logged = np.unique(calls["process"][~calls["twin"]])
-        doubled = np.isin(calls["process"], logged) | ((calls["process"] == 0) & (len(logged) > 0))
-        calls = take(calls, ~(calls["twin"] & doubled))
-    del scanned.calls
-
-    damage.read_fragments(calls, notes)
-    calls = damage.mend_strays(calls, scanned.names, holds)
-    calls = damage.lose_calls(calls, settle_endings(calls, notes.texts, holds, processes), torn=True)
-    simulated = assign_groups(calls, notes, traced, damaged=bool(damage))
     message = "Left out {calls} in groups that ncclGroupSimulateEnd closed: the job did not run them."
-    screen.report(calls, simulated, "simulated-group", "unsupported", "note", message)
-    calls = take(calls, ~simulated)
-
-    bind(calls, holds)
-    calls = screen.keep_known(calls, scanned.names)
-    calls = damage.lose_calls(calls, screen.find_absurd(calls), torn=False)
-    if not len(calls["position"]):
-        raise _no_calls(sources, notes, [*screen.findings, *damage.findings()])
-    handles = add_unannounced(calls, holds)
-    late = damage.lose_beginnings(calls, late_starts(calls, handles, len(holds)))
+    findings.add("simulated-group", calls, simulated, message)
+    calls = screening.keep_replayable(calls.take(~simulated), scan.function_names, findings)
+    calls, damage = lose_calls(calls, screening.find_invalid(calls, findings), damage, torn=False)
+    calls, handles = add_handles_without_init(calls, handles)
+    late, damage = late_starts(calls, handles.position[len(inits) :], damage)
     message = (
         "The log begins in the middle of the job: opCount shows earlier calls. A call near its start that "
         "other ranks lack is put down to that, and so a fault there will not show."
     )
-    screen.report(calls, late, "late-start", "assumed", "note", message)
-    calls = screen.drop_doubles(calls, notes)
+    findings.add("late-start", calls, late, message)
+    calls = screening.drop_direct_reduce_scatter_parts(calls, messages, findings)
     message = "{calls} to ncclAllReduceWithBias will be replayed as plain AllReduce, without the bias."
-    screen.report(calls, calls["bias"], "bias-dropped", "unsupported", "note", message)
+    findings.add("bias-dropped", calls, calls.bias, message)
 
-    process_rows, process_row = process_table(processes, handles["process"], calls, notes)
-    handle_rows, handle_row = handle_table(handles, holds, process_row, lines)
+    files, torn = processes.files, damage_findings(damage, processes)
+    process_rows, process_row = process_table(processes, handles.process, calls, messages)
+    handle_rows, handle_row = handle_table(handles, inits, identities, process_row, files)
+    events = pa.concat_tables(fragment.events for fragment in fragments)
     return ParsedLogs(
         processes=process_rows,
         handles=handle_rows,
-        losses=damage.table(calls, handles, process_row, handle_row),
-        events=_warning_table(notes, process_row, lines),
-        calls=_call_table(calls, handle_row, notes, lines),
-        findings=(*damage.findings(), *screen.findings),
+        losses=loss_table(damage, calls, handles, process_row, handle_row, files),
+        events=tables.with_processes(events, messages, processes, process_row),
+        calls=tables.call_table(calls, handle_row, messages, scan.timestamps, files),
+        findings=(*torn, *findings.found),
+        why_no_calls="" if len(calls) else _why_no_calls(files, messages, [*findings.found, *torn]),
     )
 
 
-def _no_calls(sources: Sequence[Source], notes: Notes, findings: list[Finding]) -> InputError:
-    others = f" and {len(sources) - 1:,} more" if sources[1:] else ""
+def _without_repeated_call_lines(calls: CallRecords) -> CallRecords:
+    """A CALL line repeats a COLL line, so it is used only if its process prints no COLL lines."""
+    if not calls.from_call_line.any():
+        return calls
+    prints_coll = np.unique(calls.process[~calls.from_call_line])
+    repeated = np.isin(calls.process, prints_coll) | ((calls.process == 0) & (len(prints_coll) > 0))
+    return calls.take(~(calls.from_call_line & repeated))
+
+
+def _why_no_calls(files: LogFiles, messages: Messages, findings: list[Finding]) -> str:
     if findings:
         place = findings[0].locations[0]
         cause = " ".join([findings[0].message, *findings[0].details])
-        return InputError(f"no call can be used. {place.file}, line {place.line}: {cause}")
-    logged = (
-        "The library's log is there, but not its COLL lines. "
-        if len(notes.of(MessageKind.LIFECYCLE)["line"])
-        else ""
-    )
-    return InputError(
-        f"no NCCL or RCCL calls in {sources[0].name}{others}. {logged}"
+        return f"no call can be used. {place.file}, line {place.line}: {cause}"
+    others = f" and {len(files.each) - 1:,} more" if files.each[1:] else ""
+    has_init = len(messages.of(MessageKind.LIFECYCLE)) > 0
+    logged = "The library's log is there, but not its COLL lines. " if has_init else ""
+    return (
+        f"no NCCL or RCCL calls in {files.each[0].name}{others}. {logged}"
         "Run the job with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL NCCL_DEBUG_FILE=run.%h.%p.log"
     )
 
 
-def _call_table(calls: Rows, handle_row: np.ndarray, notes: Notes, lines: Lines) -> pa.Table:
-    func = calls["func"]
-    file, line = lines.locate(calls["line"])
-    # Since 2.12 a Send's buffer is printed as `recvbuff`.
-    misplaced = (func == Func.Send) & (calls["sendbuff"] == 0)
-    columns = {
-        "handle": handle_row[calls["handle"]],
-        **{
-            name: calls[name]
-            for name in ("func", "count", "datatype", "op_count", "stream", "group", "task", "tid")
-        },
-        "op": np.where(REDUCES[func], np.minimum(calls["op"], Op.premulsum), -1),
-        "root": np.where((ROOTED | P2P)[func], calls["root"], -1),
-        "scalar_on_device": _scalar_on_device(calls, notes),
-        "sendbuff": np.where(misplaced, calls["recvbuff"], calls["sendbuff"]),
-        "recvbuff": np.where(misplaced, 0, calls["recvbuff"]),
-        "file": file,
-        "line": line,
-        **tuning_columns(calls, notes),
-    }
-    return make_table(CALLS, columns)
-
-
-def _scalar_on_device(calls: Rows, notes: Notes) -> pa.Array | None:
-    """Where each PreMulSum's scalar was held, from the CALL line that made its operator."""
-    created = [
-        (process, int(found[3], 16), int(found[1]), position, found[2] == "0")  # 0 is ncclScalarDevice
-        for text, process, position in notes.each([MessageKind.PREMULSUM], "process", "position")
-        if (found := _PREMULSUM.search(text))
-    ]
-    if not created:
-        return None
-    *keys, position, on_device = np.array(created, np.uint64).T
-    maker = latest(
-        [calls[name] for name in ("process", "pointer", "op")],
-        calls["position"],
-        keys,
-        position.astype(np.int64),
-    )
-    return pa.array(on_device[maker] > 0, mask=(maker < 0) | ~REDUCES[calls["func"]])
-
-
-def _warning_table(notes: Notes, process_row: np.ndarray, lines: Lines) -> pa.Table:
-    rows = notes.of(MessageKind.WARNING)
-    texts, text = np.unique(rows["text"], return_inverse=True)
-    words = [notes.texts[index][len("NCCL WARN ") :].strip(f" \n{CUT}{HOLE}") for index in texts]
-    file, line = lines.locate(rows["line"])
-    columns = {
-        "process": process_row[rows["process"]],
-        "kind": [LIBRARY_WARNING] * len(text),
-        "text": pa.array(words, pa.string()).take(text),
-        "file": file,
-        "line": line,
-    }
-    return make_table(PROCESS_EVENTS, columns)
+FORMAT: Format[Scan] = Format(
+    name="debug log",
+    recognises=recognises,
+    parse=parse,
+    parse_run=parse_run,
+    combine=combine,
+    holds_calls=holds_calls,
+)

@@ -1,81 +1,84 @@
-"""Call records whose last number runs into other text or into the end of the file.
+"""Calls whose last number runs into other text or into the end of the file.
 
 `globalrank 1` may be all that is left of `globalrank 12`, and `stream 0x5a0dgx1:…` is `0x5a0` followed by
-the host `dgx1`. The values on the process's undoubted records decide.
+the host `dgx1`. The values on the same process's clean records decide.
 """
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
-from rayreplay.columns.relations import Rows, distinct, firsts, number, take
+from rayreplay.columns.relations import distinct_rows, group_rows, tuples
 from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.lifecycle import CommHandle
+from rayreplay.readers.text.inits import CommInit
 from rayreplay.readers.text.lines import CUT, HOLE
 from rayreplay.readers.text.processes import Processes
+from rayreplay.readers.text.records import CallRecords
 
 _NEXT_RECORD = re.compile(r"(?<![\w.-])([\w.-]+):(\d{1,10}):\d+ ")
 _ENDING = re.compile(
     r"(?:\s+stream\s+(\(nil\)|0[xX][0-9a-fA-F]+|\w+)(?:\s+task\s+\d+\s+globalrank\s+(\d{1,18}))?)?(.*)"
 )
-_PART_OF_TAIL = re.compile(rf"\s+(t|ta|tas|task\b.*)([{CUT}{HOLE}]|$)")
+# What is left of RCCL's ` task 0 globalrank 1` if the line is cut before the rank.
+_PART_OF_TASK = re.compile(rf"\s+(t|ta|tas|task\b.*)([{CUT}{HOLE}]|$)")
 
 
 def settle_endings(
-    calls: Rows, texts: list[str], holds: list[CommHandle], processes: Processes
-) -> np.ndarray:
-    """Corrects `stream` and `rank` where they are in doubt, and returns which calls were cut short."""
-    ending = calls.pop("ending")
-    cut = np.zeros(len(ending), bool)
-    doubted = np.flatnonzero(ending >= 0)
-    if not len(doubted):
-        return cut
-    columns = {name: calls[name] for name in ("process", "pointer", "name", "stream", "rank")}
-    sure = take(columns, (ending < 0) & ~calls["twin"])
-    streams, ranks = defaultdict(set), defaultdict(set)
-    for process, stream in distinct(sure["process"], sure["stream"]):
+    calls: CallRecords, texts: list[str], inits: list[CommInit], processes: Processes
+) -> tuple[CallRecords, np.ndarray]:
+    """The calls with `stream` and `comm_rank` corrected, and which calls are cut too short to be used."""
+    cut = np.zeros(len(calls), bool)
+    rows = np.flatnonzero(calls.ending >= 0)
+    if not len(rows):
+        return calls, cut
+    clean = (calls.ending < 0) & ~calls.from_call_line
+    streams, ranks, prints_rank = defaultdict(set), defaultdict(set), set()
+    columns = (calls.process, calls.pointer, calls.name, calls.stream, calls.comm_rank)
+    for process, pointer, name, stream, rank in distinct_rows(*(column[clean] for column in columns)):
         streams[process].add(f"{stream:#x}")
-    claims = distinct(sure["process"], sure["pointer"], sure["rank"])
-    for process, pointer, rank in [*claims, *((hold.process, hold.pointer, hold.rank) for hold in holds)]:
-        ranks[process, pointer].update([str(rank)] if rank >= 0 else [])
-    tailed = {
-        (process, name)
-        for process, name, rank in distinct(sure["process"], sure["name"], sure["rank"])
-        if rank >= 0
-    }
+        if rank >= 0:
+            ranks[process, pointer].add(str(rank))
+            prints_rank.add((process, name))
+    for init in inits:
+        if init.comm_rank >= 0:
+            ranks[init.process, init.pointer].add(str(init.comm_rank))
 
-    case = number(ending[doubted], *(columns[name][doubted] for name in ("process", "pointer", "name")))
-    verdicts = []
-    for row in doubted[firsts(case)].tolist():
-        process, pointer, name, stream, rank = (int(column[row]) for column in columns.values())
-        text = _without_next_record(texts[ending[row]], processes)
+    case, first = group_rows(calls.ending[rows], calls.process[rows], calls.pointer[rows], calls.name[rows])
+    settled = []  # for each distinct case: the stream, the rank, and whether the call is cut short
+    cases = tuples(*(column[rows[first]] for column in (*columns, calls.nranks, calls.ending)))
+    for process, pointer, name, stream, rank, nranks, ending in cases:
+        text = _without_next_record(texts[ending], processes)
         stream_text, rank_text, rest = found.groups("") if (found := _ENDING.match(text)) else ("", "", "")
         if rank_text:
-            known = ranks[process, pointer] if process else set()
-            settled = _settle_rank(rank_text, rest, known, int(calls["nranks"][row]))
-            verdicts.append((stream, settled or 0, settled is None))
-        elif (process, name) in tailed or _PART_OF_TAIL.match(rest):
-            verdicts.append((stream, rank, True))
+            rank = _settle_rank(rank_text, rest, ranks[process, pointer] if process else set(), nranks)
+            settled.append((stream, rank or 0, rank is None))
+        elif (process, name) in prints_rank or _PART_OF_TASK.match(rest):
+            settled.append((stream, rank, True))
         else:
             word = _settle_stream(stream_text, rest, streams[process])
-            verdicts.append((address(word or ""), rank, word is None))
-    for column, values in zip(
-        (calls["stream"], calls["rank"], cut), zip(*verdicts, strict=True), strict=True
-    ):
-        column[doubted] = np.array(values, column.dtype)[case]
-    return cut
+            settled.append((address(word or ""), rank, word is None))
+    calls = replace(calls, stream=calls.stream.copy(), comm_rank=calls.comm_rank.copy())
+    for column, values in zip((calls.stream, calls.comm_rank, cut), zip(*settled, strict=True), strict=True):
+        column[rows] = np.array(values, column.dtype)[case]
+    return calls, cut
 
 
 def _without_next_record(text: str, processes: Processes) -> str:
+    """` stream 0x5a0dgx1:41:41 [0] ` becomes ` stream 0x5a0`, if `dgx1:41` is known as a process."""
     if found := _NEXT_RECORD.search(text):
-        host = processes.hosts.get((found[1], int(found[2])), found[1])
+        host = processes.real_hosts.get((found[1], int(found[2])), found[1])
         if host != found[1] and found[1].endswith(host):
             return text[: found.end(1) - len(host)]
     return text
 
 
 def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | None:
+    """The rank behind the digits after `globalrank`, or None if they may be only its start.
+
+    If the process is known as rank 12, then `12100%` is 12 followed by a progress bar, and `1` is cut short.
+    """
     if digits in known:
         return int(digits)
     if whole := [rank for rank in known if digits.startswith(rank) and not rest.startswith((CUT, HOLE))]:
@@ -85,7 +88,7 @@ def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | 
     could_go_on = digits != "0" and int(digits) * 10 < nranks
     if could_go_on and rest.startswith((CUT, HOLE)):
         return None
-    # Too large a rank has other digits glued on. Only a single digit is then certain to be its own.
+    # With nranks=4, `3100%` can only be rank 3. With nranks=64 it could be 3 or 31, and stays invalid.
     if (
         int(digits) >= nranks
         and rest[:1].strip(CUT + HOLE)
@@ -96,6 +99,11 @@ def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | 
 
 
 def _settle_stream(word: str, rest: str, known: set[str]) -> str | None:
+    """The address behind the word after `stream`, or None if it cannot be told.
+
+    If the process is known to use `0x5a0`, then `0x5a0e` in `0x5a0epoch 3` is that stream, and so is a torn
+    `0x5a`.
+    """
     lower = word.lower()
     if lower in known or word == "(nil)":
         return word
@@ -104,6 +112,5 @@ def _settle_stream(word: str, rest: str, known: set[str]) -> str | None:
         return longer[0] if len(longer) == 1 and CUT not in rest and HOLE not in rest else None
     if rest.startswith((CUT, HOLE)):
         return None if longer or word in ("0", "0x") else word
-    # With its start the stream is known, and so is the whole call, even if the line was torn there.
     whole = [stream for stream in known if lower.startswith(stream) and stream != "0x0"]
     return max(whole, key=len) if whole else longer[0] if len(longer) == 1 else word

@@ -1,5 +1,9 @@
 """The names under which the libraries log calls."""
 
+from collections.abc import Iterable
+
+import numpy as np
+
 from rayreplay.collectives import Func
 
 _PLAIN = {func.name: func for func in Func if func != Func.AllToAllv}
@@ -28,4 +32,9 @@ UNREPLAYABLE: dict[str, str] = {
     ),
     **dict.fromkeys(["PutSignal", "Signal", "WaitSignal"], "the log lacks the window of a one-sided call"),
 }
-"""Why a call that the libraries log cannot be made again."""
+"""Why a call that the libraries log cannot be replayed."""
+
+
+def function_codes(names: Iterable[str]) -> np.ndarray:
+    """The `Func` for each name, or -1."""
+    return np.array([FUNCTIONS.get(name, -1) for name in names], np.int8)

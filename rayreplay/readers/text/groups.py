@@ -1,50 +1,57 @@
-"""Exact groups, from the `ncclGroupStart()` and `ncclGroupEnd()` of CALL lines."""
+"""Exact groups, from the `ncclGroupStart()` and `ncclGroupEnd()` of CALL lines. These are called brackets."""
 
 import numpy as np
 
 from rayreplay.columns.arrays import changes, sort_order
-from rayreplay.columns.relations import Rows, latest, number, take
-from rayreplay.readers.text.messages import MessageKind, Notes
+from rayreplay.columns.relations import latest, number
+from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.records import CallRecords
 
 
-def assign_groups(calls: Rows, notes: Notes, traced: np.ndarray, *, damaged: bool) -> np.ndarray:
-    """Sets `group`, and returns which calls were in a group that was only simulated.
+def find_groups(
+    calls: CallRecords, messages: Messages, logs_groups: np.ndarray, *, damaged: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each call's group or -1, and which calls are in a group that `ncclGroupSimulateEnd` closed.
 
-    `traced` lists the processes that printed the CALL line of some call.
+    `logs_groups` lists the processes that print CALL lines. A call of theirs that is outside all brackets is
+    known to be a group by itself.
     """
-    brackets = notes.of(MessageKind.GROUP_START, MessageKind.GROUP_END, MessageKind.GROUP_SIMULATED)
-    if brackets["process"].any():
-        damaged |= not brackets["process"].all()  # some brackets have lost their prefix
-        brackets = take(brackets, brackets["process"] > 0)
-    exact = np.isin(calls["process"], np.union1d(traced, brackets["process"]))
-    calls["group"] = np.where(exact, calls["position"], -1)
-    if not len(brackets["kind"]):
-        return np.zeros(len(exact), bool)
+    brackets = messages.of(MessageKind.GROUP_START, MessageKind.GROUP_END, MessageKind.GROUP_SIMULATED)
+    if brackets.process.any():
+        damaged |= not brackets.process.all()  # some brackets have lost their prefix
+        brackets = brackets.take(brackets.process > 0)
+    group = np.where(np.isin(calls.process, np.union1d(logs_groups, brackets.process)), calls.position, -1)
+    if not len(brackets):
+        return group, np.zeros(len(calls), bool)
 
-    thread = number(brackets["process"], brackets["tid"])
-    brackets = take(brackets, sort_order(thread))
+    thread = number(brackets.process, brackets.tid)
+    brackets = brackets.take(sort_order(thread))
     first = changes(np.sort(thread))
-    depth, overdrawn = _depths(np.where(brackets["kind"] == MessageKind.GROUP_START, 1, -1), first)
-    opens = (depth == 1) & (brackets["kind"] == MessageKind.GROUP_START)
-    group = np.cumsum(opens)
-    simulated = np.zeros(group[-1] + 1, bool)
-    simulated[group[(brackets["kind"] == MessageKind.GROUP_SIMULATED) & (depth == 0) & ~overdrawn]] = True
+    depth, unmatched = _depths(np.where(brackets.kind == MessageKind.GROUP_START, 1, -1), first)
+    opens = (depth == 1) & (brackets.kind == MessageKind.GROUP_START)
+    outermost = np.cumsum(opens)
+    simulated = np.zeros(outermost[-1] + 1, bool)
+    simulated[outermost[(brackets.kind == MessageKind.GROUP_SIMULATED) & (depth == 0) & ~unmatched]] = True
 
-    keys = ("process", "tid")
     last = latest(
-        [calls[key] for key in keys], calls["position"], [brackets[key] for key in keys], brackets["position"]
+        [calls.process, calls.tid], calls.position, [brackets.process, brackets.tid], brackets.position
     )
     inside = (last >= 0) & (depth[last] > 0)
-    calls["group"][inside] = brackets["position"][opens][group[last[inside]] - 1]
+    group[inside] = brackets.position[opens][outermost[last[inside]] - 1]
     if damaged:
-        # One lost bracket would shift every group after it. In a whole log, a group left open is a hang.
-        unbalanced = overdrawn | (np.append(first[1:], True) & (depth > 0))
-        calls["group"][np.isin(calls["process"], brackets["process"][unbalanced])] = -1
-    return inside & simulated[group[last]]
+        # One lost bracket would shift every group after it, so a process whose brackets do not balance gets
+        # no groups. In an undamaged log, a group that is left open is real: the job hung in it.
+        unbalanced = unmatched | (np.append(first[1:], True) & (depth > 0))
+        group[np.isin(calls.process, brackets.process[unbalanced])] = -1
+    return group, inside & simulated[outermost[last]]
 
 
 def _depths(steps: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each thread's depth after each bracket, and the ends that close nothing (the log began in a group)."""
+    """The depth of nesting after each bracket, and which ends close nothing, as when a log begins in a group.
+
+    A step is 1 for a start and -1 for an end, and `first` marks each thread's first bracket.
+    `End Start Start End` has the depths 0 1 2 1, and its first End closes nothing.
+    """
     # Each thread starts far below the one before it, so that one running minimum serves them all.
     level = np.cumsum(steps) - np.cumsum(first) * (len(steps) + 1)
     start = (level - steps)[first][np.cumsum(first) - 1]

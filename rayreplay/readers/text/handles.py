@@ -1,148 +1,172 @@
-"""Which communicator each call was made on. A pointer alone does not say: addresses are reused."""
+"""Which handle (`ncclComm_t`) each call was made on. Its address does not say: addresses are reused."""
+
+from dataclasses import fields, replace
 
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.collectives import P2P
 from rayreplay.columns.arrays import changes, sort_order
-from rayreplay.columns.relations import Rows, concatenate, distinct, firsts, latest, number, take
+from rayreplay.columns.relations import distinct_rows, group_rows, latest, number, tuples
 from rayreplay.columns.tables import make_table
 from rayreplay.model.logs import HANDLES
-from rayreplay.readers.text.lifecycle import CommHandle
-from rayreplay.readers.text.lines import Lines
+from rayreplay.readers.text.damage import Damage, LostRecords
+from rayreplay.readers.text.inits import CommInit
+from rayreplay.readers.text.lines import LogFiles
+from rayreplay.readers.text.records import CallRecords, HandleColumns, ResolvedCalls
 
-_COLUMNS = {
-    "process": np.int32,
-    "pointer": np.uint64,
-    "rank": np.int32,
-    "nranks": np.int32,
-    "device": np.int32,
-    "position": np.int64,
-    "line": np.int64,
-}
 _P2P_OP_COUNT = 0x8000
 """Where ROCm 4.5 to 5.0 start counting Send and Recv."""
 
 
-def _hold_columns(holds: list[CommHandle]) -> Rows:
-    return {name: np.array([getattr(hold, name) for hold in holds], kind) for name, kind in _COLUMNS.items()}
-
-
-def bind(calls: Rows, holds: list[CommHandle]) -> None:
-    """Sets `handle` to the hold that each call was made on, or -1, and fills in `rank` and `nranks`."""
-    known = _hold_columns(holds)
-    calls["handle"] = np.full(len(calls["position"]), -1, np.int32)
-    if not holds:
-        return
-    ended = np.array([np.iinfo(np.int64).max if hold.ended is None else hold.ended for hold in holds])
-    rows = calls
-    todo = np.arange(len(calls["position"]))
-    # The second pass is for ranks that share one prefix and one pointer.
-    for keys in (("process", "pointer"), ("process", "pointer", "rank")):
-        hold = latest(
-            [rows[key] for key in keys], rows["position"], [known[key] for key in keys], known["position"]
-        )
-        fits = (hold >= 0) & (rows["position"] < ended[hold])
-        for name in ("rank", "nranks"):
-            fits &= (rows[name] < 0) | (known[name][hold] < 0) | (rows[name] == known[name][hold])
-        calls["handle"][todo[fits]] = hold[fits]
-        todo, rows = todo[~fits], take(rows, ~fits)
-    for name in ("rank", "nranks"):
-        calls[name] = np.where(
-            calls[name] < 0, np.append(known[name], np.int32(-1))[calls["handle"]], calls[name]
-        )
-
-
-def add_unannounced(calls: Rows, holds: list[CommHandle]) -> Rows:
-    """Makes handles for the calls that no Init line explains. Returns all handles, the holds first."""
-    known = _hold_columns(holds)
-    loose = calls["handle"] < 0
-    names = [*_COLUMNS, "op_count", "p2p"]
-    rows = take({name: calls[name] for name in names}, loose)
-    after = latest(
-        [rows["process"], rows["pointer"]],
-        rows["position"],
-        [known["process"], known["pointer"]],
-        known["position"],
+def init_handles(inits: list[CommInit]) -> HandleColumns:
+    """The handles that Init lines show, a row for each of `inits`."""
+    return HandleColumns(
+        position=np.array([init.position for init in inits], np.int64),
+        line=np.array([init.line for init in inits], np.int64),
+        process=np.array([init.process for init in inits], np.int32),
+        pointer=np.array([init.pointer for init in inits], np.uint64),
+        comm_rank=np.array([init.comm_rank for init in inits], np.int32),
+        nranks=np.array([init.nranks for init in inits], np.int32),
+        device=np.array([init.device for init in inits], np.int32),
     )
-    pointer = number(rows["process"], rows["pointer"], rows["nranks"], after)
-    rows["rank"] = _spread_rank(pointer, rows["rank"])
-    member = number(pointer, rows["rank"])
-    handle = number(member, _generation(member, rows))
-    calls["handle"][loose] = len(holds) + handle
-    return concatenate([known, take({name: rows[name] for name in _COLUMNS}, firsts(handle))])
 
 
-def _spread_rank(pointer: np.ndarray, rank: np.ndarray) -> np.ndarray:
+def match_to_inits(
+    calls: CallRecords, handles: HandleColumns, inits: list[CommInit]
+) -> tuple[CallRecords, np.ndarray]:
+    """The calls with `comm_rank` and `nranks` filled in from Init lines, and each call's handle or -1.
+
+    A call is on the handle that its process last created at that address, unless that handle has been
+    destroyed or has another rank or size.
+    """
+    handle = np.full(len(calls), -1, np.int32)
+    if not inits:
+        return calls, handle
+    ended = np.array([np.iinfo(np.int64).max if init.ended is None else init.ended for init in inits])
+    rows, unmatched = calls, np.arange(len(calls))
+    # The second pass adds the rank to the key, for containers that have equal hosts, pids and addresses.
+    for width in (2, 3):
+        keys = [rows.process, rows.pointer, rows.comm_rank][:width]
+        init_keys = [handles.process, handles.pointer, handles.comm_rank][:width]
+        found = latest(keys, rows.position, init_keys, handles.position)
+        fits = (found >= 0) & (rows.position < ended[found])
+        for ours, theirs in (
+            (rows.comm_rank, handles.comm_rank[found]),
+            (rows.nranks, handles.nranks[found]),
+        ):
+            fits &= (ours < 0) | (theirs < 0) | (ours == theirs)
+        handle[unmatched[fits]] = found[fits]
+        rows, unmatched = rows.take(~fits), unmatched[~fits]
+    comm_rank = np.where((calls.comm_rank < 0) & (handle >= 0), handles.comm_rank[handle], calls.comm_rank)
+    nranks = np.where((calls.nranks < 0) & (handle >= 0), handles.nranks[handle], calls.nranks)
+    return replace(calls, comm_rank=comm_rank, nranks=nranks), handle
+
+
+def add_handles_without_init(
+    calls: ResolvedCalls, known: HandleColumns
+) -> tuple[ResolvedCalls, HandleColumns]:
+    """Makes handles for the calls that no Init line explains, and puts them after the known ones."""
+    unmatched = calls.handle < 0
+    rows = calls.take(unmatched)
+    # Calls before and after an Init line for the same address cannot share a handle.
+    last_init = latest(
+        [rows.process, rows.pointer], rows.position, [known.process, known.pointer], known.position
+    )
+    address = number(rows.process, rows.pointer, rows.nranks, last_init)
+    rows = replace(rows, comm_rank=_spread_rank(address, rows.comm_rank))
+    member = number(address, rows.comm_rank)
+    new, first = group_rows(member, _reuses(member, rows))
+    handle = calls.handle.copy()
+    handle[unmatched] = len(known) + new
+    added = HandleColumns(**{field.name: getattr(rows, field.name)[first] for field in fields(HandleColumns)})
+    return replace(calls, handle=handle), HandleColumns.concatenate([known, added])
+
+
+def _spread_rank(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
     """One RCCL log mixes lines with and without `globalrank`. Those without get it from the others."""
     stated = rank >= 0
     if stated.all() or not stated.any():
         return rank
-    lowest = np.full(pointer.max() + 1, np.iinfo(np.int32).max, np.int32)
-    highest = np.full(pointer.max() + 1, -1, np.int32)
-    np.minimum.at(lowest, pointer[stated], rank[stated])
-    np.maximum.at(highest, pointer[stated], rank[stated])
-    return np.where(stated | (lowest != highest)[pointer], rank, highest[pointer])
+    lowest = np.full(address.max() + 1, np.iinfo(np.int32).max, np.int32)
+    highest = np.full(address.max() + 1, -1, np.int32)
+    np.minimum.at(lowest, address[stated], rank[stated])
+    np.maximum.at(highest, address[stated], rank[stated])
+    return np.where(stated | (lowest != highest)[address], rank, highest[address])
 
 
-def _generation(member: np.ndarray, rows: Rows) -> np.ndarray:
-    """Counts the times that `opCount` fell back to 0: a new communicator at an old address."""
+def _reuses(member: np.ndarray, calls: ResolvedCalls) -> np.ndarray:
+    """A number that rises each time `opCount` falls back to 0: `0 1 2 0 1` is two handles at one address."""
     order = sort_order(member)
-    op_count, p2p = rows["op_count"][order], rows["p2p"][order]
-    # Some RCCL versions count Send and Recv apart from the collectives.
+    op_count, p2p = calls.op_count[order], P2P[calls.func[order]]
     reset = np.zeros(len(order), bool)
     reset[1:] = (op_count[1:] == 0) & (op_count[:-1] > 0) & ~changes(member[order])[1:]
+    # Some RCCL versions count Send and Recv apart from the collectives, so a first Send with opCount 0
+    # after AllReduce 5 is no reset. The previous call of the same kind has to be above 0 too.
     for kind in (p2p, ~p2p):
         alike = np.flatnonzero(kind)
         fell = np.zeros(len(alike), bool)
         fell[1:] = (op_count[alike[:-1]] > 0) & ~changes(member[order[alike]])[1:]
         reset[alike] &= fell
-    generation = np.empty(len(order), np.int64)
-    generation[order] = np.cumsum(reset)
-    return generation
+    reuses = np.empty(len(order), np.int64)
+    reuses[order] = np.cumsum(reset)
+    return reuses
 
 
-def late_starts(calls: Rows, handles: Rows, announced: int) -> np.ndarray:
-    """Marks the first call of each process that an excerpt has cut off from its earlier ones.
+def late_starts(calls: ResolvedCalls, first_uses: np.ndarray, damage: Damage) -> tuple[np.ndarray, Damage]:
+    """Marks the first call of each process whose earlier calls are not in the log, as after `tail`.
 
-    Its first call on some communicator, which no Init line made, has a higher `opCount` than all its calls
-    so far can explain, even in a log that someone numbered from 1.
+    `first_uses` has the position of the first call on each handle without an Init line. If that call has
+    `opCount 28` but is only its process's third, calls are missing. One more than expected is allowed, for
+    a log that someone numbered from 1.
     """
-    late = np.zeros(len(calls["position"]), bool)
-    first = np.searchsorted(calls["position"], handles["position"][announced:])
-    op_count = calls["op_count"][first] - _P2P_OP_COUNT * (calls["op_count"][first] == _P2P_OP_COUNT)
+    late = np.zeros(len(calls), bool)
+    first = np.searchsorted(calls.position, first_uses)
+    op_count = calls.op_count[first] - _P2P_OP_COUNT * (calls.op_count[first] == _P2P_OP_COUNT)
     if (op_count > 1).any() and not _start_together(calls):
-        order = sort_order(calls["process"])
+        order = sort_order(calls.process)
         place = np.empty(len(order), np.int64)
         place[order] = np.arange(len(order))
-        start = np.searchsorted(calls["process"][order], calls["process"][first])
+        start = np.searchsorted(calls.process[order], calls.process[first])
         late[order[start[op_count > 1 + place[first] - start]]] = True
-    return late & (calls["process"] > 0)
+    late &= calls.process > 0
+    # An overwritten stretch, or lines that Ray folded, already explain a process that starts after them.
+    if bulk := [loss.position for loss in damage.losses if not loss.process and loss.records != 1]:
+        late &= calls.position < min(bulk)
+    losses = [
+        LostRecords(*row) for row in tuples(calls.position[late], calls.line[late], calls.process[late])
+    ]
+    return late, replace(damage, losses=damage.losses + losses)
 
 
-def _start_together(calls: Rows) -> bool:
-    """Whether every rank's first call is one collective, so that what came before it does not matter."""
-    first = firsts(number(calls["process"], calls["device"]))
-    kinds = distinct(*(calls[name][first] for name in ("op_count", "nranks", "task")))
-    return len(first) == 1 or (len(kinds) == 1 and not calls["p2p"][first].any())
+def _start_together(calls: ResolvedCalls) -> bool:
+    """Whether every rank's first call is the same collective, so that what came before does not matter."""
+    first = calls.take(group_rows(calls.process, calls.device)[1])
+    kinds = distinct_rows(first.op_count, first.nranks, first.task)
+    return len(first) == 1 or (len(kinds) == 1 and not P2P[first.func].any())
 
 
 def handle_table(
-    handles: Rows, holds: list[CommHandle], process_row: np.ndarray, lines: Lines
+    handles: HandleColumns,
+    inits: list[CommInit],
+    identities: list[str | None],
+    process_row: np.ndarray,
+    files: LogFiles,
 ) -> tuple[pa.Table, np.ndarray]:
-    """The table of handles in order of creation, and each handle's row in it."""
-    order = np.argsort(handles["position"], kind="stable")
+    """The `HANDLES` table, in order of creation, and each handle's row in it."""
+    order = np.argsort(handles.position, kind="stable")
     row = np.append(np.argsort(order), -1).astype(np.int32)
-    unannounced = len(order) - len(holds)
-    file, line = lines.locate(handles["line"])
+    without_init = len(handles) - len(inits)
+    file, line = files.locate(handles.line)
     columns = {
-        "process": process_row[handles["process"]],
-        "nranks": handles["nranks"],
-        "identity": [hold.identity for hold in holds] + [None] * unannounced,
-        "comm_rank": handles["rank"],
-        "parent": row[[hold.parent for hold in holds] + [-1] * unannounced],
-        "pointer": handles["pointer"],
-        "device": handles["device"],
-        "bus_id": [hold.pairs.get("busId") for hold in holds] + [None] * unannounced,
+        "process": process_row[handles.process],
+        "nranks": handles.nranks,
+        "identity": identities + [None] * without_init,
+        "comm_rank": handles.comm_rank,
+        "parent": row[[init.parent for init in inits] + [-1] * without_init],
+        "pointer": handles.pointer,
+        "device": handles.device,
+        "bus_id": [init.values.get("busId") for init in inits] + [None] * without_init,
         "file": file,
         "line": line,
     }

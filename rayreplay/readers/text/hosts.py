@@ -1,7 +1,7 @@
-"""Which spellings of a host and pid are one process, when other output is glued to the host's name.
+"""The real host behind each printed name, when other output is glued to the front of it.
 
-`sumnode1:41` is `node1:41` after the word `sum`, but `gpunode1:41` may be another machine: containers
-repeat pids, and even pointers. What the two spellings print decides.
+`sumnode1:41` is `node1:41` after the word `sum` in the output of nccl-tests. But `gpunode1:41` may be another
+machine: containers repeat pids, and even addresses. What is printed under the two names decides.
 """
 
 from collections import defaultdict
@@ -9,92 +9,100 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rayreplay.columns.relations import Rows, distinct
-from rayreplay.readers.text.lifecycle import parse_init
-from rayreplay.readers.text.messages import MessageKind, Notes
-from rayreplay.readers.text.prefixes import NOBODY, Spelling
+from rayreplay.columns.relations import distinct_rows
+from rayreplay.readers.text.inits import parse_init
+from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.prefixes import NOBODY, PrintedName
+from rayreplay.readers.text.records import CallRecords
 
 _LONGEST_HOST = 255
 
 
 @dataclass
-class _Evidence:
+class _NameUsage:
+    """What was printed under one name."""
+
     records: int
-    apart: int
+    separated: int
     """Records in which nothing seems glued to the host."""
     ranks: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """The communicator pointers used, each with the ranks claimed on it."""
+    """The communicator addresses that it uses, each with the ranks that it has there."""
 
 
-def true_hosts(spellings: list[Spelling], calls: Rows, notes: Notes) -> list[str]:
-    """The host's real name for each spelling."""
-    hosts = [spelling.host for spelling in spellings]
-    known = {spelling.host for spelling in spellings if spelling != NOBODY}
-    endings = {host: [end for end in _endings(host) if end in known] for host in set(hosts)}
-    if not any(endings.values()):
+def real_hosts(names: list[PrintedName], calls: CallRecords, messages: Messages) -> list[str]:
+    """The real host for each printed name."""
+    hosts = [name.host for name in names]
+    known = {name.host for name in names if name != NOBODY}
+    suffixes = {host: [end for end in _suffixes(host) if end in known] for host in set(hosts)}
+    if not any(suffixes.values()):
         return hosts
-    evidence = _gather(len(spellings), calls, notes)
+    usage = _usage(len(names), calls, messages)
     by_name: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for index, spelling in enumerate(spellings):
-        by_name[spelling.host, spelling.pid].append(index)
-    seen_apart = {host for host, shown in zip(hosts, evidence, strict=True) if shown.apart and host}
+    for index, name in enumerate(names):
+        by_name[name.host, name.pid].append(index)
+    seen_separated = {host for host, used in zip(hosts, usage, strict=True) if used.separated and host}
 
-    # Shorter names first, so that each spelling can join the family of one that it ends with.
-    family = list(range(len(spellings)))
-    for index in sorted(family, key=lambda index: len(hosts[index])):
-        host, pid, _ = spellings[index]
-        shorter = [other for end in endings[host] for other in by_name.get((end, pid), ())]
+    # Names of one process get one number. Shorter ones go first, so that `sumnode1` can take that of `node1`.
+    process = list(range(len(names)))
+    for index in sorted(process, key=lambda index: len(hosts[index])):
+        host, pid, _ = names[index]
+        shorter = [other for end in suffixes[host] for other in by_name.get((end, pid), ())]
         for other in shorter:
             extra = host.removesuffix(hosts[other])
-            # The libraries cut a name at its first dot, and a timestamp takes a name's leading digits.
-            is_no_name = "." in extra or not hosts[other] or (spellings[other].stamped and extra.isdigit())
-            if is_no_name or _same_process(evidence[other], evidence[index]):
-                family[index] = family[other]
+            # No machine is called `Loading...node1`, since the libraries cut a host at its first dot. And
+            # `f2a` after a timestamp is `3f2a`, whose first digit was taken for part of the timestamp.
+            certain = "." in extra or not hosts[other] or (names[other].stamped and extra.isdigit())
+            if certain or _same_process(usage[other], usage[index]):
+                process[index] = process[other]
                 break
-        if not shorter and host not in seen_apart:
-            hosts[index] = next((end for end in endings[host] if end in seen_apart), host)
+        # A process that only ever appears as `sumnode1:42` is on `node1`, if other processes show that host.
+        if not shorter and host not in seen_separated:
+            hosts[index] = next((end for end in suffixes[host] if end in seen_separated), host)
 
-    def trust(index: int) -> tuple[bool, bool, int]:
-        # The shortest name is right, unless it is the rare remnant of a torn line.
-        usual = evidence[index].apart * 2 >= most[family[index]]
-        return not spellings[index].stamped and evidence[index].apart > 0, usual, -len(hosts[index])
+    def preference(index: int) -> tuple[bool, bool, int]:
+        # The shortest name is right, unless it is rare, as `de1` is when a line was torn inside `node1`.
+        common = usage[index].separated * 2 >= most[process[index]]
+        return not names[index].stamped and usage[index].separated > 0, common, -len(hosts[index])
 
     most: dict[int, int] = defaultdict(int)
-    for index, root in enumerate(family):
-        most[root] = max(most[root], evidence[index].apart)
-    best = {family[index]: hosts[index] for index in sorted(range(len(family)), key=trust)}
-    return [best[root] for root in family]
+    for index, number in enumerate(process):
+        most[number] = max(most[number], usage[index].separated)
+    best = {process[index]: hosts[index] for index in sorted(range(len(names)), key=preference)}
+    return [best[number] for number in process]
 
 
-def _endings(host: str) -> list[str]:
+def _suffixes(host: str) -> list[str]:
     """What a name ends with, longest first."""
     return [host[start:] for start in range(max(1, len(host) - _LONGEST_HOST), len(host) + 1)]
 
 
-def _gather(spellings: int, calls: Rows, notes: Notes) -> list[_Evidence]:
-    spelling = np.concatenate([calls["spelling"], notes.rows["spelling"]])
-    apart = np.concatenate([calls["apart"], notes.rows["apart"]])
-    counts = (np.bincount(values, minlength=spellings).tolist() for values in (spelling, spelling[apart]))
-    evidence = [_Evidence(*pair) for pair in zip(*counts, strict=True)]
-    claims = distinct(calls["spelling"], calls["pointer"], calls["rank"])
-    for text, index in notes.each([MessageKind.LIFECYCLE, MessageKind.CALLED_INIT], "spelling"):
-        if init := parse_init(text):
-            claims.append((index, init.pointer, init.rank))
-    for index, pointer, rank in claims:
-        evidence[index].ranks[pointer].update([rank] if rank >= 0 else [])
-    return evidence
+def _usage(names: int, calls: CallRecords, messages: Messages) -> list[_NameUsage]:
+    name = np.concatenate([calls.process, messages.rows.process])
+    separated = np.concatenate([calls.separated, messages.rows.separated])
+    counts = (np.bincount(values, minlength=names).tolist() for values in (name, name[separated]))
+    usage = [_NameUsage(*pair) for pair in zip(*counts, strict=True)]
+    ranks = distinct_rows(calls.process, calls.pointer, calls.comm_rank)
+    for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT):
+        if init := parse_init(message.text):
+            ranks.append((message.process, init.pointer, init.comm_rank))
+    for index, pointer, rank in ranks:
+        usage[index].ranks[pointer].update([rank] if rank >= 0 else [])
+    return usage
 
 
-def _same_process(short: _Evidence, long: _Evidence) -> bool:
+def _same_process(short: _NameUsage, long: _NameUsage) -> bool:
+    """Whether two names with one pid, such as `node1` and `sumnode1`, are one process."""
     shared = [
         (short.ranks[pointer], ranks) for pointer, ranks in long.ranks.items() if pointer in short.ranks
     ]
     if any(ours and theirs and not ours & theirs for ours, theirs in shared):
-        return False
-    if short.apart and not long.apart:
-        return True
+        return False  # they have different ranks at one address
+    if short.separated and not long.separated:
+        return True  # the long name only ever follows other output
     if short.ranks and long.ranks and not shared:
-        return False
-    # A second process would have Init lines of its own. Without any, it would print about as much.
-    claimed = any(ours or theirs for ours, theirs in shared)
-    return claimed or not shared or 2 * min(short.records, long.records) <= max(short.records, long.records)
+        return False  # they use different communicators
+    # Two processes would each state a rank. If neither name does, two would print about equally much.
+    rank_stated = any(ours or theirs for ours, theirs in shared)
+    return (
+        rank_stated or not shared or 2 * min(short.records, long.records) <= max(short.records, long.records)
+    )

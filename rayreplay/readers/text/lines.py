@@ -1,17 +1,16 @@
-"""All the files of a text log as one stream of whole lines, in chunks of bounded size."""
+"""Text files as one stream of whole lines, in chunks of bounded size."""
 
 import codecs
 import io
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rayreplay import limits
-from rayreplay.columns.relations import to_arrow
 from rayreplay.errors import InputError
-from rayreplay.findings import Location
 from rayreplay.readers.sources import Source
 from rayreplay.units import format_size
 
@@ -34,51 +33,59 @@ def count_lines(text: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
 
 
-class Lines:
-    """Reads the sources end to end, and afterwards says which file a line came from.
+class LogFile(NamedTuple):
+    """A file that has been read to its end."""
 
-    Chunks span files, so that a thousand small files cost no more than one large one.
-    """
+    name: str
+    lines: int
+    unfinished: bool
+    """Its last line has no line break."""
+    broken: bool
+    """It is an archive that could not be decompressed to its end."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = sources
-        self.starts = np.zeros(len(sources) + 1, np.int64)
+
+class LogFiles:
+    """Says which file a line came from. Lines are counted from 0 through all the files."""
+
+    def __init__(self, files: list[LogFile]) -> None:
+        self.each = files
+        self.starts = np.cumsum([0, *(file.lines for file in files)])
         """The number of each file's first line, and then the number of lines."""
-        self.unfinished = [False] * len(sources)
-        """Whether each file lacks a line break at its end."""
+        # A file name need not be valid UTF-8, but an Arrow string must be.
+        self._names = pa.array([file.name.encode(errors="replace").decode() for file in files])
 
-    def chunks(self) -> Iterator[bytes]:
-        """UTF-8 text that ends with a line break. The last chunk may be empty."""
-        pending: list[bytes] = []
-        size = 0
-        for index, source in enumerate(self.sources):
-            self.starts[index + 1] = self.starts[index]
-            for block in _blocks(source):
-                self.starts[index + 1] += count_lines(block)
-                self.unfinished[index] = block.endswith(f"{CUT}\n".encode())
-                pending.append(block)
-                size += len(block)
-                if size >= CHUNK_BYTES // 2:
-                    yield b"".join(pending)
-                    pending, size = [], 0
-        yield b"".join(pending)
-
-    def file(self, line: np.ndarray) -> np.ndarray:
-        """The index of the source that holds each line."""
-        return np.searchsorted(self.starts, line, side="right") - 1
+    def index(self, line: np.ndarray | int) -> np.ndarray:
+        """The index of the file that holds each line."""
+        return np.asarray(np.searchsorted(self.starts, line, side="right") - 1)
 
     def locate(self, line: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """The `file` and `line` columns of a table."""
-        file = self.file(line)
-        # A file name need not be valid UTF-8, but an Arrow string must be.
-        names = pa.array([source.name.encode(errors="replace").decode() for source in self.sources])
-        within = line - self.starts[file] + 1
-        return pa.DictionaryArray.from_arrays(to_arrow(file.astype(np.int32)), names), within
+        file = self.index(line)
+        return pa.DictionaryArray.from_arrays(file.astype(np.int32), self._names), line - self.starts[
+            file
+        ] + 1
 
-    def location(self, line: int, host: str | None = None, pid: int | None = None) -> Location:
-        """One line, for a finding."""
-        file, within = self.locate(np.array([line]))
-        return Location(host=host, pid=pid, file=file[0].as_py(), line=int(within[0]))
+
+def chunks(sources: Sequence[Source]) -> Iterator[tuple[bytes, list[LogFile]]]:
+    """UTF-8 text that ends with a line break, and the files that were finished since the chunk before.
+
+    A chunk can span many small files. The last one may be empty.
+    """
+    pending: list[bytes] = []
+    finished: list[LogFile] = []
+    size = 0
+    for source in sources:
+        lines, unfinished = 0, False
+        for block in _blocks(source):
+            lines += count_lines(block)
+            unfinished = block.endswith(f"{CUT}\n".encode())
+            pending.append(block)
+            size += len(block)
+            if size >= CHUNK_BYTES // 2:
+                yield b"".join(pending), finished
+                pending, finished, size = [], [], 0
+        finished.append(LogFile(source.name, lines, unfinished, bool(source.broken)))
+    yield b"".join(pending), finished
 
 
 def mentions(source: Source, *signs: str) -> bool:
@@ -111,14 +118,14 @@ def _blocks(source: Source) -> Iterator[bytes]:
                     f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
                 )
             if end:
-                yield _squeeze(unfinished + block[:end]).encode()
+                yield _shorten_holes(unfinished + block[:end]).encode()
                 unfinished, length = "", len(block) - end
-            unfinished = _squeeze(unfinished + block[end:])
+            unfinished = _shorten_holes(unfinished + block[end:])
         if unfinished:
             yield f"{unfinished}{CUT}\n".encode()
 
 
-def _squeeze(text: str) -> str:
+def _shorten_holes(text: str) -> str:
     return _HOLES.sub(HOLE, text) if HOLE in text else text
 
 

@@ -1,12 +1,15 @@
-"""The messages other than calls that a log is read for, and what kind each is."""
+"""Messages: the records other than calls that a log is read for, and their kinds."""
 
 import re
+from dataclasses import dataclass
 from enum import IntEnum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.columns.relations import Rows, take
+from rayreplay.columns.relations import tuples
 from rayreplay.readers.text.lines import CUT, HOLE
+from rayreplay.readers.text.records import MessageRecords
 
 
 class MessageKind(IntEnum):
@@ -18,11 +21,11 @@ class MessageKind(IntEnum):
     GROUP_END = auto()
     GROUP_SIMULATED = auto()
     TUNING = auto()
-    LIFECYCLE = auto()
-    CALLED_INIT = auto()
+    LIFECYCLE = auto()  # an INFO line about creating or destroying a communicator
+    CALLED_INIT = auto()  # a CALL line about creating one
     PREMULSUM = auto()
     BANNER = auto()
-    STARTUP = auto()
+    STARTUP = auto()  # another line that each process prints once
     DIRECT_REDUCE_SCATTER = auto()
     FAST_PATH = auto()
     OBSOLETE_CALL = auto()
@@ -59,33 +62,49 @@ TORN_CALL_LINE = r"^NCCL CALL [^)]*$"
 _BROKEN = f"{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{HOLE}"
 DAMAGE = f"{_BROKEN}|{FOLDED}"
 OF_INTEREST = "|".join([*_PATTERNS.values(), _BROKEN, CUT, _CALL, r":\s+opCount\s"])
-OVERTAKEN = r"^(?P<begun>NCCL INFO [\w-]+: opCount [^\[]*): opCount "
-"""The start of a call record, then the whole of another that has lost its prefix."""
+INTERRUPTED = r"^(?P<begun>NCCL INFO [\w-]+: opCount [^\[]*): opCount "
+"""The start of one call, then the whole of another: `NCCL INFO Send: opCount 3 Recv: opCount 5 ...`."""
 
 CLOSES_RECORD = r"""^(?:\s*$|\s+[^t\s\x04]|["'`\\,;)\]<])"""
-"""Text after a call record that shows the record to be whole."""
+"""What can follow a call whose last value is whole: white space or a quote, but not the start of `task`."""
 AFTER_CALL = "(call) "
-"""Stands for a whole call record, in front of the text that followed it."""
+"""Put in front of a message that followed a whole call on its line."""
 
 
-class Notes:
-    """The messages of a log, by kind."""
+class LogMessage(NamedTuple):
+    """One row of `MessageRecords`, with its text."""
 
-    def __init__(self, rows: Rows, texts: list[str]) -> None:
-        kinds = np.array([_classify(text) for text in texts], np.int8)
-        self.rows = rows | {"kind": kinds[rows["text"]]}
-        self.texts = texts
-
-    def of(self, *kinds: MessageKind) -> Rows:
-        """The messages of some kinds."""
-        return take(self.rows, np.isin(self.rows["kind"], kinds))
-
-    def each(self, kinds: list[MessageKind], *columns: str) -> list[tuple]:
-        """The text and some columns of each message of some kinds."""
-        rows = self.of(*kinds)
-        texts = [self.texts[text] for text in rows["text"].tolist()]
-        return list(zip(texts, *(rows[name].tolist() for name in columns), strict=True))
+    text: str
+    kind: int
+    position: int
+    line: int
+    process: int
 
 
-def _classify(text: str) -> MessageKind:
+@dataclass(frozen=True)
+class Messages:
+    """The messages of a log, and their texts."""
+
+    rows: MessageRecords
+    texts: list[str]
+
+    def of(self, *kinds: MessageKind) -> MessageRecords:
+        """The messages of some kinds, as columns."""
+        return self.rows.take(np.isin(self.rows.kind, kinds))
+
+    def each(self, *kinds: MessageKind) -> list[LogMessage]:
+        """The messages of some kinds, one by one."""
+        return self._listed(self.of(*kinds))
+
+    def matching(self, pattern: re.Pattern[str]) -> list[LogMessage]:
+        """The messages in whose text a pattern is found, one by one."""
+        found = np.array([bool(pattern.search(text)) for text in self.texts], bool)
+        return self._listed(self.rows.take(found[self.rows.text]))
+
+    def _listed(self, rows: MessageRecords) -> list[LogMessage]:
+        listed = tuples(rows.text, rows.kind, rows.position, rows.line, rows.process)
+        return [LogMessage(self.texts[text], *rest) for text, *rest in listed]
+
+
+def classify(text: str) -> MessageKind:
     return next((kind for kind, pattern in _COMPILED if pattern.search(text)), MessageKind.OTHER)

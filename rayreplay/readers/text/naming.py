@@ -1,100 +1,127 @@
-"""A string for each communicator that is equal on all its members, and on nothing else.
+"""Gives each communicator an identity: a string that is equal on all its members, and on nothing else.
 
-A `commId`, or a parent with a split count and a colour, usually does it. But before 2.24 two splits of one
-parent with one colour print the same, and before 2.21 they also look like new communicators.
+The Init line usually has all that is needed:
+
+    ... nranks 8 ... commId 0xabc                          0xabcx8#1
+    ... nranks 4 ... parent 0x55a0 splitCount 2 color 1    <the parent's identity>/split2:1x4#1
+
+The part before `#` is the label. Before 2.24 there is no `splitCount`, so two splits of one parent with one
+colour get the same label. Before 2.21 there is no `parent` either, and they share a `commId`. The number
+after `#` then tells them apart: see `_name_siblings`.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
+import numpy as np
+
 from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.lifecycle import CommHandle
+from rayreplay.readers.text.inits import CommInit
 
 _SMALL_COLOUR_DIGITS = 4
 """Small colours are group numbers, which recur. Large ones are hashes of the members, as in PyTorch."""
 
 
-def name_holds(holds: list[CommHandle]) -> list[CommHandle]:
-    """Sets each hold's `identity`, where its lines allow. Returns those for which it is a guess."""
-    guessed = []
+def name_communicators(inits: list[CommInit]) -> tuple[list[str | None], np.ndarray]:
+    """The identity for each of `inits`, or None if its lines give none, and which of them are guesses."""
+    identities: dict[CommInit, str] = {}
+    guessed: set[CommInit] = set()
     depths: list[int] = []
-    generations: dict[int, list[CommHandle]] = defaultdict(list)
-    for hold in holds:
-        depths.append(depths[hold.parent] + 1 if hold.parent >= 0 else 0)
-        generations[depths[-1]].append(hold)
-    for generation in generations.values():
-        families: dict[tuple[str | None, bool], list[CommHandle]] = defaultdict(list)
-        for hold in generation:
-            parent = holds[hold.parent].identity if hold.parent >= 0 else None
-            families[parent, "Shrink" in hold.api].append(hold)
-        for (parent, _), family in families.items():
-            makers = holds[family[0].parent].nranks if parent else max(hold.nranks for hold in family)
-            guessed += _name_family(family, parent, makers)
-    return guessed
+    by_depth: dict[int, list[CommInit]] = defaultdict(list)
+    for init in inits:
+        depths.append(depths[init.parent] + 1 if init.parent >= 0 else 0)
+        by_depth[depths[-1]].append(init)
+    # Parents come first, because a child's identity contains its parent's.
+    for level in by_depth.values():
+        by_parent: dict[tuple[str | None, bool], list[CommInit]] = defaultdict(list)
+        for init in level:
+            parent = identities.get(inits[init.parent]) if init.parent >= 0 else None
+            by_parent[parent, "Shrink" in init.api].append(init)
+        for (parent, _), siblings in by_parent.items():
+            size = inits[siblings[0].parent].nranks if parent else max(init.nranks for init in siblings)
+            named, unsure = _name_siblings(siblings, parent, size)
+            identities |= named
+            guessed.update(unsure)
+    return [identities.get(init) for init in inits], np.array([init in guessed for init in inits], bool)
 
 
-def _name(hold: CommHandle, parent: str | None) -> str | None:
-    unique = address(hold.pairs.get("commId", ""))
-    if parent and "Grow" not in hold.api and (_count(hold) or not unique):
-        verb = "shrink" if "Shrink" in hold.api else "split"
-        return f"{parent}/{verb}{_count(hold)}:{hold.pairs.get('color', 0)}x{hold.nranks}"
-    return f"{unique:#x}x{hold.nranks}" if unique else None
+def _label(init: CommInit, parent: str | None) -> str | None:
+    comm_id = address(init.values.get("commId", ""))
+    if parent and "Grow" not in init.api and (_split_count(init) or not comm_id):
+        verb = "shrink" if "Shrink" in init.api else "split"
+        return f"{parent}/{verb}{_split_count(init)}:{init.values.get('color', 0)}x{init.nranks}"
+    return f"{comm_id:#x}x{init.nranks}" if comm_id else None
 
 
-def _count(hold: CommHandle) -> str:
-    return hold.pairs.get("splitCount") or hold.pairs.get("childCount") or ""
+def _split_count(init: CommInit) -> str:
+    return init.values.get("splitCount") or init.values.get("childCount") or ""
 
 
-def _name_family(family: list[CommHandle], parent: str | None, makers: int) -> list[CommHandle]:
-    """Names the children of one parent, which `makers` ranks share, or all that have no parent.
+def _name_siblings(
+    siblings: list[CommInit], parent: str | None, parent_size: int
+) -> tuple[dict[CommInit, str], list[CommInit]]:
+    """Names the children of one parent, or all that have no parent. Also returns those that are guesses.
 
-    Namesakes can be told apart in two ways. A split is collective, so it is the n-th on every rank: its
-    ordinal. If ranks sit out some creations, it may still be each member's k-th use of the name.
+    Handles with the same label can be sorted into communicators in two ways. Say four ranks split twice:
+
+        rank            0  1  2  3
+        first colour    0  0  1  1
+        second colour   0  1  0  1
+
+    By *ordinal*, handles belong together if they are the n-th split of their ranks. That gives {0, 1} and
+    {0, 2} for colour 0, which is right, because every rank takes part in every split. But a rank that passes
+    NCCL_SPLIT_NOCOLOR prints nothing, and its ordinals then fall behind. By *use*, handles belong together if
+    they are the k-th time that their ranks print this label. That is right where a job creates the same
+    groups again, but here it would put ranks 0, 1 and 2 into one communicator of size 2.
     """
-    made: Counter[Hashable] = Counter()
+    created: Counter[Hashable] = Counter()
     used: Counter[Hashable] = Counter()
-    namesakes: dict[str, list[tuple[CommHandle, int, int]]] = defaultdict(list)
-    for hold in family:
-        # A process can hold several members: their parents tell them apart, or else their GPUs or ranks.
-        maker = hold.parent if parent else (hold.process, hold.pairs.get("busId"), hold.device)
-        made[maker] += 1
-        if name := _name(hold, parent):
-            member = (name, hold.parent if parent else (hold.process, hold.rank))
-            used[member] += 1
-            namesakes[name].append((hold, made[maker], used[member]))
+    by_label: dict[str, list[tuple[CommInit, int, int]]] = defaultdict(list)
+    for init in siblings:
+        # A process can hold several ranks. Their parent handles tell them apart, or else their GPUs or ranks.
+        creator = init.parent if parent else (init.process, init.values.get("busId"), init.device)
+        created[creator] += 1
+        if label := _label(init, parent):
+            user = (label, init.parent if parent else (init.process, init.comm_rank))
+            used[user] += 1
+            by_label[label].append((init, created[creator], used[user]))
 
-    # In a log that lacks some ranks, full seats prove nothing: halves of two communicators can fill one.
-    names_recur = any(len({hold.rank for hold, _, _ in same}) < len(same) for same in namesakes.values())
-    in_step = len(set(made.values())) == 1
-    guessed: list[CommHandle] = []
-    for name, same in namesakes.items():
+    # A label is certain to stand for several communicators if two of its handles have the same rank.
+    labels_recur = any(len({init.comm_rank for init, _, _ in same}) < len(same) for same in by_label.values())
+    all_split_equally_often = len(set(created.values())) == 1
+    all_ranks_logged = len(created) >= parent_size
+    identities: dict[CommInit, str] = {}
+    guessed: list[CommInit] = []
+    for label, same in by_label.items():
         members, ordinals, uses = zip(*same, strict=True)
-        ordinal_clashes, ordinals_fill = _seat(members, ordinals)
-        use_clashes, uses_fill = _seat(members, uses)
+        ordinal_clashes, ordinals_fill = _try_sorting(members, ordinals)
+        use_clashes, uses_fill = _try_sorting(members, uses)
         first = members[0]
-        is_unique = bool(_count(first) or (first.api and not parent))
-        if min(ordinal_clashes, use_clashes) and not is_unique and first.nranks < makers:
+        label_is_unique = bool(_split_count(first) or (first.api and not parent))
+        if min(ordinal_clashes, use_clashes) and not label_is_unique and first.nranks < parent_size:
             guessed += members  # Neither way fits, so the calls have to show who shares a communicator.
             continue
         if ordinal_clashes != use_clashes:
             by_ordinal = ordinal_clashes < use_clashes
-        elif is_unique:
+        elif label_is_unique:
             by_ordinal = False
-        elif len(made) >= makers and ordinals_fill != uses_fill:
+        elif all_ranks_logged and ordinals_fill != uses_fill:
+            # With ranks absent this would prove nothing: halves of two communicators can fill one.
             by_ordinal = ordinals_fill
         else:
-            small = bool(parent) and len(first.pairs.get("color", "")) <= _SMALL_COLOUR_DIGITS
-            by_ordinal = (len(made) >= makers and ordinals_fill) or (in_step and (names_recur or small))
-            if len(set(zip(ordinals, uses, strict=True))) > min(len(set(ordinals)), len(set(uses))):
-                guessed += members if parent or names_recur else ()
-        turns = ordinals if by_ordinal else uses
-        numbers = {turn: number for number, turn in enumerate(sorted(set(turns)), 1)}
-        for hold, turn in zip(members, turns, strict=True):
-            hold.identity = f"{name}#{numbers[turn]}"
-    return guessed
+            small = bool(parent) and len(first.values.get("color", "")) <= _SMALL_COLOUR_DIGITS
+            by_ordinal = all_ranks_logged and ordinals_fill
+            by_ordinal |= all_split_equally_often and (labels_recur or small)
+            ways_differ = len(set(zip(ordinals, uses, strict=True))) > min(len(set(ordinals)), len(set(uses)))
+            if ways_differ and (parent or labels_recur):
+                guessed += members
+        keys = ordinals if by_ordinal else uses
+        numbers = {key: number for number, key in enumerate(sorted(set(keys)), 1)}
+        identities |= {init: f"{label}#{numbers[key]}" for init, key in zip(members, keys, strict=True)}
+    return identities, guessed
 
 
-def _seat(members: tuple[CommHandle, ...], turns: tuple[int, ...]) -> tuple[int, bool]:
-    """With a communicator for each turn: how many find their rank taken, and whether all are full."""
-    seats = {(turn, hold.rank) for turn, hold in zip(turns, members, strict=True)}
-    return len(members) - len(seats), len(seats) == len(set(turns)) * members[0].nranks
+def _try_sorting(members: tuple[CommInit, ...], keys: tuple[int, ...]) -> tuple[int, bool]:
+    """With one communicator for each key: how many handles repeat a rank, and whether every rank is there."""
+    ranks = {(key, init.comm_rank) for key, init in zip(keys, members, strict=True)}
+    return len(members) - len(ranks), len(ranks) == len(set(keys)) * members[0].nranks

@@ -1,4 +1,4 @@
-"""Who printed a record: the `host:pid:tid [device]` before its message."""
+"""Who printed a record: the `host:pid:tid [device]` before its text."""
 
 from typing import NamedTuple
 
@@ -6,79 +6,84 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreplay.columns.relations import Rows, concatenate, encode, take, to_numpy
+from rayreplay.columns.relations import encode
 from rayreplay.readers.text.fields import decimal
-from rayreplay.readers.text.segments import Segments
+from rayreplay.readers.text.records import Prefixes
+from rayreplay.readers.text.segments import Segments, matches
+from rayreplay.readers.text.timestamps import Timestamps, read_timestamps
 
-# A timestamp is printed with nothing between it and the host. Its digits cannot be told from a host's.
+# The end of a timestamp that touches the host, as in `1798198809.182510node1:41:41`.
 _STAMP = r"\d\d:\d\d:\d\d(?:[.,]\d+)?Z?|\d[.,]\d{3,}|\b1\d{9}(?:\d{3})*"
 _WHO = r"(?P<host>[\w.-]*):(?P<pid>\d{1,10}):(?P<tid>\d{1,18})"
 _DEVICE = r"\[(?P<device>-?\d{1,5})\]"
 _LEAD = rf"^(?:(?P<stamp>.*(?:{_STAMP}))|.*[^\w.-]|)"
 _USUAL = rf"{_LEAD}{_WHO} (?:{_DEVICE} )?$"
-# WARN lines, trace builds and patched builds print a function or a file between the device and the level.
+# WARN lines and trace or patched builds add a function or a file: `node1:41:41 [0] init.cc:80 NCCL WARN`.
 _UNUSUAL = rf"{_LEAD}{_WHO}\s+(?:{_DEVICE}\s*(?:[^:]|::|:\d* )*)?$"
 _LAUNCHER_ENDS = np.frombuffer(b":])>|Z", np.uint8)
 _LONGEST = 400
+_SHORTEST_TIMESTAMP = len("1798198809")
 
 
-class Spelling(NamedTuple):
-    """A host and pid as printed. Other output may be glued to the front of the host."""
+class PrintedName(NamedTuple):
+    """A host and pid as printed. Other output may be glued to the front of the host: see `hosts`."""
 
     host: str
     pid: int
     stamped: bool
-    """A timestamp was glued to the host, and has taken any leading digits of the name with it."""
+    """A timestamp touches the host. Digits at the start of the host were taken for part of the timestamp."""
 
 
-NOBODY = Spelling("", -1, False)
+NOBODY = PrintedName("", -1, False)
 
 
-def read_prefixes(segments: Segments, which: np.ndarray) -> tuple[Rows, list[Spelling]]:
-    """The columns `spelling`, `tid`, `device` and `apart` of some records, and the spellings they index.
-
-    `apart` says that the host starts its line or follows a launcher's label, so nothing seems glued to it.
-    """
-    headed = segments.headed[which]
+def read_prefixes(segments: Segments, which: np.ndarray) -> tuple[Prefixes, list[PrintedName], Timestamps]:
+    """The prefixes of some records, the names that their `process` column indexes, and their timestamps."""
+    prefixed = segments.prefixed[which]
     end = segments.starts[which]
-    start = np.where(headed, segments.starts[which - 1], end)
-    # The last word or two usually say it all, and repeat so often that few need parsing.
+    start = np.where(prefixed, segments.starts[which - 1], end)
+    # Usually the last word or two, `node1:41:41 [0] `, are all that is needed. They repeat from line to
+    # line, so each distinct one is parsed once.
     gap = np.searchsorted(segments.gaps, end) - 2 - (segments.bytes[end - 2] == ord("]"))
     word = np.clip(np.where(gap < 0, 0, segments.gaps[np.maximum(gap, 0)] + 1), start, end)
-    codes, tails = encode(segments.slices(word, end))
-    spellings = {NOBODY: 0}
-    rows = take(_parse(tails, _USUAL, spellings), codes)
-    unusual = np.flatnonzero((rows["spelling"] == 0) & headed)
+    tail, tails = encode(segments.slices(word, end))
+    names = {NOBODY: 0}
+    values = _parse(tails, _USUAL, names)[:, tail]
+    unusual = np.flatnonzero((values[0] == 0) & prefixed)
     if len(unusual):
-        heads = pc.utf8_slice_codeunits(segments.take(which[unusual] - 1), -_LONGEST)
-        codes, heads = encode(heads)
-        for name, column in _parse(heads, _UNUSUAL, spellings).items():
-            rows[name][unusual] = column[codes]
+        head, heads = encode(pc.utf8_slice_codeunits(segments.take(which[unusual] - 1), -_LONGEST))
+        values[:, unusual] = _parse(heads, _UNUSUAL, names)[:, head]
     labelled = (word == start) | np.isin(segments.bytes[word - 2], _LAUNCHER_ENDS)
     labelled[unusual] = segments.bytes[start[unusual]] != ord(" ")
-    rows["apart"] = labelled & headed & ~segments.marked[which - 1]
-    return rows, list(spellings)
+    process, tid, device = values
+    prefixes = Prefixes(
+        process=process.astype(np.int32),
+        tid=tid,
+        device=device.astype(np.int32),
+        separated=labelled & prefixed & ~segments.starts_record[which - 1],
+    )
+    # Searching each prefix is slow. A timestamp either has room before the last words, or is in them.
+    may_have_time = (word - start >= _SHORTEST_TIMESTAMP) | matches(tails, r"\d\d:\d\d:\d\d|\d{10}")[tail]
+    return prefixes, list(names), read_timestamps(segments, which[may_have_time])
 
 
-def _parse(heads: pa.Array, pattern: str, spellings: dict[Spelling, int]) -> Rows:
-    """Parses prefixes, and adds to `spellings` the new ones among them."""
-    found = pc.extract_regex(heads, pattern)
-    matched = to_numpy(found.is_valid())
+def _parse(prefixes: pa.Array, pattern: str, names: dict[PrintedName, int]) -> np.ndarray:
+    """Three rows: the process, tid and device of each prefix. New names are added to `names`."""
+    found = pc.extract_regex(prefixes, pattern)
     parts = found.drop_null()
-    stamped = to_numpy(pc.binary_length(parts.field("stamp"))) > 0
+    stamped = pc.binary_length(parts.field("stamp")).to_numpy() > 0
     host, hosts = encode(parts.field("host"))
     pid = decimal(parts.field("pid"))
-    keys, first, codes = np.unique(
+    _, first, codes = np.unique(
         (pid * len(hosts) + host) * 2 + stamped, return_index=True, return_inverse=True
     )
-    names = hosts.to_pylist()
-    numbers = np.empty(len(keys), np.int32)
-    for key, row in enumerate(first.tolist()):
-        spelling = Spelling(names[host[row]], int(pid[row]), bool(stamped[row]))
-        numbers[key] = spellings.setdefault(spelling, len(spellings))
-    nobody = {"spelling": np.zeros(1, np.int32), "tid": np.full(1, -1), "device": np.full(1, -1, np.int32)}
-    device = decimal(parts.field("device")).astype(np.int32)
-    rows = concatenate(
-        [nobody, {"spelling": numbers[codes], "tid": decimal(parts.field("tid")), "device": device}]
+    texts = hosts.to_pylist()
+    printed = (PrintedName(texts[host[row]], int(pid[row]), bool(stamped[row])) for row in first.tolist())
+    process = np.array([names.setdefault(name, len(names)) for name in printed], np.int64)[codes]
+    values = np.tile([[0], [-1], [-1]], len(prefixes))
+    values[:, np.asarray(found.is_valid())] = (
+        process,
+        decimal(parts.field("tid")),
+        decimal(parts.field("device")),
     )
-    return take(rows, np.cumsum(matched) * matched)
+    return values

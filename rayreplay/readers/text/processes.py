@@ -1,172 +1,186 @@
-"""From the host and pid on each record to processes."""
+"""From the host and pid on each record to processes. A host and pid can come back as a new process."""
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.columns.relations import Rows, distinct, firsts, latest, number, take
+from rayreplay.columns.arrays import largest
+from rayreplay.columns.relations import distinct_rows, group_rows, latest, tuples
 from rayreplay.columns.tables import make_table
 from rayreplay.findings import Location
 from rayreplay.model.logs import PROCESSES
-from rayreplay.readers.text.hosts import true_hosts
-from rayreplay.readers.text.lifecycle import parse_init
-from rayreplay.readers.text.lines import Lines
-from rayreplay.readers.text.messages import MessageKind, Notes
-from rayreplay.readers.text.prefixes import Spelling
+from rayreplay.readers.text.hosts import real_hosts
+from rayreplay.readers.text.inits import parse_init
+from rayreplay.readers.text.lines import LogFiles
+from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.records import CallRecords, Places
+from rayreplay.readers.text.scan import Scan
 
+MOST_LOCATIONS = 5
+"""How many places a finding lists."""
 _BANNER = re.compile(r"([NR]CCL) version ?:? (\d+\.\d+\.\d+)")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Processes:
     """The host and pid behind the records' `process` column. Process 0 has the records with no prefix."""
 
     names: list[tuple[str, int]]
-    hosts: dict[tuple[str, int], str]
+    real_hosts: dict[tuple[str, int], str]
     """The real host behind each printed host and pid."""
-    lines: Lines
+    files: LogFiles
 
     def location(self, process: int, line: int) -> Location:
         """A line that a process printed."""
         host, pid = self.names[process]
-        return self.lines.location(line, host or None, pid if pid >= 0 else None)
+        file, within = self.files.locate(np.array([line]))
+        return Location(
+            host=host or None, pid=pid if pid >= 0 else None, file=file[0].as_py(), line=int(within[0])
+        )
 
 
-def assign_processes(spellings: list[Spelling], calls: Rows, notes: Notes, lines: Lines) -> Processes:
-    """Gives calls and notes their `process` column."""
-    hosts = true_hosts(spellings, calls, notes)
+def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, Messages]:
+    """The processes, and the records with a `process` column that indexes them."""
+    files = LogFiles(scan.files)
+    hosts = real_hosts(scan.printed_names, scan.calls, Messages(scan.messages, scan.texts))
+    real = {(name.host, name.pid): host for name, host in zip(scan.printed_names, hosts, strict=True)}
     numbers: dict[tuple[str, int], int] = {}
-    names = [(host, spelling.pid) for host, spelling in zip(hosts, spellings, strict=True)]
-    process = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32)
-    for rows in (calls, notes.rows):
-        rows["process"] = process[rows.pop("spelling")]
-        del rows["apart"]
-    real = {(spelling.host, spelling.pid): host for spelling, host in zip(spellings, hosts, strict=True)}
-    processes = Processes(list(numbers), real, lines)
-    _restart(processes, calls, notes, _new_in_another_file(calls, notes, lines))
-    _restart(processes, calls, notes, _started_again(calls, notes))
-    return processes
+    keys = [(host, name.pid) for host, name in zip(hosts, scan.printed_names, strict=True)]
+    process = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)
+    names, calls, rows = list(numbers), scan.calls, scan.messages
+    if len(names) < len(keys):
+        calls, rows = (
+            replace(calls, process=process[calls.process]),
+            replace(rows, process=process[rows.process]),
+        )
+    for find_restarts in (_restarts_in_another_file, _restarts_by_banner):
+        if restarts := find_restarts(calls, Messages(rows, scan.texts), files):
+            calls = replace(calls, process=_after_restarts(calls, restarts, len(names)))
+            rows = replace(rows, process=_after_restarts(rows, restarts, len(names)))
+            names += [names[old] for old, _ in restarts]
+    return Processes(names, real, files), calls, Messages(rows, scan.texts)
 
 
-def _restart(processes: Processes, calls: Rows, notes: Notes, restarts: list[tuple[int, int]]) -> None:
-    """From each (process, line) on, the same host and pid is a new process."""
-    if not restarts:
-        return
-    owners, starts = np.array(restarts).T
-    for rows in (calls, notes.rows):
-        found = latest([rows["process"]], rows["line"], [owners], starts)
-        rows["process"] = np.where(found < 0, rows["process"], len(processes.names) + found).astype(np.int32)
-    processes.names += [processes.names[owner] for owner in owners]
+def _after_restarts(rows: Places, restarts: list[tuple[int, int]], first_new: int) -> np.ndarray:
+    """The `process` column, if from each (process, line) on the same host and pid is a new process."""
+    old, lines = np.array(restarts).T
+    restart = latest([rows.process], rows.line, [old], lines)
+    return np.where(restart < 0, rows.process, first_new + restart).astype(np.int32)
 
 
-def _started_again(calls: Rows, notes: Notes) -> list[tuple[int, int]]:
-    """Where a process repeats a line that the library prints once, having done some work since."""
-    once = notes.each([MessageKind.BANNER, MessageKind.STARTUP], "process", "line")
-    once = [(process, text[:20], line) for text, process, line in once if process]
+def _restarts_by_banner(calls: CallRecords, messages: Messages, _: LogFiles) -> list[tuple[int, int]]:
+    """Where a process repeats a line that the library prints only once, such as `cudaDriverVersion 13000`.
+
+    There must be a call or a finished Init between the two, since a launcher may print a line twice.
+    """
+    startup = messages.each(MessageKind.BANNER, MessageKind.STARTUP)
+    once = [(message.process, message.text[:20], message.line) for message in startup if message.process]
     if len({entry[:2] for entry in once}) == len(once):
         return []
-    inits = notes.of(MessageKind.LIFECYCLE)
-    inits = take(inits, np.array(["START" not in notes.texts[text] for text in inits["text"]], bool))
-    work = [np.concatenate([calls[name], inits[name]]) for name in ("process", "line")]
-    owners, _, places = zip(*once, strict=True)
-    last_work = np.append(work[1], -1)[latest([np.array(owners)], np.array(places), work[:1], work[1])]
+    inits = messages.of(MessageKind.LIFECYCLE)
+    inits = inits.take(np.array(["START" not in messages.texts[text] for text in inits.text], bool))
+    worker, work_line = (
+        np.concatenate([calls.process, inits.process]),
+        np.concatenate([calls.line, inits.line]),
+    )
+    printers, _texts, lines = zip(*once, strict=True)
+    last_work = np.append(work_line, -1)[latest([np.array(printers)], np.array(lines), [worker], work_line)]
     seen: dict[int, dict[str, int]] = defaultdict(dict)
     restarts = []
-    for (process, message, line), worked in zip(once, last_work.tolist(), strict=True):
-        if seen[process].get(message, line) < worked:
+    for (process, text, line), worked in zip(once, last_work.tolist(), strict=True):
+        if seen[process].get(text, line) < worked:
             restarts.append((process, line))
             seen[process].clear()
-        seen[process].setdefault(message, line)
+        seen[process].setdefault(text, line)
     return restarts
 
 
-def _new_in_another_file(calls: Rows, notes: Notes, lines: Lines) -> list[tuple[int, int]]:
+def _restarts_in_another_file(
+    calls: CallRecords, messages: Messages, files: LogFiles
+) -> list[tuple[int, int]]:
     """Where a host and pid turn up in a further file that does not carry on from the earlier ones.
 
-    A rotated log carries on: it calls communicators that an earlier file made, counting on from there.
+    The next part of a rotated log carries on: `opCount 7` on `comm 0x55a0` follows `opCount 6`. The log of
+    another container with the same host and pid does not: it has its own Init line for `0x55a0`, or counts
+    from 0 again, or has another rank.
     """
-    if len(lines.sources) == 1:
+    if len(files.each) == 1:
         return []
-    calls = take(calls, calls["process"] > 0)
-    file = lines.file(calls["line"])
-    visits = distinct(calls["process"], file)
+    calls = calls.take(calls.process > 0)
+    file = files.index(calls.line)
+    visits = distinct_rows(calls.process, file)
     if len({process for process, _ in visits}) == len(visits):
         return []
-    inits = notes.each([MessageKind.LIFECYCLE, MessageKind.CALLED_INIT], "process", "line")
-    made = {
-        (process, int(lines.file(line)), init.pointer)
-        for text, process, line in inits
-        if (init := parse_init(text)) and init.phase != "end"
+    created = {
+        (message.process, int(files.index(message.line)), init.pointer)
+        for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT)
+        if (init := parse_init(message.text)) and init.phase != "end"
     }
-    uses = number(calls["process"], file, calls["pointer"])
-    first = firsts(uses)
-    highest = np.zeros(len(first), np.int64)
-    np.maximum.at(highest, uses, calls["op_count"])
-    columns = (calls["process"], file, calls["pointer"], calls["op_count"], calls["rank"])
+    use, rows = group_rows(calls.process, file, calls.pointer)
+    first, highest = calls.take(rows), largest(calls.op_count, use, len(rows))
+    uses = tuples(first.process, file[rows], first.pointer, first.op_count, first.comm_rank, highest)
     earlier: dict[tuple[int, int], tuple[int, int]] = {}
-    fresh: dict[tuple[int, int], list[bool]] = defaultdict(list)
-    for *use, top in zip(*(column[first].tolist() for column in columns), highest.tolist(), strict=True):
-        process, index, pointer, op_count, rank = use
+    looks_new: dict[tuple[int, int], list[bool]] = defaultdict(list)  # by process and file, for each address
+    for process, index, pointer, op_count, rank, top in uses:
         old_top, old_rank = earlier.get((process, pointer), (0, rank))
-        if (process, index, pointer) in made or op_count == 0 < old_top or rank != old_rank:
-            fresh[process, index].append(True)
+        if (process, index, pointer) in created or op_count == 0 < old_top or rank != old_rank:
+            looks_new[process, index].append(True)
         elif (process, pointer) in earlier or op_count > 0:
-            fresh[process, index].append(False)
+            looks_new[process, index].append(False)
         earlier[process, pointer] = (top, rank)
     first_file = dict(reversed(visits))
     return [
-        (process, int(lines.starts[index]))
-        for (process, index), verdicts in fresh.items()
-        if all(verdicts) and index != first_file[process]
+        (process, int(files.starts[index]))
+        for (process, index), answers in looks_new.items()
+        if all(answers) and index != first_file[process]
     ]
 
 
 def process_table(
-    processes: Processes, owners: np.ndarray, calls: Rows, notes: Notes
+    processes: Processes, owners: np.ndarray, calls: CallRecords, messages: Messages
 ) -> tuple[pa.Table, np.ndarray]:
-    """The table of the processes in `owners`, and each process's row in it (-1 for the others)."""
-    total = len(processes.names)
+    """The `PROCESSES` table of those in `owners`, and each process's row in it (-1 for the others)."""
+    total, files = len(processes.names), processes.files
     first, last = np.full(total, np.iinfo(np.int64).max), np.full(total, -1)
     appears = first.copy()
-    for rows in (calls, notes.rows):
-        np.minimum.at(appears, rows["process"], rows["position"])
-        np.minimum.at(first, rows["process"], rows["line"])
-        np.maximum.at(last, rows["process"], rows["line"])
+    for rows in (calls, messages.rows):
+        np.minimum.at(appears, rows.process, rows.position)
+        np.minimum.at(first, rows.process, rows.line)
+        np.maximum.at(last, rows.process, rows.line)
     kept = np.unique(owners)
     kept = kept[np.argsort(appears[kept])]
     row = np.full(total, -1, np.int32)
     row[kept] = np.arange(len(kept))
-    file, first_line = processes.lines.locate(first[kept])
-    # A process that goes on in another file is in this one to its end.
-    file_end = processes.lines.starts[processes.lines.file(first[kept]) + 1] - 1
-    libraries = _libraries(notes, processes.lines, kept, first[kept])
+    file, first_line = files.locate(first[kept])
+    # The table names one file. For a process that goes on in another, `last_line` is the end of the first.
+    file_end = files.starts[files.index(first[kept]) + 1] - 1
     columns = {
         "host": [processes.names[process][0] or None for process in kept],
         "pid": np.array([processes.names[process][1] for process in kept], np.int64),
-        "library": libraries,
+        "library": _libraries(messages, files, kept, first[kept]),
         "file": file,
         "first_line": first_line,
-        "last_line": processes.lines.locate(np.minimum(last[kept], file_end))[1],
+        "last_line": files.locate(np.minimum(last[kept], file_end))[1],
     }
     return make_table(PROCESSES, columns), row
 
 
 def _libraries(
-    notes: Notes, lines: Lines, processes: np.ndarray, first_lines: np.ndarray
+    messages: Messages, files: LogFiles, processes: np.ndarray, first_lines: np.ndarray
 ) -> list[str | None]:
-    """A process's own banner, else the only one in its file, else the only one in the input."""
+    """The version that a process prints, else the only one in its file, else the only one in the input."""
     own: dict[int, str] = {}
     in_file: dict[int, set[str]] = defaultdict(set)
-    for text, process, line in notes.each([MessageKind.BANNER], "process", "line"):
-        if found := _BANNER.search(text):
-            in_file[int(lines.file(line))].add(library := f"{found[1]} {found[2]}")
-            if process:
-                own[process] = library
+    for message in messages.each(MessageKind.BANNER):
+        if found := _BANNER.search(message.text):
+            in_file[int(files.index(message.line))].add(library := f"{found[1]} {found[2]}")
+            if message.process:
+                own[message.process] = library
     anywhere = set().union(*in_file.values())
-    nearby = [in_file.get(file, anywhere) for file in lines.file(first_lines).tolist()]
+    nearby = [in_file.get(file, anywhere) for file in files.index(first_lines).tolist()]
     return [
         own.get(process, min(found) if len(found) == 1 else None)
         for process, found in zip(processes.tolist(), nearby, strict=True)

@@ -1,7 +1,7 @@
 """One pass over the text, which keeps the records that matter as columns and forgets the rest."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -12,174 +12,223 @@ import pyarrow.compute as pc
 
 from rayreplay import limits
 from rayreplay.columns.arrays import sort_order
-from rayreplay.columns.relations import Growing, Rows, encode, matches, merge, take, to_arrow
+from rayreplay.columns.relations import ColumnsBuilder, encode
+from rayreplay.readers.sources import Source
 from rayreplay.readers.text import fields, messages
-from rayreplay.readers.text.lines import CUT, HOLE, Lines, count_lines
-from rayreplay.readers.text.prefixes import NOBODY, Spelling, read_prefixes
-from rayreplay.readers.text.segments import Segments
+from rayreplay.readers.text.lines import CUT, HOLE, LogFile, chunks, count_lines
+from rayreplay.readers.text.prefixes import NOBODY, PrintedName, read_prefixes
+from rayreplay.readers.text.records import CallArguments, CallRecords, LogRecords, MessageRecords
+from rayreplay.readers.text.segments import Segments, matches
+from rayreplay.readers.text.timestamps import Timestamps
 
 _THREADS = 2
 _WARNINGS_KEPT = 25
 _SIGNS = [sign.encode() for sign in ("CCL ", "opCount", "] stream", " nranks ", HOLE, CUT)]
 """A chunk that has none of these holds nothing but other programs' output."""
 _Key = TypeVar("_Key")
+_Records = TypeVar("_Records", bound=LogRecords)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Scan:
-    """The records of a chunk, or of the whole input."""
+    """The records in a stretch of text: a chunk, a file or the whole input."""
 
-    calls: Rows
-    """`name` indexes `names`. `twin` marks a CALL line. `ending` indexes `texts`, or is -1: see `endings`."""
-    notes: Rows
-    """Every other message that matters. `text` indexes `texts`."""
-    spellings: list[Spelling]
-    names: list[str]
+    calls: CallRecords
+    messages: MessageRecords
+    timestamps: Timestamps
+    printed_names: list[PrintedName]
+    function_names: list[str]
     texts: list[str]
-    segments: int
+    files: list[LogFile]
+    """The files that end in this stretch."""
+    positions: int
     lines: int
+    """These two are the length of the stretch, which is where the next one starts."""
 
 
-def scan(lines: Lines) -> Scan:
-    """Reads every file."""
-    spellings = {NOBODY: 0}
-    names: dict[str, int] = {}
+def scan_files(sources: Sequence[Source]) -> Scan:
+    """Reads the files end to end."""
+    return join_scans(_scan_chunks(sources))
+
+
+def join_scans(parts: Iterable[Scan]) -> Scan:
+    """Consecutive stretches as one. Each part numbers its own lines, names and texts from 0."""
+    printed_names = {NOBODY: 0}
+    function_names: dict[str, int] = {}
     texts: dict[str, int] = {}
-    calls, notes = Growing(), Growing()
-    position = line = 0
-    for part in _scan_chunks(lines):
-        spelling, text = _renumber(part.spellings, spellings), _renumber(part.texts, texts)
-        for rows in (part.calls, part.notes):
-            rows["position"] += position
-            rows["line"] += line
-            rows["spelling"] = spelling[rows["spelling"]]
-        part.calls["name"] = _renumber(part.names, names)[part.calls["name"]]
-        part.calls["ending"] = text[part.calls["ending"]]
-        part.notes["text"] = text[part.notes["text"]]
-        calls.append(part.calls)
-        notes.append(part.notes)
-        position += part.segments
-        line += part.lines
+    calls, others = ColumnsBuilder(CallRecords), ColumnsBuilder(MessageRecords)
+    timestamps = ColumnsBuilder(Timestamps)
+    files: list[LogFile] = []
+    positions = lines = 0
+    for part in parts:
+        process, text = _renumber(part.printed_names, printed_names), _renumber(part.texts, texts)
+        name = _renumber(part.function_names, function_names)
+        own = replace(part.calls, name=name[part.calls.name], ending=text[part.calls.ending])
+        calls.append(_moved(own, positions, lines, process))
+        others.append(
+            _moved(replace(part.messages, text=text[part.messages.text]), positions, lines, process)
+        )
+        timestamps.append(replace(part.timestamps, position=part.timestamps.position + positions))
+        files += part.files
+        positions += part.positions
+        lines += part.lines
     return Scan(
-        calls=calls.rows(),
-        notes=notes.rows(),
-        spellings=list(spellings),
-        names=list(names),
+        calls=calls.finish(),
+        messages=others.finish(),
+        timestamps=timestamps.finish(),
+        printed_names=list(printed_names),
+        function_names=list(function_names),
         texts=list(texts),
-        segments=position,
-        lines=line,
+        files=files,
+        positions=positions,
+        lines=lines,
+    )
+
+
+def _moved(rows: _Records, positions: int, lines: int, process: np.ndarray) -> _Records:
+    return replace(
+        rows, position=rows.position + positions, line=rows.line + lines, process=process[rows.process]
     )
 
 
 def _renumber(local: list[_Key], known: dict[_Key, int]) -> np.ndarray:
-    """From a chunk's numbers to those of the whole input. The extra entry keeps -1 as it is."""
+    """Each key's number in `known`, to which new keys are added. An extra last entry maps -1 to -1."""
     return np.array([*(known.setdefault(key, len(known)) for key in local), -1], np.int32)
 
 
-def _scan_chunks(lines: Lines) -> Iterator[Scan]:
+def _scan_chunks(sources: Sequence[Source]) -> Iterator[Scan]:
     """Arrow and NumPy release the interpreter's lock, so threads help. Few chunks are in memory at once."""
     with ThreadPoolExecutor(_THREADS) as pool:
         running: deque[Future[Scan]] = deque()
-        for chunk in lines.chunks():
-            running.append(pool.submit(_scan_chunk, chunk))
+        for chunk, files in chunks(sources):
+            running.append(pool.submit(_scan_chunk, chunk, files))
             if len(running) > _THREADS:
                 yield running.popleft().result()
         for future in running:
             yield future.result()
 
 
-def _scan_chunk(chunk: bytes) -> Scan:
+def _scan_chunk(chunk: bytes, files: list[LogFile]) -> Scan:
     if any(sign in chunk for sign in _SIGNS):
-        return _ChunkScanner(Segments(chunk)).finish()
-    return replace(_ChunkScanner(Segments(b"")).finish(), lines=count_lines(chunk))
+        return _ChunkScanner(Segments(chunk)).scan(files)
+    return replace(_ChunkScanner(Segments(b"")).scan(files), lines=count_lines(chunk))
+
+
+def _in_order(parts: list[_Records]) -> _Records:
+    filled = [part for part in parts if len(part)] or parts
+    if len(filled) == 1:
+        return filled[0]
+    rows = type(parts[0]).concatenate(filled)
+    return rows.take(np.argsort(rows.position, kind="stable"))
 
 
 class _ChunkScanner:
-    """Sorts a chunk's segments into regular calls, irregular calls, CALL twins, other messages and noise."""
+    """Sorts a chunk's segments into regular COLL lines, irregular ones, CALL lines, messages and noise."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
-        self._names: dict[str, int] = {}
+        self._function_names: dict[str, int] = {}
         self._texts: dict[str, int] = {}
-        regular, regular_fields = fields.read_regular(segments, self._names)
-        unread = segments.marked | ~np.roll(segments.headed, -1)  # a prefix is read with its record
+        regular, arguments = fields.read_regular(segments, self._function_names)
+        unread = segments.starts_record | ~np.roll(segments.prefixed, -1)  # a prefix is read with its record
         unread[regular] = False
         others, _ = segments.split(np.flatnonzero(unread), messages.OF_INTEREST)
         self._irregular, others = segments.split(others, fields.IRREGULAR)
-        self._twins, others = segments.split(others, fields.TWIN)
+        self._call_lines, others = segments.split(others, fields.CALL_LINE)
 
-        kept = np.sort(np.concatenate([regular, self._irregular, self._twins, others]), kind="stable")
-        prefixes, self._spellings = read_prefixes(segments, kept)
-        self._records = prefixes | {"position": kept, "line": segments.line[kept]}
-        self._record = np.zeros(len(unread), np.int64)
-        self._record[kept] = np.arange(len(kept))
-        self._calls = [self._call_rows(regular, regular_fields, twin=False)]
+        kept = np.sort(np.concatenate([regular, self._irregular, self._call_lines, others]), kind="stable")
+        prefixes, self._printed_names, self._timestamps = read_prefixes(segments, kept)
+        self._records = LogRecords(**vars(prefixes), position=kept, line=segments.line[kept])
+        self._record_of_segment = np.zeros(len(unread), np.int64)
+        self._record_of_segment[kept] = np.arange(len(kept))
+        self._calls: list[CallRecords] = []
+        self._messages: list[MessageRecords] = []
+        self._add_calls(regular, arguments)
         others = self._thin_warnings(others)
-        self._notes = [self._note_rows(others, segments.take(others))]
+        self._add_messages(others, segments.take(others))
 
-    def finish(self) -> Scan:
-        """Reads the rarer kinds of call, whose patterns are slow even to compile."""
-        if len(self._twins):
-            self._read_twins(self._twins)
+    def scan(self, files: list[LogFile]) -> Scan:
+        # Most chunks have neither of these kinds of call, whose patterns are slow even to compile.
+        if len(self._call_lines):
+            self._read_call_lines(self._call_lines)
         if len(self._irregular):
             self._read_irregular(self._irregular)
         return Scan(
-            calls=merge(self._calls),
-            notes=merge(self._notes),
-            spellings=self._spellings,
-            names=list(self._names),
+            calls=_in_order(self._calls),
+            messages=_in_order(self._messages),
+            timestamps=self._timestamps,
+            printed_names=self._printed_names,
+            function_names=list(self._function_names),
             texts=list(self._texts),
-            segments=len(self._segments.starts),
+            files=files,
+            positions=len(self._segments.starts),
             lines=self._segments.lines,
         )
 
     def _thin_warnings(self, which: np.ndarray) -> np.ndarray:
-        """A failing job can warn millions of times. Of such a flood, keep each process's first and last."""
+        """A failing job can warn millions of times. Keep only each process's first and last few."""
         if len(which) <= 2 * _WARNINGS_KEPT:
             return which
         warnings, others = self._segments.split(which, messages.WARNING)
-        spelling = self._records["spelling"][self._record[warnings]]
-        warnings, spelling = warnings[sort_order(spelling)], np.sort(spelling)
-        place = np.arange(len(spelling))
-        first, end = np.searchsorted(spelling, spelling), np.searchsorted(spelling, spelling, side="right")
+        process = self._records_at(warnings).process
+        warnings, process = warnings[sort_order(process)], np.sort(process)
+        place = np.arange(len(process))
+        first, end = np.searchsorted(process, process), np.searchsorted(process, process, side="right")
         kept = (place < first + _WARNINGS_KEPT) | (place >= end - _WARNINGS_KEPT)
         return np.sort(np.concatenate([warnings[kept], others]))
 
-    def _read_twins(self, which: np.ndarray) -> None:
+    def _read_call_lines(self, which: np.ndarray) -> None:
         damaged, _ = self._segments.split(which, f"{messages.FOLDED}|{HOLE}")
-        self._notes.append(self._note_rows(damaged, self._segments.take(damaged)))
-        # The CALL lines of a process that prints COLL lines say nothing new, except that it prints them.
-        spelling = self._records["spelling"][self._record[which]]
-        needed = ~np.isin(spelling, self._calls[0]["spelling"])
-        needed[np.unique(spelling, return_index=True)[1]] = True
-        found = pc.extract_regex(self._segments.take(which[needed]), fields.TWIN)
-        self._calls.append(self._call_rows(which[needed], fields.read_twins(found, self._names), twin=True))
+        self._add_messages(damaged, self._segments.take(damaged))
+        # A CALL line repeats a COLL line. If a process prints both, keep just one of its CALL lines, which
+        # shows that its group calls are logged too.
+        process = self._records_at(which).process
+        needed = ~np.isin(process, self._calls[0].process)
+        needed[np.unique(process, return_index=True)[1]] = True
+        found = pc.extract_regex(self._segments.take(which[needed]), fields.CALL_LINE)
+        self._add_calls(which[needed], fields.read_call_lines(found, self._function_names), call_lines=True)
 
     def _read_irregular(self, which: np.ndarray) -> None:
         found = pc.extract_regex(self._segments.take(which), fields.IRREGULAR)
-        calls = self._call_rows(which, fields.read_irregular(found, self._names), twin=False)
         rest = found.field("rest")
-        doubted = np.flatnonzero(
-            ~matches(rest, messages.CLOSES_RECORD) | ~matches(found.field("stream"), ".")
-        )
-        calls["ending"][doubted] = self._intern(found.field("ending").take(to_arrow(doubted)))
-        self._calls.append(calls)
-        # What follows a whole record can be damage in its own right.
-        damaged = np.flatnonzero(matches(rest, messages.DAMAGE))
-        text = pc.binary_replace_slice(rest.take(to_arrow(damaged)), 0, 0, messages.AFTER_CALL)
-        self._notes.append(self._note_rows(which[damaged], text))
-        overtaken, _ = self._segments.split(which, messages.OVERTAKEN)
-        begun = pc.extract_regex(self._segments.take(overtaken), messages.OVERTAKEN).field("begun")
-        self._notes.append(self._note_rows(overtaken, begun))
+        unsure = ~matches(rest, messages.CLOSES_RECORD) | ~matches(found.field("stream"), ".")
+        ending = np.full(len(which), -1, np.int32)
+        codes, endings = self._encode_texts(found.field("ending").filter(unsure))
+        ending[unsure] = _renumber(endings, self._texts)[codes]
+        self._add_calls(which, fields.read_irregular(found, self._function_names), ending=ending)
+        # The text after a whole call can be a piece of a torn one, or Ray's `[repeated 3x across cluster]`.
+        damaged = matches(rest, messages.DAMAGE)
+        text = pc.binary_replace_slice(rest.filter(damaged), 0, 0, messages.AFTER_CALL)
+        self._add_messages(which[damaged], text)
+        interrupted, _ = self._segments.split(which, messages.INTERRUPTED)
+        begun = pc.extract_regex(self._segments.take(interrupted), messages.INTERRUPTED).field("begun")
+        self._add_messages(interrupted, begun)
 
-    def _call_rows(self, which: np.ndarray, columns: Rows, *, twin: bool) -> Rows:
-        extra = {"twin": np.full(len(which), twin), "ending": np.full(len(which), -1, np.int32)}
-        return columns | take(self._records, self._record[which]) | extra
+    def _records_at(self, which: np.ndarray) -> LogRecords:
+        return self._records.take(self._record_of_segment[which])
 
-    def _note_rows(self, which: np.ndarray, text: pa.Array) -> Rows:
-        return take(self._records, self._record[which]) | {"text": self._intern(text)}
+    def _add_calls(
+        self,
+        which: np.ndarray,
+        arguments: CallArguments,
+        *,
+        call_lines: bool = False,
+        ending: np.ndarray | int = -1,
+    ) -> None:
+        extra = {
+            "from_call_line": np.full(len(which), call_lines),
+            "ending": np.full(len(which), ending, np.int32),
+        }
+        self._calls.append(CallRecords(**vars(self._records_at(which)), **vars(arguments), **extra))
 
-    def _intern(self, text: pa.Array) -> np.ndarray:
+    def _add_messages(self, which: np.ndarray, text: pa.Array) -> None:
+        codes, texts = self._encode_texts(text)
+        kinds = np.array([messages.classify(text) for text in texts], np.int8)
+        numbers = _renumber(texts, self._texts)
+        records = vars(self._records_at(which))
+        self._messages.append(MessageRecords(**records, text=numbers[codes], kind=kinds[codes]))
+
+    @staticmethod
+    def _encode_texts(text: pa.Array) -> tuple[np.ndarray, list[str]]:
         codes, distinct = encode(text)
-        cut = pc.utf8_slice_codeunits(distinct, 0, limits.MAX_RECORD_BYTES)
-        return _renumber(cut.to_pylist(), self._texts)[codes]
+        return codes, pc.utf8_slice_codeunits(distinct, 0, limits.MAX_RECORD_BYTES).to_pylist()

@@ -1,18 +1,26 @@
 """A chunk of text cut at every line break and before every `NCCL INFO` and its like.
 
-A record's message then starts a segment, and its `host:pid:tid` ends the segment before, wherever on
-a line the two are and whatever else was printed around them.
+    50%|█████     |node1:41:41 [0] NCCL INFO AllReduce: opCount 0 ...
+    '-------- one segment --------''----- the next segment -------
+
+A record's text then starts a segment, and its prefix ends the segment before, wherever on a line the two
+are and whatever else was printed around them.
 """
 
 import re
 
 import numpy as np
 import pyarrow as pa
-
-from rayreplay.columns.relations import matches, to_arrow
+import pyarrow.compute as pc
 
 _COLOURS = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _LEVELS = np.frombuffer(b"INFOWARNCALLTRACATTN", "<u4")
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Whether a regular expression is found in each string."""
+    # Arrow compiles the pattern on every call, which would dominate where there is nothing to search.
+    return np.asarray(pc.match_substring_regex(text, pattern)) if len(text) else np.empty(0, bool)
 
 
 class Segments:
@@ -33,22 +41,23 @@ class Segments:
         if b"\x00" in chunk:
             is_break |= self.bytes == 0
         breaks = np.flatnonzero(is_break) + 1
-        # Twice the offset, plus one for a marker: one sort orders the cuts and keeps their kind.
-        cuts = np.concatenate([[0], breaks * 2, self._markers(chunk) * 2 + 1])
+        # A cut is twice its offset, plus 1 if a record starts there. So sorting the cuts keeps their kind.
+        cuts = np.concatenate([[0], breaks * 2, self._record_starts(chunk) * 2 + 1])
         cuts.sort(kind="stable")
         cuts = cuts[np.append(np.diff(cuts >> 1) > 0, True)]
         self.starts, self.ends = cuts[:-1] >> 1, cuts[1:] >> 1
-        self.marked = (cuts[:-1] & 1).astype(bool)
+        self.starts_record = (cuts[:-1] & 1).astype(bool)
         """Whether the segment starts with `NCCL INFO` or its like."""
         self.last_byte = self.bytes[self.ends - 1]
         ends_line = self.last_byte == ord("\n")
         self.line = np.cumsum(ends_line) - ends_line
         self.lines = int(ends_line.sum())
-        self.headed = self.marked & ~np.roll(ends_line | (self.last_byte == 0), 1)
+        self.prefixed = self.starts_record & ~np.roll(ends_line | (self.last_byte == 0), 1)
         """Whether the segment before is this record's prefix."""
         self.text = self._strings(cuts >> 1)
 
-    def _markers(self, chunk: bytes) -> np.ndarray:
+    def _record_starts(self, chunk: bytes) -> np.ndarray:
+        """The offsets of `NCCL INFO` and its like, found by comparing four bytes at a time."""
         found = np.flatnonzero(self.bytes[: -len("NCCL INFO")] == ord("N"))
         four = np.ndarray(max(len(chunk) - 3, 0), "<u4", chunk, strides=(1,))
         found = found[four[found] == int.from_bytes(b"NCCL", "little")]
@@ -62,11 +71,11 @@ class Segments:
         """The text between pairs of offsets, which must ascend."""
         offsets = np.zeros(2 * len(starts) + 1, np.int32)
         offsets[1::2], offsets[2::2] = starts, ends
-        return self._strings(offsets).take(to_arrow(np.arange(1, len(offsets), 2)))
+        return self._strings(offsets).take(np.arange(1, len(offsets), 2))
 
     def take(self, which: np.ndarray) -> pa.Array:
         """The text of some segments."""
-        return self.text.take(to_arrow(which))
+        return self.text.take(which)
 
     def split(self, which: np.ndarray, pattern: str) -> tuple[np.ndarray, np.ndarray]:
         """Those of some segments in which a pattern is found, and the others."""

@@ -1,0 +1,91 @@
+"""The Arrow tables of calls and events."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from rayreplay.collectives import P2P, REDUCES, ROOTED, Func, Op
+from rayreplay.columns.relations import latest
+from rayreplay.columns.tables import make_table
+from rayreplay.model.events import EVENTS, LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.logs import CALLS
+from rayreplay.readers.text.lines import CUT, HOLE, LogFiles
+from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.processes import Processes
+from rayreplay.readers.text.records import ResolvedCalls
+from rayreplay.readers.text.scan import Scan
+from rayreplay.readers.text.timestamps import Timestamps
+from rayreplay.readers.text.tuning import tuning_columns
+
+# The operator, the scalar's address, the datatype, where the scalar is held, and the communicator.
+_PREMULSUM = re.compile(r"PreMulSum\((\d{1,10}), ?[^,]*, ?\d+, ?(\d), ?(0x[0-9a-f]{1,16})\)")
+
+
+def call_table(
+    calls: ResolvedCalls, handle_row: np.ndarray, messages: Messages, timestamps: Timestamps, files: LogFiles
+) -> pa.Table:
+    """The `CALLS` table."""
+    file, line = files.locate(calls.line)
+    # Since 2.12 a Send's buffer is printed as `recvbuff`.
+    misplaced = (calls.func == Func.Send) & (calls.sendbuff == 0)
+    unchanged = ("func", "count", "datatype", "op_count", "stream", "group", "task", "tid")
+    columns = {
+        "handle": handle_row[calls.handle],
+        **{name: getattr(calls, name) for name in unchanged},
+        "op": np.where(REDUCES[calls.func], np.minimum(calls.op, Op.premulsum), -1),
+        "root": np.where((ROOTED | P2P)[calls.func], calls.root, -1),
+        "scalar_on_device": _scalar_on_device(calls, messages),
+        "sendbuff": np.where(misplaced, calls.recvbuff, calls.sendbuff),
+        "recvbuff": np.where(misplaced, 0, calls.recvbuff),
+        "time_us": timestamps.at(calls.position),
+        "file": file,
+        "line": line,
+        **tuning_columns(calls, messages),
+    }
+    return make_table(CALLS, columns)
+
+
+def _scalar_on_device(calls: ResolvedCalls, messages: Messages) -> pa.Array | None:
+    """Where each PreMulSum's scalar was held, from the CALL line that made its operator."""
+    created = [
+        # 0 is ncclScalarDevice.
+        (message.process, int(found[3], 16), int(found[1]), message.position, found[2] == "0")
+        for message in messages.each(MessageKind.PREMULSUM)
+        if (found := _PREMULSUM.search(message.text))
+    ]
+    if not created:
+        return None
+    *keys, position, on_device = np.array(created, np.uint64).T
+    maker = latest([calls.process, calls.pointer, calls.op], calls.position, keys, position.astype(np.int64))
+    return pa.array(on_device[maker] > 0, mask=(maker < 0) | ~REDUCES[calls.func])
+
+
+def warning_events(scan: Scan) -> pa.Table:
+    """An `EVENTS` row for each WARN record, with the host as it was printed."""
+    rows = scan.messages.take(scan.messages.kind == MessageKind.WARNING)
+    texts, text = np.unique(rows.text, return_inverse=True)
+    words = [scan.texts[index][len("NCCL WARN ") :].strip(f" \n{CUT}{HOLE}") for index in texts]
+    file, line = LogFiles(scan.files).locate(rows.line)
+    columns = {
+        "kind": [LIBRARY_WARNING] * len(rows),
+        "time_us": scan.timestamps.at(rows.position),
+        "host": pa.array([name.host or None for name in scan.printed_names], pa.string()).take(rows.process),
+        "pid": np.array([name.pid for name in scan.printed_names])[rows.process],
+        "text": pa.array(words, pa.string()).take(text),
+        "file": file,
+        "line": line,
+    }
+    return make_table(EVENTS, columns)
+
+
+def with_processes(
+    events: pa.Table, messages: Messages, processes: Processes, process_row: np.ndarray
+) -> pa.Table:
+    """The rows of `warning_events` with their process, and its real host."""
+    process = messages.of(MessageKind.WARNING).process
+    hosts = pa.array([host or None for host, _ in processes.names], pa.string())
+    columns = dict(zip(events.column_names, events.columns, strict=True))
+    return make_table(
+        PROCESS_EVENTS, columns | {"host": hosts.take(process), "process": process_row[process]}
+    )
