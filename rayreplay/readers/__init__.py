@@ -1,1 +1,1 @@
-"""Files to Arrow tables, and back: one reader per format. No Ray, no GPU."""
+"""Files to `ParsedLogs`. Each reader defines a `Format` (see `fragments`), and `read.FORMATS` lists them."""

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
@@ -14,28 +14,13 @@ from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source, expand
 from rayreplay.readers.stored import log_reader, parquet
 
-
-def _bridge(module: Any) -> Format[Any]:
-    """A reader that still has only `read(sources)`."""
-    if hasattr(module, "FORMAT"):
-        return cast(Format[Any], module.FORMAT)
-    format: Format[Source] = Format(
-        name=module.NAME,
-        recognises=module.recognises,
-        parse=lambda source: Fragment(format=format, calls=source),
-        combine=lambda fragments: module.read([fragment.calls for fragment in fragments]),
-        holds_calls=getattr(module, "holds_calls", None),
-    )
-    return format
-
-
 # The first that recognises a file gets it. Text comes last, since any format may quote a log line.
 FORMATS: list[Format[Any]] = [
-    _bridge(parquet),
-    _bridge(kineto),
-    _bridge(rccl_recorder),  # Its files begin with a pid, which can look like the start of a pickle.
-    _bridge(flight_recorder),
-    _bridge(log_reader),
+    parquet.FORMAT,
+    kineto.FORMAT,
+    rccl_recorder.FORMAT,  # Its files begin with a pid, which can look like the start of a pickle.
+    flight_recorder.FORMAT,
+    log_reader.FORMAT,
     text.FORMAT,
 ]
 
@@ -103,7 +88,7 @@ def _choose(sources: list[Source]) -> tuple[Format[Any], list[Source]]:
 
 
 def _sole_format(found: dict[Format[Any], list[Source]]) -> tuple[Format[Any], list[Source]]:
-    """Passes over a format that a folder brought in, if none of its files has a call."""
+    """The one format to read. A format is ignored if its files were only found in a folder and hold no call."""
     if len(found) > 1:
         found = {
             format: files
@@ -117,7 +102,7 @@ def _sole_format(found: dict[Format[Any], list[Source]]) -> tuple[Format[Any], l
 
 
 def _archive_fault(source: Source, head: bytes) -> str | None:
-    """Why a file has nothing to read as it stands."""
+    """Why a file cannot be read, if it is empty, broken from the start, or an archive of several files."""
     if not head:
         return _describe_break(source) if source.broken else f"{source.name} is empty"
     if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\x00", b"ustar "):

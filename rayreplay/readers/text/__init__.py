@@ -28,14 +28,13 @@ from rayreplay.readers.text.handles import (
 )
 from rayreplay.readers.text.inits import read_inits
 from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.naming import name_communicators
 from rayreplay.readers.text.processes import assign_processes, process_table
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
 from rayreplay.readers.text.scan import Scan, join_scans, scan_files
 from rayreplay.readers.text.torn import find_damage, reassign_by_pointer
 
-TextCalls = Scan
 _RECORD = re.compile(r"NCCL (?:INFO|WARN|CALL) |: opCount ")
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]|\x00+")
 
@@ -140,7 +139,7 @@ def _without_repeated_call_lines(calls: CallRecords) -> CallRecords:
     return calls.take(~(calls.from_call_line & repeated))
 
 
-def _why_no_calls(files: LogFiles, messages: Messages, findings: list[Finding]) -> str:
+def _why_no_calls(files: LogFiles, messages: MessageTable, findings: list[Finding]) -> str:
     if findings:
         place = findings[0].locations[0]
         cause = " ".join([findings[0].message, *findings[0].details])

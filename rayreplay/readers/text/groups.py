@@ -4,12 +4,12 @@ import numpy as np
 
 from rayreplay.columns.arrays import changes, sort_order
 from rayreplay.columns.relations import latest, number
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords
 
 
 def find_groups(
-    calls: CallRecords, messages: Messages, logs_groups: np.ndarray, *, damaged: bool
+    calls: CallRecords, messages: MessageTable, logs_groups: np.ndarray, *, damaged: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each call's group or -1, and which calls are in a group that `ncclGroupSimulateEnd` closed.
 

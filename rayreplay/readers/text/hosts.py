@@ -11,7 +11,7 @@ import numpy as np
 
 from rayreplay.columns.relations import distinct_rows
 from rayreplay.readers.text.inits import parse_init
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName
 from rayreplay.readers.text.records import CallRecords
 
@@ -29,7 +29,7 @@ class _NameUsage:
     """The communicator addresses that it uses, each with the ranks that it has there."""
 
 
-def real_hosts(names: list[PrintedName], calls: CallRecords, messages: Messages) -> list[str]:
+def real_hosts(names: list[PrintedName], calls: CallRecords, messages: MessageTable) -> list[str]:
     """The real host for each printed name."""
     hosts = [name.host for name in names]
     known = {name.host for name in names if name != NOBODY}
@@ -76,7 +76,7 @@ def _suffixes(host: str) -> list[str]:
     return [host[start:] for start in range(max(1, len(host) - _LONGEST_HOST), len(host) + 1)]
 
 
-def _usage(names: int, calls: CallRecords, messages: Messages) -> list[_NameUsage]:
+def _usage(names: int, calls: CallRecords, messages: MessageTable) -> list[_NameUsage]:
     name = np.concatenate([calls.process, messages.rows.process])
     separated = np.concatenate([calls.separated, messages.rows.separated])
     counts = (np.bincount(values, minlength=names).tolist() for values in (name, name[separated]))

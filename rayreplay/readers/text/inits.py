@@ -13,7 +13,7 @@ from typing import Literal
 
 from rayreplay import limits
 from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 
 _INFO = re.compile(
     r"(?:(nccl\w+) )?comm (0x[0-9a-f]+) rank (\d{1,18}) n[rR]anks (\d{1,18}) (.*?)- "
@@ -86,7 +86,7 @@ def parse_init(text: str) -> InitLine | None:
     return InitLine("call", found[1], address(pointer), int(rank), int(nranks), values)
 
 
-def read_inits(messages: Messages) -> tuple[list[CommInit], list[int]]:
+def read_inits(messages: MessageTable) -> tuple[list[CommInit], list[int]]:
     """The handles in order of creation, and the positions of Init lines whose numbers cannot be true."""
     inits: list[CommInit] = []
     invalid = []

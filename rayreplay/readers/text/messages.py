@@ -82,7 +82,7 @@ class LogMessage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Messages:
+class MessageTable:
     """The messages of a log, and their texts."""
 
     rows: MessageRecords

@@ -15,7 +15,7 @@ from rayreplay.model.logs import PROCESSES
 from rayreplay.readers.text.hosts import real_hosts
 from rayreplay.readers.text.inits import parse_init
 from rayreplay.readers.text.lines import LogFiles
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords, Places
 from rayreplay.readers.text.scan import Scan
 
@@ -42,10 +42,10 @@ class Processes:
         )
 
 
-def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, Messages]:
+def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, MessageTable]:
     """The processes, and the records with a `process` column that indexes them."""
     files = LogFiles(scan.files)
-    hosts = real_hosts(scan.printed_names, scan.calls, Messages(scan.messages, scan.texts))
+    hosts = real_hosts(scan.printed_names, scan.calls, MessageTable(scan.messages, scan.texts))
     real = {(name.host, name.pid): host for name, host in zip(scan.printed_names, hosts, strict=True)}
     numbers: dict[tuple[str, int], int] = {}
     keys = [(host, name.pid) for host, name in zip(hosts, scan.printed_names, strict=True)]
@@ -57,11 +57,11 @@ def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, Messages]:
             replace(rows, process=process[rows.process]),
         )
     for find_restarts in (_restarts_in_another_file, _restarts_by_banner):
-        if restarts := find_restarts(calls, Messages(rows, scan.texts), files):
+        if restarts := find_restarts(calls, MessageTable(rows, scan.texts), files):
             calls = replace(calls, process=_after_restarts(calls, restarts, len(names)))
             rows = replace(rows, process=_after_restarts(rows, restarts, len(names)))
             names += [names[old] for old, _ in restarts]
-    return Processes(names, real, files), calls, Messages(rows, scan.texts)
+    return Processes(names, real, files), calls, MessageTable(rows, scan.texts)
 
 
 def _after_restarts(rows: Places, restarts: list[tuple[int, int]], first_new: int) -> np.ndarray:
@@ -71,7 +71,7 @@ def _after_restarts(rows: Places, restarts: list[tuple[int, int]], first_new: in
     return np.where(restart < 0, rows.process, first_new + restart).astype(np.int32)
 
 
-def _restarts_by_banner(calls: CallRecords, messages: Messages, _: LogFiles) -> list[tuple[int, int]]:
+def _restarts_by_banner(calls: CallRecords, messages: MessageTable, _: LogFiles) -> list[tuple[int, int]]:
     """Where a process repeats a line that the library prints only once, such as `cudaDriverVersion 13000`.
 
     There must be a call or a finished Init between the two, since a launcher may print a line twice.
@@ -99,7 +99,7 @@ def _restarts_by_banner(calls: CallRecords, messages: Messages, _: LogFiles) -> 
 
 
 def _restarts_in_another_file(
-    calls: CallRecords, messages: Messages, files: LogFiles
+    calls: CallRecords, messages: MessageTable, files: LogFiles
 ) -> list[tuple[int, int]]:
     """Where a host and pid turn up in a further file that does not carry on from the earlier ones.
 
@@ -140,7 +140,7 @@ def _restarts_in_another_file(
 
 
 def process_table(
-    processes: Processes, owners: np.ndarray, calls: CallRecords, messages: Messages
+    processes: Processes, owners: np.ndarray, calls: CallRecords, messages: MessageTable
 ) -> tuple[pa.Table, np.ndarray]:
     """The `PROCESSES` table of those in `owners`, and each process's row in it (-1 for the others)."""
     total, files = len(processes.names), processes.files
@@ -169,7 +169,7 @@ def process_table(
 
 
 def _libraries(
-    messages: Messages, files: LogFiles, processes: np.ndarray, first_lines: np.ndarray
+    messages: MessageTable, files: LogFiles, processes: np.ndarray, first_lines: np.ndarray
 ) -> list[str | None]:
     """The version that a process prints, else the only one in its file, else the only one in the input."""
     own: dict[int, str] = {}

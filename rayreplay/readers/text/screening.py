@@ -10,7 +10,7 @@ from rayreplay.columns.arrays import coverage, sort_order
 from rayreplay.columns.relations import latest, number, tuples
 from rayreplay.findings import Finding, FindingKind, Severity
 from rayreplay.readers.text.functions import UNREPLAYABLE
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.processes import MOST_LOCATIONS, Processes
 from rayreplay.readers.text.records import MessageRecords, Places, ResolvedCalls
 from rayreplay.units import format_size, plural
@@ -58,7 +58,7 @@ class ReaderFindings:
         self.found.append(finding)
 
 
-def report_messages(messages: Messages, invalid_inits: list[int], findings: ReaderFindings) -> None:
+def report_messages(messages: MessageTable, invalid_inits: list[int], findings: ReaderFindings) -> None:
     """Reports the messages that stand for calls or communicators, but cannot be used as such."""
     rows = messages.rows
     message = (
@@ -124,7 +124,7 @@ def find_invalid(calls: ResolvedCalls, findings: ReaderFindings) -> np.ndarray:
 
 
 def drop_direct_reduce_scatter_parts(
-    calls: ResolvedCalls, messages: Messages, findings: ReaderFindings
+    calls: ResolvedCalls, messages: MessageTable, findings: ReaderFindings
 ) -> ResolvedCalls:
     """RCCL logs a direct ReduceScatter twice. Drops the first copy, which is made of Send and Recv calls.
 

@@ -11,7 +11,7 @@ from rayreplay.columns.tables import make_table
 from rayreplay.model.events import EVENTS, LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.logs import CALLS
 from rayreplay.readers.text.lines import CUT, HOLE, LogFiles
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.processes import Processes
 from rayreplay.readers.text.records import ResolvedCalls
 from rayreplay.readers.text.scan import Scan
@@ -23,7 +23,11 @@ _PREMULSUM = re.compile(r"PreMulSum\((\d{1,10}), ?[^,]*, ?\d+, ?(\d), ?(0x[0-9a-
 
 
 def call_table(
-    calls: ResolvedCalls, handle_row: np.ndarray, messages: Messages, timestamps: Timestamps, files: LogFiles
+    calls: ResolvedCalls,
+    handle_row: np.ndarray,
+    messages: MessageTable,
+    timestamps: Timestamps,
+    files: LogFiles,
 ) -> pa.Table:
     """The `CALLS` table."""
     file, line = files.locate(calls.line)
@@ -46,7 +50,7 @@ def call_table(
     return make_table(CALLS, columns)
 
 
-def _scalar_on_device(calls: ResolvedCalls, messages: Messages) -> pa.Array | None:
+def _scalar_on_device(calls: ResolvedCalls, messages: MessageTable) -> pa.Array | None:
     """Where each PreMulSum's scalar was held, from the CALL line that made its operator."""
     created = [
         # 0 is ncclScalarDevice.
@@ -80,7 +84,7 @@ def warning_events(scan: Scan) -> pa.Table:
 
 
 def with_processes(
-    events: pa.Table, messages: Messages, processes: Processes, process_row: np.ndarray
+    events: pa.Table, messages: MessageTable, processes: Processes, process_row: np.ndarray
 ) -> pa.Table:
     """The rows of `warning_events` with their process, and its real host."""
     process = messages.of(MessageKind.WARNING).process

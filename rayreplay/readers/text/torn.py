@@ -19,7 +19,7 @@ from rayreplay.readers.text.fields import address
 from rayreplay.readers.text.functions import FUNCTIONS
 from rayreplay.readers.text.inits import CommInit
 from rayreplay.readers.text.lines import CUT, HOLE
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords
 
 _DAMAGE = re.compile(f"{patterns.DAMAGE}|{CUT}")
@@ -37,7 +37,7 @@ _CUT_RECORD = re.compile(
 )
 
 
-def find_damage(calls: CallRecords, messages: Messages) -> Damage:
+def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
     """The pieces of torn records, the runs of NUL bytes, and the lines that Ray folded."""
     losses: list[LostRecords] = []
     lines: list[DamagedLine] = []

@@ -15,7 +15,7 @@ from rayreplay.collectives import ITEM_BYTES, P2P, size_bytes
 from rayreplay.columns.arrays import changes, sort_order
 from rayreplay.columns.relations import number
 from rayreplay.readers.text.functions import function_codes
-from rayreplay.readers.text.messages import MessageKind, Messages
+from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import Places, ResolvedCalls
 
 _LINE = re.compile(r"INFO (?:(\w+)(?: \[([\w ]+)\])?: )?(\d+) Bytes -> (?:Algo (\w+) proto (\w+))?")
@@ -24,7 +24,7 @@ _ALGORITHMS = {str(code): name for code, name in enumerate(_NUMBERED)}
 _PROTOCOLS = {"0": "LL", "1": "LL128", "2": "SIMPLE"}
 
 
-def tuning_columns(calls: ResolvedCalls, messages: Messages) -> dict[str, pa.Array]:
+def tuning_columns(calls: ResolvedCalls, messages: MessageTable) -> dict[str, pa.Array]:
     """The `algorithm` and `protocol` columns, or nothing for a log without TUNING lines."""
     lines = messages.of(MessageKind.TUNING)
     texts, text = np.unique(lines.text, return_inverse=True)
