@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rayreplay.api.trace import load, read_job
+from rayreplay.api.trace import load
 from rayreplay.collectives import Func
 from rayreplay.columns.tables import array, replace
 from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
+from rayreplay.identify import identify
 from rayreplay.model.job import Job
 from rayreplay.model.plan import Plan
 from rayreplay.readers.read import read
@@ -48,7 +49,7 @@ def convert(
         raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     _check_free(output, inputs, force)
     logs = read(inputs)
-    job = read_job(logs, run)
+    job = identify(logs, run=run)
     plan = build_plan(job)
     if calls is not None:
         job, plan = _window(job, plan, calls)
@@ -111,25 +112,16 @@ def _window(job: Job, plan: Plan, calls: slice) -> tuple[Job, Plan]:
     )
     call = array(plan.tasks, "call")
     plan = dataclasses.replace(plan, tasks=plan.tasks.filter((call >= chosen.start) & (call < chosen.stop)))
-    return _with_groups(
-        job, plan, [Finding(rule="call-window", kind="assumed", severity="note", message=message)]
-    ), plan
+    note = Finding(rule="call-window", kind="assumed", severity="note", message=message)
+    return _with_groups(job, plan, [note]), plan
 
 
 def _check_same(plan: Plan, written: Plan, output: Path, *, whole: bool) -> None:
-    difference = _difference(plan, written, whole)
-    if difference:
-        remedy = (
-            "choose other --calls"
-            if not whole
-            else "write a .parquet file"
-            if output.suffix == ".log"
-            else ""
-        )
-        raise InputError(
-            f"{output} was not written, because it would read back with different {difference}"
-            f"{remedy and ': '}{remedy}"
-        )
+    if difference := _difference(plan, written, whole):
+        message = f"{output} was not written, because it would read back with different {difference}"
+        if not whole:
+            raise InputError(f"{message}: choose other --calls")
+        raise InputError(f"{message}: write a .parquet file" if output.suffix == ".log" else message)
 
 
 def _difference(plan: Plan, written: Plan, whole: bool) -> str | None:

@@ -17,7 +17,7 @@ TASKS = pa.schema(
         required("nranks", pa.int32()),
         *CALL_FIELDS,
         required("stream", pa.int32()),  # numbered on each rank, from 0, by first use
-        pa.field("group", pa.int64()),  # the rank's ncclGroupStart/End bracket, numbered on each rank
+        pa.field("group", pa.int64()),  # its ncclGroupStart/End pair, numbered on each rank
         pa.field("operation", pa.int64()),  # shared by a collective's members, and by a Send and its Recv
         pa.field("call", pa.int64()),  # a row of the group calls
         pa.field("host", TEXT),

@@ -1,8 +1,8 @@
 """Turns something that is true of many calls, such as "sum is assumed", into a single finding."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rayreplay.columns.grouped import group_by
 from rayreplay.findings import Finding, FindingKind, Location, Severity
 from rayreplay.units import plural
 
@@ -19,46 +19,30 @@ class Remark:
     severity: Severity = "note"
 
 
+@dataclass
 class Remarks:
-    """For each remark: how many calls it applies to, where the first one is, and a few examples."""
+    """What a reader has noticed so far."""
 
-    def __init__(self) -> None:
-        self._calls: Counter[Remark] = Counter()
-        self._first: dict[Remark, tuple[Location, list[str]]] = {}
-        self._others: list[Finding] = []
+    others: list[Finding] = field(default_factory=list)
+    """Findings that stand by themselves."""
+    counted: list[tuple[Remark, str, int | None, str, int]] = field(default_factory=list)
 
     def count(self, remark: Remark, file: str, line: int | None, detail: str = "", *, calls: int = 1) -> None:
         """Note that the remark applies to more calls, the first of them at `line`."""
-        if remark not in self._first:
-            self._first[remark] = Location(file=file, line=line), []
-        self._add(remark, calls, [detail] if detail else [])
-
-    def update(self, other: "Remarks") -> None:
-        """Add what was counted in another file."""
-        self._others += other._others
-        for remark, (location, details) in other._first.items():
-            self._first.setdefault(remark, (location, []))
-            self._add(remark, other._calls[remark], details)
-
-    def _add(self, remark: Remark, calls: int, details: list[str]) -> None:
-        self._calls[remark] += calls
-        kept = self._first[remark][1]
-        kept[:] = list(dict.fromkeys(kept + details))[:_MOST_DETAILS]
-
-    def report(self, finding: Finding) -> None:
-        """Add a finding that is not counted."""
-        self._others.append(finding)
+        self.counted.append((remark, file, line, detail, calls))
 
     def findings(self) -> tuple[Finding, ...]:
-        counted = (
-            Finding(
+        """One finding for each remark, with its total, its first place and a few of its details."""
+        found = list(self.others)
+        for remark, rows in group_by(self.counted, lambda row: row[0]).items():
+            _, files, lines, details, calls = zip(*rows, strict=True)
+            finding = Finding(
                 rule=remark.rule,
                 kind=remark.kind,
                 severity=remark.severity,
-                message=remark.text.format(calls=plural(self._calls[remark], "call")),
-                locations=(location,),
-                details=tuple(details),
+                message=remark.text.format(calls=plural(sum(calls), "call")),
+                locations=(Location(file=files[0], line=lines[0]),),
+                details=tuple(dict.fromkeys(filter(None, details)))[:_MOST_DETAILS],
             )
-            for remark, (location, details) in self._first.items()
-        )
-        return (*self._others, *counted)
+            found.append(finding)
+        return tuple(found)

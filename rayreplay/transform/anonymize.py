@@ -4,16 +4,18 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreplay.columns.tables import array, replace
+from rayreplay.columns.tables import replace
 from rayreplay.findings import Finding, Location
 from rayreplay.model.job import Job
 
 _LIBRARY = re.compile(r"[NR]CCL( \d+(\.\d+)*)?")
-_TUNING = re.compile(r"TREE|RING|COLLNET_DIRECT|COLLNET_CHAIN|NVLS|NVLS_TREE|PAT|LL|LL128|SIMPLE")
+_Aliases = dict[str | None, str]
+# These names stay. A table that a user built may have any other text in those two columns.
+_TUNING_NAMES = "TREE RING COLLNET_DIRECT COLLNET_CHAIN NVLS NVLS_TREE PAT LL LL128 SIMPLE"
+_TUNING: _Aliases = {name: name for name in _TUNING_NAMES.split()}
 _PRIVATE = re.compile(r"(?<=pid )\d+|0x[0-9a-fA-F]+|\b\d+(?:\.\d+){3}\b|(?!Send/Recv)(?<!\S)\S*[/\\]\S+")
 
 
@@ -31,56 +33,37 @@ def anonymize(job: Job, names: Iterable[str]) -> Job:
     others = [*names, *job.communicators["name"].to_pylist()]
     aliases = {name: "(removed)" for name in others if name and not name.isdigit()} | hosts | files
     libraries = [_LIBRARY.match(name or "") for name in job.ranks["library"].to_pylist()]
-    tasks = job.tasks
-    tuning = {
-        column: _renamed(
-            tasks, column, {n: n for n in tasks[column].unique().to_pylist() if _TUNING.fullmatch(n or "")}
-        )
-        for column in ("algorithm", "protocol")
-    }
+    tasks = replace(job.tasks, pid=None, stack=None)
+    for name, new in {"host": hosts, "file": files, "algorithm": _TUNING, "protocol": _TUNING}.items():
+        tasks = replace(tasks, **{name: _renamed(tasks[name], new)})
+    # Counting from the first call keeps the gaps between calls, and hides when the job ran.
+    tasks = replace(tasks, time_us=pc.subtract(tasks["time_us"], pc.min(tasks["time_us"])))
+    ranks = replace(job.ranks, pid=None, library=[found and found[0] for found in libraries])
     return dataclasses.replace(
         job,
-        tasks=replace(
-            tasks,
-            host=_renamed(tasks, "host", hosts),
-            file=_renamed(tasks, "file", files),
-            pid=None,
-            stack=None,
-            time_us=pc.subtract(tasks["time_us"], pc.min(tasks["time_us"])),  # hides when the job ran
-            **tuning,
-        ),
+        tasks=tasks,
         communicators=replace(job.communicators, name=None),
-        ranks=replace(
-            job.ranks,
-            host=[hosts.get(host) for host in job.ranks["host"].to_pylist()],
-            pid=None,
-            library=[found and found[0] for found in libraries],
-        ),
+        ranks=replace(ranks, host=[hosts.get(host) for host in ranks["host"].to_pylist()]),
         losses=replace(job.losses, file=[files.get(file) for file in job.losses["file"].to_pylist()]),
         events=job.events.schema.empty_table(),
         findings=tuple(_scrubbed(job.findings, aliases, hosts, files)),
     )
 
 
-def _aliases(stem: str, names: Iterable[str | None]) -> dict[str | None, str]:
+def _aliases(stem: str, names: Iterable[str | None]) -> _Aliases:
     distinct = dict.fromkeys(name for name in names if name)
     return {name: f"{stem}{number}" for number, name in enumerate(distinct, 1)}
 
 
-def _renamed(table: pa.Table, column: str, aliases: dict[str | None, str]) -> pa.Array:
-    """The column with aliases for its values. It gets a new dictionary: Parquet would store the old names."""
-    new = {alias: code for code, alias in enumerate(aliases.values())}
-    old = table[column].combine_chunks().dictionary.to_pylist()
-    codes = np.array([new[aliases[name]] if name in aliases else -1 for name in old] + [-1], np.int32)
-    codes = codes[array(table, column)]
-    return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), pa.array(list(new), pa.string()))
+def _renamed(column: pa.ChunkedArray, aliases: _Aliases) -> pa.Array:
+    """Each value's alias, or null. The dictionary is made anew, since Parquet would store the old names."""
+    old = column.combine_chunks()
+    new = pa.array([aliases.get(name) for name in old.dictionary.to_pylist()], pa.string())
+    return new.take(old.indices).dictionary_encode()
 
 
 def _scrubbed(
-    findings: Iterable[Finding],
-    aliases: dict[str | None, str],
-    hosts: dict[str | None, str],
-    files: dict[str | None, str],
+    findings: Iterable[Finding], aliases: _Aliases, hosts: _Aliases, files: _Aliases
 ) -> Iterable[Finding]:
     known = "|".join(re.escape(name) for name in sorted(filter(None, aliases), key=len, reverse=True))
     for finding in findings:

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from rayreplay.api.trace import load, read_job
+from rayreplay.api.trace import load
 from rayreplay.cli import main
 from rayreplay.errors import InputError
+from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from tests import TRACES
 from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
@@ -38,7 +39,7 @@ def converted(tmp_path, source, suffix, *options):
 
 
 def verdicts(trace):
-    return [(each.kind, each.severity, each.culprits, each.waiting) for each in trace.findings]
+    return [(each.rule, each.kind, each.severity, each.culprits, each.waiting) for each in trace.findings]
 
 
 def assert_round_trip(tmp_path, source, suffix, *options):
@@ -81,9 +82,9 @@ def test_generated_hangs_read_back_the_same(tmp_path, name, suffix):
 def test_a_guess_at_who_is_who_stays_a_guess(tmp_path, suffix):
     logs = process_logs(generate(1, data=3, pipeline=2), DIALECTS["nccl-2.26-no-init"])
     (tmp_path / "job.log").write_text("".join(logs[1:5]))
-    assert read_job(read([tmp_path / "job.log"]), None).guessed
-    assert read_job(read([converted(tmp_path, tmp_path / "job.log", suffix)]), None).guessed
-    assert not read_job(read([converted(tmp_path, DDP, suffix, "--force")]), None).guessed
+    assert identify(read([tmp_path / "job.log"])).guessed
+    assert identify(read([converted(tmp_path, tmp_path / "job.log", suffix)])).guessed
+    assert not identify(read([converted(tmp_path, DDP, suffix, "--force")])).guessed
 
 
 def damaged_log(tmp_path):
@@ -172,9 +173,8 @@ def test_a_window_holds_those_calls_with_their_groups(tmp_path, calls, suffix):
     columns = ["name", "tasks", "size_bytes"]
     expected = load(source).group_calls.select(columns).to_pylist()[rows]
     assert sorted(map(str, window.group_calls.select(columns).to_pylist())) == sorted(map(str, expected))
-    assert [(each.kind, "of a trace of 34" in each.message) for each in window.findings] == [
-        ("assumed", True)
-    ]
+    assert [each.rule for each in window.findings] == ["call-window"]
+    assert "of a trace of 34" in window.findings[0].message
 
 
 def test_a_window_never_blames_another_rank(tmp_path):
@@ -251,13 +251,42 @@ def test_a_version_1_file_stays_readable():
     assert trace.tasks.select(IN_TEXT) == load(TRACES / "fault_count" / "logs").tasks.select(IN_TEXT)
 
 
+@both_formats
+@pytest.mark.parametrize(
+    ("name", "tasks", "kinds", "losses", "warnings"),
+    [
+        ("log", 123, "missing damaged damaged unsupported partial", 1, 1),
+        ("dumps", 41, "missing partial assumed assumed assumed", 0, 0),
+    ],
+)
+def test_files_from_before_rules_and_times_open_whole(name, tasks, kinds, losses, warnings, suffix):
+    # The log had a hang, a torn line, a warning and an absent rank. The dumps had a hang and an absent rank.
+    path = VERSION_1.with_name(f"{name}_v1{suffix}")
+    trace, job = load(path), identify(read([path]))
+    assert [finding.kind for finding in trace.findings] == kinds.split()
+    assert len(trace.tasks) == trace.tasks["time_us"].null_count == tasks
+    assert len(job.losses) == losses
+    assert job.events["text"].to_pylist() == ["Connection closed by remote peer node2"] * warnings
+
+
+def test_parquet_keeps_times_and_states_and_anonymize_hides_the_date(tmp_path):
+    source = TRACES / "fault_send" / "flight_recorder"
+    before, after = load(source).tasks, load(converted(tmp_path, source, ".parquet")).tasks
+    assert set(after["state"].to_pylist()) == {"enqueued", "completed"}
+    times = before["time_us"].to_numpy()
+    assert (after["time_us"].to_numpy() == times).all()
+    hidden = load(converted(tmp_path, source, ".parquet", "--anonymize", "--force")).tasks
+    assert (hidden["time_us"].to_numpy() == times - times.min()).all()
+    assert "enqueue times, call states" in " ".join(convert(source, "-o", tmp_path / "x.log").stderr.split())
+
+
 @pytest.mark.parametrize(
     ("change", "error"),
     [
         ({"format_version": 2}, "format version 2.*upgrade"),
         ({"ranks": []}, "is damaged"),
         ({"communicators": [{"comm": 0, "nranks": 2, "ranks": [0, 1]}]}, "is damaged"),
-        ({"findings": [{"kind": "assumed"}]}, "is damaged"),
+        ({"findings": [{"kind": "assumed"}]}, r"is damaged: .*severity.*findings\[0\]"),
         ({"losses": 3}, "is damaged"),
     ],
 )

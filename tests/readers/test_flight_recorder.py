@@ -12,7 +12,7 @@ import pytest
 
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
-from tests.jobs import Dump, errors, job_dumps, plant, random_job, says
+from tests.jobs import Dump, errors, job_dumps, plant, random_job, rules, wording
 
 WORLD = {"0": range(4)}
 
@@ -39,7 +39,7 @@ def test_ring_buffers_that_begin_at_different_calls_are_lined_up(tmp_path):
     trace = loaded(tmp_path, dumps, last=[10, 7, 4, 5])
     assert [column(trace, "count", rank) for rank in range(4)] == [[7, 8, 9, 10]] * 4
     assert errors(trace) == []
-    assert says(trace, "assumed", "leaving out 10 calls")
+    assert "leaving out 10 calls" in wording(trace, "unshared-calls-dropped")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -69,7 +69,7 @@ def test_a_dump_with_no_entries_is_the_culprit_and_not_an_absent_rank(tmp_path, 
     trace = loaded(tmp_path, dumps, unfinished_only=True)
     assert set(errors(trace)) == {("missing", (3,))}
     assert "partial" not in {finding.kind for finding in trace.findings}
-    assert says(trace, "missing", "TEAM_")
+    assert "TEAM_" in trace.findings[0].message
 
 
 def test_a_rank_that_finished_a_call_is_not_blamed_for_lacking_it(tmp_path):
@@ -80,7 +80,8 @@ def test_a_rank_that_finished_a_call_is_not_blamed_for_lacking_it(tmp_path):
             dump.collective("broadcast", [8], done=dump.rank == 0)
     trace = loaded(tmp_path, dumps, unfinished_only=True)
     assert errors(trace) == [("missing", (2,))]
-    assert says(trace, "assumed", "Copied 1 call ")
+    assert "Copied 1 call " in wording(trace, "calls-restored")
+    assert (column(trace, "state", 0), column(trace, "state", 1)) == ([None], ["enqueued"])
 
 
 def test_a_rank_whose_gpu_died_is_blamed_although_it_holds_the_most_unfinished_calls(tmp_path):
@@ -108,7 +109,7 @@ def test_a_dump_written_earlier_than_the_rest_is_no_fault(tmp_path):
             dump.exchange(("send", (dump.rank + 1) % 4, 8), ("recv", (dump.rank - 1) % 4, 8))
     trace = loaded(tmp_path, dumps)
     assert errors(trace) == []
-    assert says(trace, "partial", "rank 2")
+    assert "rank 2" in wording(trace, "early-dump")
 
 
 def test_finished_batches_in_a_dump_of_unfinished_calls_are_no_fault(tmp_path):
@@ -118,7 +119,7 @@ def test_finished_batches_in_a_dump_of_unfinished_calls_are_no_fault(tmp_path):
             dump.exchange((("send", "recv")[dump.rank], 1 - dump.rank, count))
     trace = loaded(tmp_path, dumps, last=[8, 4], unfinished_only=True)
     assert (errors(trace), column(trace, "count", 0)) == ([], [4, 5])
-    assert says(trace, "assumed", "paired")
+    assert "guessed-message-pairing" in rules(trace)
 
 
 def test_an_unfinished_send_stays_so_when_later_messages_to_other_peers_finish(tmp_path):
@@ -155,7 +156,7 @@ def test_old_sequence_numbers_that_count_batches_are_not_trusted(tmp_path):
     assert column(loaded(tmp_path, dumps), "count", 2) == [1, 2, 3, 4, 5]
     trace = loaded(tmp_path, dumps, last=[9, 9, 4])
     assert errors(trace) == []
-    assert says(trace, "unsupported", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+    assert "unusable-sequence-numbers" in rules(trace)
 
 
 def test_unbatched_sends_that_the_job_got_past_are_no_deadlock(tmp_path):
@@ -173,7 +174,7 @@ def test_findings_show_the_culprit_s_frames(tmp_path):
         frames = [{"name": f"step_{dump.rank}", "filename": "train.py", "line": 40}]
         dump.collective("all_reduce", [8 + (dump.rank == 1)], done=False, frames=frames, duration_ms=1.5)
     trace = loaded(tmp_path, dumps)
-    assert says(trace, "mismatch", "step_1 at train.py:40")
+    assert "step_1 at train.py:40" in " ".join(trace.findings[0].details)
     assert column(trace, "recorded_us", 0) == [1500]
 
 
@@ -217,7 +218,43 @@ def test_other_backends_functions_and_types_are_reported(tmp_path):
         dump.collective("all_reduce", [8], dtype="ComplexFloat")
     trace = loaded(tmp_path, dumps)
     assert (column(trace, "count", 0), column(trace, "datatype", 0)) == ([16], ["float32"])
-    assert all(says(trace, "unsupported", word) for word in ("gloo", "teleport", "QInt8"))
+    assert "gloo" in wording(trace, "other-backend")
+    assert all(word in wording(trace, "unsupported-pytorch-call") for word in ("teleport", "QInt8"))
+
+
+def test_calls_keep_when_they_were_enqueued_and_how_far_they_got(tmp_path):
+    [dump] = dumps = dumps_of({"0": [0]})
+    dump.collective("all_reduce", [8], time_created_ns=1_700_000_000_000_001_500)
+    dump.collective("all_reduce", [8], done=False, state="started")
+    dump.collective("all_reduce", [8], done=False)
+    # The messages of a batch take the state of its end marker, not their own.
+    dump.exchange(("send", 0, 8), ("recv", 0, 8))
+    dump.exchange(("send", 0, 8), ("recv", 0, 8), done=False, state="completed")
+    dump.entries[-1]["state"] = "completed"  # but not retired: it was never launched
+    trace = loaded(tmp_path, dumps)
+    assert column(trace, "time_us", 0)[:2] == [pytest.approx(1_700_000_000_000_001.5, abs=0.3), None]
+    batches = ["completed"] * 2 + ["enqueued"] * 2
+    assert column(trace, "state", 0) == ["completed", "started", "enqueued", *batches]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"collective_seq_id": -1}, "collective_seq_id"),
+        ({"input_sizes": [["many"]]}, "input_sizes"),
+        ({"input_dtypes": []}, "differ in length"),
+        ({"frames": [{"name": "step"}]}, "filename"),
+        ({"duration_ms": float("nan")}, "duration_ms"),
+        ({"record_id": 0}, "record_id is repeated"),
+        ({"profiling_name": "nccl:send 0->4", "is_p2p": True}, "the peer"),
+    ],
+)
+def test_an_error_names_the_file_the_entry_and_the_cause(tmp_path, fields, cause):
+    dump = Dump(0, WORLD)
+    dump.collective("all_reduce", [8])
+    dump.collective("all_reduce", [8], **fields)
+    with pytest.raises(InputError, match=f"trace_0: .*entry 2: .*{cause}"):
+        loaded(tmp_path, [dump])
 
 
 def test_the_default_group_may_list_no_ranks(tmp_path):
@@ -273,6 +310,8 @@ def _hostile_pickles():
     loop.append(loop)
     yield pickle.dumps(_with_entry(input_sizes=loop))
     yield pickle.dumps(_with_entry(input_sizes=[[1] * 20_000] * 20_000, input_dtypes=["Float"] * 20_000))
+    group = {"ranks": "0, " * 9000}
+    yield pickle.dumps({"pg_config": {str(name): group for name in range(9000)}})
     yield pickle.dumps(_with_entry(input_sizes=[[2**40, 2**40]]))
     yield pickle.dumps(_with_entry() | {"entries": _with_entry()["entries"] * 10_000})
     yield b"\x80\x02}r" + struct.pack("<I", 2**32 - 1) + b"."  # a memo slot in the billions

@@ -11,6 +11,9 @@ import pytest
 
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
+from rayreplay.readers.fragments import merge
+from rayreplay.readers.read import FORMATS, read
+from rayreplay.readers.sources import expand
 from tests import TRACES
 from tests.jobs import FORMS, generate, job_processes
 
@@ -90,6 +93,14 @@ def test_fuzzing_yields_only_results_or_clean_errors(tmp_path, kind):
             outcomes.add("refused")
         path.write_bytes(data)
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_can_be_parsed_in_other_processes(tmp_path, kind):
+    sources = expand(paths := originals(tmp_path, kind))
+    format = next(format for format in FORMATS if format.recognises(sources[0].head()))
+    merged = merge([pickle.loads(pickle.dumps(format.parse(source))) for source in sources])
+    assert merged == read(paths)
 
 
 @pytest.mark.parametrize("kind", KINDS)

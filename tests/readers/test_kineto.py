@@ -10,7 +10,7 @@ from rayreplay.errors import InputError
 from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from rayreplay.transform import fill_absent
-from tests.jobs import errors, says
+from tests.jobs import errors, rules, wording
 
 
 def events(name, at, count=8, *, size=4, thread=1, kernels=(5,), **more):
@@ -53,7 +53,7 @@ def test_one_rank_of_eight_is_partial_and_can_be_filled_in(tmp_path):
         "root": [3, None],
         "recorded_us": [5, 6.5],
     }
-    assert errors(trace) == [] and says(trace, "partial", "1-7")
+    assert errors(trace) == [] and "1-7" in wording(trace, "absent-ranks")
     filled = fill_absent(build_plan(identify(read([path]))))
     assert (len(filled.tasks), filled.group_calls["skipped"].null_count) == (16, 2)
 
@@ -61,6 +61,15 @@ def test_one_rank_of_eight_is_partial_and_can_be_filled_in(tmp_path):
 def test_a_call_with_metadata_only_on_its_kernels_counts_once(tmp_path):
     path = write(tmp_path, 0, events("allreduce", 10, size=1, kernels=(3, 3))[1:], size=1)
     assert load(path).tasks["recorded_us"].to_pylist() == [6]
+
+
+def test_times_count_from_the_base_time_wherever_the_trace_states_it(tmp_path):
+    # The second call has only a kernel, which does not show when it was enqueued.
+    path = write(tmp_path, 0, events("allreduce", 10, size=1) + events("allreduce", 50, size=1)[1:], size=1)
+    trace, base = json.loads(path.read_text()), {"baseTimeNanoseconds": 17 * 10**17}
+    for content, first in [(base | trace, 17e14 + 10), (trace | base, 17e14 + 10), (trace, None)]:
+        path.write_text(json.dumps(content))
+        assert load(path).tasks["time_us"].to_pylist() == [first, None]
 
 
 def test_profilers_that_start_and_stop_at_different_calls_are_lined_up(tmp_path):
@@ -88,7 +97,7 @@ def test_a_rank_field_that_is_the_caller_s_own_rank_is_not_taken_for_the_root(tm
     for rank in range(4):
         write(tmp_path, rank, events("broadcast", 10, Rank=rank))
     trace = load(tmp_path)
-    assert errors(trace) == [] and says(trace, "assumed", "root")
+    assert errors(trace) == [] and "assumed-root" in rules(trace)
 
 
 def test_unequal_shares_of_an_all_gather_are_no_mismatch(tmp_path):
@@ -96,7 +105,7 @@ def test_unequal_shares_of_an_all_gather_are_no_mismatch(tmp_path):
         write(tmp_path, rank, events("all_gather", 10, rank + 1, Out_msg_nelems=10))
     trace = load(tmp_path)
     assert (errors(trace), counts(trace)) == ([], [3])
-    assert says(trace, "assumed", "uneven")
+    assert "assumed-even-call" in rules(trace)
 
 
 def test_lists_that_were_cut_short_are_rebuilt(tmp_path):
@@ -107,7 +116,7 @@ def test_lists_that_were_cut_short_are_rebuilt(tmp_path):
     [task] = trace.tasks.to_pylist()
     assert trace.communicators["ranks"].to_pylist() == [list(range(1, 80, 2))]
     assert (task["comm_rank"], sum(task["send_counts"]), sum(task["recv_counts"])) == (1, 90, 80)
-    assert says(trace, "assumed", "splits")
+    assert "assumed-splits" in rules(trace)
 
 
 def test_odd_bytes_and_huge_numbers_elsewhere_in_the_trace_do_no_harm(tmp_path):

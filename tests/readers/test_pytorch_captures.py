@@ -4,13 +4,14 @@ import json
 from collections import defaultdict
 from itertools import groupby
 
+import numpy as np
 import pytest
 
 from rayreplay.api.session import replay
 from rayreplay.api.trace import load
 from rayreplay.collectives import ITEM_BYTES, DataType
 from tests import TRACES
-from tests.jobs import errors, says
+from tests.jobs import errors, rules
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 CAPTURES = sorted(
@@ -87,12 +88,19 @@ def test_the_verdict_needs_no_log(capture):
 
 
 def test_what_is_not_recorded_is_said_to_be_assumed():
-    dumps, traces = (load(TRACES / "pipe_moe" / form) for form in ("flight_recorder", "kineto"))
-    assert says(dumps, "assumed", "operator") and says(traces, "assumed", "operator")
-    assert says(dumps, "assumed", "splits") and not says(traces, "assumed", "splits")
-    assert says(traces, "assumed", "barrier") and not says(dumps, "assumed", "barrier")
-    assert says(load(TRACES / "ddp" / "flight_recorder"), "assumed", "root")
-    assert not says(load(TRACES / "ddp" / "kineto"), "assumed", "root")
+    dumps, traces = (set(rules(load(TRACES / "pipe_moe" / form))) for form in ("flight_recorder", "kineto"))
+    assert "assumed-operator" in dumps & traces
+    assert "assumed-splits" in dumps - traces and "assumed-barrier-size" in traces - dumps
+    assert "assumed-root" in rules(load(TRACES / "ddp" / "flight_recorder"))
+    assert "assumed-root" not in rules(load(TRACES / "ddp" / "kineto"))
+
+
+def test_the_dump_and_the_profile_of_one_run_agree_on_when_calls_were_enqueued():
+    dumped, profiled = (load(TRACES / "ddp" / form).tasks for form in ("flight_recorder", "kineto"))
+    gaps_us = dumped["time_us"].to_numpy() - profiled["time_us"].to_numpy()
+    # PyTorch makes the dump's entry just after the profiler's event begins.
+    assert gaps_us.min() > 0 and np.median(gaps_us) < 500
+    assert set(dumped["state"].to_pylist()) == {"completed"}
 
 
 def test_the_profiler_keeps_how_long_each_call_took_on_the_gpu():

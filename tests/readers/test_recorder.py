@@ -15,7 +15,8 @@ from tests.jobs import (
     job_processes,
     plant,
     random_job,
-    says,
+    rules,
+    wording,
 )
 
 WORLD = 0x1000
@@ -91,7 +92,7 @@ def test_groups_are_the_true_ones(tmp_path, pair, form):
     trace = loaded(tmp_path, pair, form)
     assert rows(trace, "group", "count") == [(0, 8)] * 4 + [(1, 4), (2, 4)]
     assert [kind for kind, _ in errors(trace)] == ["deadlock"]
-    assert says(trace, "assumed", "simulated")
+    assert "simulated-group" in rules(trace)
 
 
 @every_form
@@ -128,7 +129,20 @@ def test_each_launch_of_a_graph_repeats_its_calls(tmp_path, pair, form):
         *[(0, 10), (1, 1), (1, 4), (1, 3)],
         *[(2, 20), (3, 1), (3, 4), (3, 3)],
     ]
-    assert errors(trace) == [] and says(trace, "assumed", "never launched")
+    assert errors(trace) == [] and "unlaunched-graph" in rules(trace)
+
+
+def test_a_call_has_the_time_of_its_record_or_of_its_graph_s_launch(tmp_path):
+    process = Process(50)
+    process.init(WORLD, 0, 1)
+    process.call("AllReduce", WORLD, 1)
+    process.call("AllReduce", WORLD, 2, captured=1, graph=5)
+    process.call("AllReduce", WORLD, 2, graph=5)
+    path = process.write(tmp_path, "text")
+    before, _, after = path.read_text().rpartition("1700000000000.25")
+    path.write_text(f"{before}1700000000009.5{after}")
+    assert rows(load(path), "time_us", "state") == [(17e14 + 250, None), (17e14 + 9500, None)]
+    assert rows(load(process.write(tmp_path, "newer")), "time_us")[0] == (17e14,)
 
 
 @every_form
@@ -146,7 +160,7 @@ def test_calls_that_rccl_records_twice_count_once(tmp_path, pair, form):
     trace = loaded(tmp_path, pair, form)
     assert trace.group_calls["name"].to_pylist() == ["Broadcast", "AllGather", "AllToAll"]
     assert rows(trace, "in_place")[0] == (True,)
-    assert says(trace, "assumed", "direct")
+    assert "direct-algorithm-messages" in rules(trace)
 
 
 @pytest.mark.parametrize("form", ["newer", "text"])
@@ -158,7 +172,7 @@ def test_operators_and_bias(tmp_path, pair, form):
         process.call("AllReduceWithBias", WORLD, 8, op=2)
     trace = loaded(tmp_path, pair, form)
     assert rows(trace, "op", "scalar_on_device") == [("premulsum", True), ("premulsum", False), ("max", None)]
-    assert says(trace, "assumed", "bias")
+    assert "bias-ignored" in rules(trace)
 
 
 @every_form
@@ -186,7 +200,7 @@ def test_nested_unused_and_twin_splits_and_reused_pointers(tmp_path, form):
 def test_splits_are_matched_when_some_ranks_have_no_file(tmp_path):
     job = generate(3, data=3, tensor=2)
     trace = loaded(tmp_path, job_processes(job)[:4], "newer")
-    assert errors(trace) == [] and says(trace, "partial", "4-5")
+    assert errors(trace) == [] and "4-5" in wording(trace, "absent-ranks")
 
 
 @every_form

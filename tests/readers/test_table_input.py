@@ -77,6 +77,13 @@ def test_four_columns_are_enough():
     assert (call["size_bytes"], call["in_place"], call["skipped"]) == (32, False, None)
 
 
+def test_times_and_states_are_kept_unless_the_columns_mean_something_else():
+    kept = load(table(time_us=[5, 7], state=["started", None])).tasks
+    assert kept.select(["time_us", "state"]).to_pydict() == {"time_us": [5, 7], "state": ["started", None]}
+    own = load(table(time_us="noon", state=[1, 2], time_ms=3, states="x")).tasks
+    assert (own["time_us"].null_count, own["state"].null_count) == (2, 2)
+
+
 def test_members_default_to_the_ranks_that_call():
     loaded = load(table(4, comm=[7, 9, 7, 9]))
     assert loaded.communicators["ranks"].to_pylist() == [[0, 2], [1, 3]]

@@ -58,7 +58,7 @@ def combine(fragments: Sequence[Fragment[tuple[Dump, Summaries]]]) -> ParsedLogs
     _find_members(dumps)
     remarks = Remarks()
     for dump in dumps:
-        remarks.update(dump.remarks)
+        remarks.counted += dump.remarks.counted
         for call in dump.calls:
             if not call.finished:
                 remarks.count(_UNFINISHED, dump.file, call.line, call.group.label)

@@ -46,11 +46,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
     # Groups in which "message 5 completed" means that messages 1 to 4 did too. That holds for batches,
     # and once nothing is in flight. Unbatched messages to different peers finish in any order.
     in_order = {key[0] for key, count in messages.items() if count > 1 or key in markers}
-    idle = {
-        pg_id
-        for pg_id, at in dump.status.items()
-        if at.last_enqueued_collective == at.last_completed_collective
-    }
+    idle = {pg_id for pg_id, status in dump.status.items() if status.enqueued == status.completed}
     in_order |= {entry.process_group[0] for entry in ours if entry.pg_id in idle}
     # The ring buffer may have overwritten the start of its oldest batch of collectives: skip the rest.
     cut = None if dump.whole or not ours or ours[0].is_p2p else markers.get(_batch(ours[0]))
@@ -71,7 +67,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
         status = dump.status.get(entry.pg_id)
         if status and entry.is_p2p and not marker and key[0] in in_order and not dump.whole:
             # A dump of unfinished entries keeps the messages of a finished batch, but not its end marker.
-            finished |= entry.p2p_seq_id <= status.last_completed_collective
+            finished |= entry.p2p_seq_id <= status.completed
         for call in _calls(dump, entry, groups[entry.process_group]):
             call.launch = launches.setdefault((key, entry.is_p2p), len(launches))
             call.finished = finished

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from rayreplay import limits
 from rayreplay.readers.flight_recorder.plain_pickle import load_plain
@@ -52,10 +52,8 @@ class Entry(Struct):
     def __post_init__(self) -> None:
         self.process_group = text(self.process_group[0]), text(self.process_group[1])
         self.profiling_name = text(self.profiling_name)
-        if (len(self.input_sizes), len(self.output_sizes)) != (
-            len(self.input_dtypes),
-            len(self.output_dtypes),
-        ):
+        sides = (self.input_sizes, self.input_dtypes), (self.output_sizes, self.output_dtypes)
+        if any(len(sizes) != len(dtypes) for sizes, dtypes in sides):
             raise ValueError("its sizes and its dtypes differ in length")
 
     @property
@@ -71,8 +69,8 @@ class _GroupConfig(Struct):
 class GroupStatus(Struct):
     """Sequence numbers. Despite the names, they are `p2p_seq_id`s if the call was a Send or Recv."""
 
-    last_enqueued_collective: _NumberOrNone
-    last_completed_collective: _NumberOrNone
+    enqueued: _NumberOrNone = field(name="last_enqueued_collective")
+    completed: _NumberOrNone = field(name="last_completed_collective")
 
 
 class _DumpFields(Struct):
@@ -104,9 +102,8 @@ def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
         data = stream.read(limits.MAX_DUMP_BYTES + 1)
     if len(data) > limits.MAX_DUMP_BYTES:
         raise Malformed(f"it is larger than the limit of {format_size(limits.MAX_DUMP_BYTES)}")
-    top = checked(
-        load_plain(data) if data.startswith(b"\x80") else _load_json(data), _DumpFields, "its top level"
-    )
+    content = load_plain(data) if data.startswith(b"\x80") else _load_json(data)
+    top = checked(content, _DumpFields, "its top level")
     if top.pg_config is None:
         raise Malformed("it has no pg_config, so it is something else or too old")
     config = {

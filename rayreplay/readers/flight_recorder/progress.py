@@ -1,10 +1,10 @@
 """How far each rank got in each group, whether or not its dump still holds the calls."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from rayreplay.columns.grouped import group_by
 from rayreplay.readers.flight_recorder.dump import Dump, Entry
 from rayreplay.readers.pytorch.align import last_joined
 from rayreplay.readers.pytorch.model import collectives_by_group, remove
@@ -40,10 +40,7 @@ Summaries = dict[str, GroupEntries]
 
 
 def summarise(dump: Dump, entries: Sequence[Entry]) -> Summaries:
-    by_name = defaultdict(list)
-    for entry in entries:
-        if entry.uses_library:
-            by_name[entry.process_group[0]].append(entry)
+    by_name = group_by([each for each in entries if each.uses_library], lambda each: each.process_group[0])
     # If the oldest entry is a message, it may be the rest of a batch whose start was overwritten.
     intact = dump.gapless and not entries[0].is_p2p
     return {
@@ -111,7 +108,7 @@ def _pg_ids(dump: Dump, summaries: Summaries) -> dict[str, int]:
 
 def _last_made(dump: Dump, own: GroupEntries | None, pg_id: int | None, ids: Mapping[str, int]) -> int | None:
     """The number of the rank's last collective in a group, or an upper bound. None if there is none."""
-    enqueued = {key: status.last_enqueued_collective for key, status in dump.status.items()}
+    enqueued = {key: status.enqueued for key, status in dump.status.items()}
     if own:
         # Every entry carries the count so far. Only a filtered dump can lack the group's last entry.
         if dump.gapless or own.last_p2p:

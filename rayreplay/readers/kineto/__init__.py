@@ -36,7 +36,7 @@ def combine(fragments: Sequence[Fragment[ProfiledRank]]) -> ParsedLogs:
     known, remarks = ProcessGroups(), Remarks()
     ranks = [fragment.calls for fragment in fragments]
     for rank in ranks:
-        remarks.update(rank.remarks)
+        remarks.counted += rank.remarks.counted
         own = dict.fromkeys([*rank.groups, *(call.group for call in rank.calls)])
         shared = {group: known.get(group.name, group.description, group.members) for group in own}
         rank.groups = [shared[group] for group in rank.groups]

@@ -143,15 +143,14 @@ class RankReader:
         if name == "barrier":
             self._remark(_BARRIER, event.line)
         else:
-            self._size_call(call, name, args, *DATATYPES[dtype])
+            self._size_call(call, name, args)
         call.root = _root(call, args)
         if event.external_id is not None:
             _set_duration(call, self._profile.kernels.get(event.external_id, []))
         return call
 
-    def _size_call(
-        self, call: TorchCall, name: str, args: dict[str, Any], datatype: DataType, parts: int
-    ) -> None:
+    def _size_call(self, call: TorchCall, name: str, args: dict[str, Any]) -> None:
+        datatype, parts = DATATYPES[args["dtype"]]
         sent, received = (
             parts * integer(args.get(key), key, high=limits.MAX_CALL_BYTES // parts)
             for key in ("In msg nelems", "Out msg nelems")
@@ -183,18 +182,15 @@ class RankReader:
             # Lists are cut after 30 items. A stride below 1 means that the ranks are not evenly spaced.
             start = integer(args.get("Global rank start", 0), "Global rank start", -1)
             stride = integer(args.get("Global rank stride", -1), "Global rank stride", -1)
-            members = list(
-                range(self._size) if size == self._size else range(start, self._size, max(stride, 1))
-            )
-            members = members[:size] if size == self._size or (stride > 0 and start >= 0) else []
+            spaced = range(start, self._size, stride)[:size] if stride > 0 and start >= 0 else ()
+            members = list(range(size) if size == self._size else spaced)
         if len(members) != size or self._rank not in members:
             raise Malformed(
                 f"the members of process group {name} are not listed. Make groups before the profiler starts"
             )
         # Old traces give no name, so make one from the members, such as `0..7`.
-        return self._add_group(
-            name or f"{members[0]}..{members[-1]}", args.get("Process Group Description", ""), members
-        )
+        name = name or f"{members[0]}..{members[-1]}"
+        return self._add_group(name, args.get("Process Group Description", ""), members)
 
     def _add_group(self, name: Any, description: Any, members: Sequence[int]) -> ProcessGroup:
         group = self._known.get(text(name, "pg_name"), text(description, "pg_desc"), members)

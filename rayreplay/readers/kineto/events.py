@@ -117,16 +117,16 @@ def _keep(profile: Profile, line: int, raw: Any) -> None:
         raise Malformed("it is not an object")
     name, category, args = raw.get("name"), raw.get("cat"), raw.get("args")
     if name == "Iteration Start: PyTorch Profiler":
-        profile.start_us = _timing(raw).ts
+        profile.start_us = checked(raw, _Timing, "its time").ts
     elif name == "Record Window End":
-        profile.end_us = _timing(raw).ts
+        profile.end_us = checked(raw, _Timing, "its time").ts
     if not isinstance(name, str) or not isinstance(args, dict) or raw.get("ph", "X") != "X":
         return
     kernel = category in ("kernel", "Kernel")
     described = "Collective name" in args
     if not described and not (name.startswith("nccl") and (kernel or name.startswith("nccl:"))):
         return
-    timing = _timing(raw)
+    timing = checked(raw, _Timing, "its time")
     thread, external_id = raw.get("tid"), args.get("External id")
     event = TraceEvent(
         line=line,
@@ -146,7 +146,3 @@ def _keep(profile: Profile, line: int, raw: Any) -> None:
         profile.spans[event.external_id].append(event)
     else:
         profile.annotations.append(event)
-
-
-def _timing(raw: dict[str, Any]) -> _Timing:
-    return checked(raw, _Timing, "its times")

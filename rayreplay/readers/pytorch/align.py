@@ -37,23 +37,18 @@ _Held = dict[int, dict[RankFile, list[TorchCall]]]
 
 def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Trim the ranks' calls in place."""
-    groups = {
-        group: (list(calls), _by_sequence(calls)) for group, calls in collectives_by_group(ranks).items()
-    }
-    early = {
-        rank for group, (members, held) in groups.items() for rank in _written_early(group, members, held)
-    }
+    groups = {group: (list(own), _by_sequence(own)) for group, own in collectives_by_group(ranks).items()}
+    early = {rank for group in groups for rank in _written_early(group, *groups[group])}
     if early:
-        remarks.report(
-            Finding(
-                rule="early-dump",
-                kind="partial",
-                severity="warning",
-                message=f"The records of {name_ranks(rank.rank for rank in early)} end before calls that "
-                "other ranks finished, so they were written earlier. Later calls were not checked.",
-                locations=tuple(Location(rank=rank.rank, file=rank.file) for rank in ranks if rank in early),
-            )
+        message = (
+            f"The records of {name_ranks(rank.rank for rank in early)} end before calls that "
+            "other ranks finished, so they were written earlier. Later calls were not checked."
         )
+        files = tuple(Location(rank=rank.rank, file=rank.file) for rank in ranks if rank in early)
+        finding = Finding(
+            rule="early-dump", kind="partial", severity="warning", message=message, locations=files
+        )
+        remarks.others.append(finding)
     gone = _align_messages(ranks, early, remarks)
     restored: dict[RankFile, list[TorchCall]] = defaultdict(list)
     for group, (members, held) in groups.items():
@@ -113,16 +108,9 @@ def _align_collectives(
         elif made:
             gone += [(rank, call) for rank, calls in holders.items() for call in calls]
             if not agree and not diverged:
+                firsts = {rank: calls[0] for rank, calls in holders.items()}
                 problem = "differs between the ranks that still hold it"
-                remarks.report(
-                    disagreement(
-                        group,
-                        {r: c[0] for r, c in holders.items()},
-                        forms,
-                        "mismatch-in-dropped-call",
-                        problem,
-                    )
-                )
+                remarks.others.append(disagreement(group, firsts, forms, "mismatch-in-dropped-call", problem))
         diverged |= not agree
     return gone
 
@@ -171,18 +159,16 @@ def _align_messages(
     """
     logged = {rank.rank: rank for rank in ranks}
     # By group, sender and receiver: the indices of the Sends in the sender's calls, and of the Recvs.
-    flows: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = defaultdict(
-        lambda: ([], [])
-    )
-    anchors: dict[RankFile, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
+    flows: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = {}
+    collectives: dict[RankFile, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
     for rank in ranks:
         for place, call in enumerate(rank.calls):
             if not call.p2p:
-                anchors[rank][call.group, call.sequence] = place
+                collectives[rank][call.group, call.sequence] = place
             elif call.root is not None and (peer := logged.get(call.group.members[call.root])):
                 receives = call.func is Func.Recv
                 ends = (peer, rank) if receives else (rank, peer)
-                flows[(call.group, *ends)][receives].append(place)
+                flows.setdefault((call.group, *ends), ([], []))[receives].append(place)
 
     gone: list[tuple[RankFile, TorchCall]] = []
     for (group, sender, receiver), (send_places, recv_places) in flows.items():
@@ -194,13 +180,12 @@ def _align_messages(
             # Ranks at the same collective have mostly exchanged the same messages. If 5 Sends and
             # 3 Recvs come before it in the two files, that is a vote for a shift of 2.
             votes = Counter(
-                bisect_left(send_places, place) - bisect_left(recv_places, anchors[receiver][anchor])
-                for anchor, place in anchors[sender].items()
-                if anchor in anchors[receiver]
+                bisect_left(send_places, place) - bisect_left(recv_places, collectives[receiver][number])
+                for number, place in collectives[sender].items()
+                if number in collectives[receiver]
             )
-            shifts = [shift for shift, _ in votes.most_common(3)] + [
-                _count_finished(sends) - _count_finished(recvs)
-            ]
+            shifts = [shift for shift, _ in votes.most_common(3)]
+            shifts.append(_count_finished(sends) - _count_finished(recvs))
             shift = min(shifts, key=lambda shift: _contradicts(sends, recvs, shift))
             if not votes:
                 line = sends[0].line if sends else None

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, REDUCES, Op
 from rayreplay.columns.tables import make_table
@@ -36,9 +38,8 @@ def in_rank_order(ranks: Sequence[AnyRankFile]) -> list[AnyRankFile]:
 def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> ParsedLogs:
     """Align the ranks' calls, fill in what is not recorded, and make the tables."""
     if not any(rank.calls for rank in ranks):
-        return ParsedLogs(
-            why_no_calls=f"{ranks[0].file}: no file of this {format} input holds a call to replay."
-        )
+        reason = f"no file of this {format} input holds a call to replay."
+        return ParsedLogs(why_no_calls=f"{ranks[0].file}: {reason}")
     _refuse_absurd_sizes(ranks)
     align(ranks, remarks)
     fill_unrecorded(ranks, remarks)
@@ -50,52 +51,42 @@ def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> Pars
     groups = dict.fromkeys(
         group for rank in ranks for group in (*rank.groups, *(call.group for call in rank.calls))
     )
-    identities = {group: f"{number}:{group.name}" for number, group in enumerate(groups)}
     process = {rank.rank: number for number, rank in enumerate(ranks)}
-    handles = [
-        (ranks[process[member]], group) for group in groups for member in group.members if member in process
-    ]
-    handles.sort(key=lambda pair: pair[0].rank)
-    handle = {pair: number for number, pair in enumerate(handles)}
-    unlisted = {group: list(group.members) for group in groups}  # only a group's first handle lists them
-
-    calls = [call for rank in ranks for call in rank.calls]
-    func = np.array([call.func for call in calls])
+    rows: list[dict[str, Any]] = []
+    for number, group in enumerate(groups):
+        shared = {"identity": f"{number}:{group.name}", "nranks": len(group.members), "name": group.label}
+        present = [(comm_rank, rank) for comm_rank, rank in enumerate(group.members) if rank in process]
+        for comm_rank, rank in present:
+            row = {"process": process[rank], "rank": rank, "comm_rank": comm_rank, "group": group}
+            rows.append(shared | row | {"file": ranks[process[rank]].file})
+        rows[-len(present)]["members"] = list(group.members)  # one handle of a group is enough to list them
+    rows.sort(key=lambda row: row["rank"])
     return ParsedLogs(
-        calls=make_table(
-            CALLS,
-            {
-                "handle": [handle[rank, call.group] for rank in ranks for call in rank.calls],
-                "func": func,
-                **{name: [getattr(call, name) for call in calls] for name in _COPIED},
-                "op": np.where(REDUCES[func], Op.sum, -1),
-                "send_displs": [_packed(call.send_counts) for call in calls],
-                "recv_displs": [_packed(call.recv_counts) for call in calls],
-                "op_count": [call.sequence or None for call in calls],
-                "file": [rank.file for rank in ranks for _ in rank.calls],
-                "line": [call.line or None for call in calls],
-                "stream": _numbered([_stream(call) for call in calls]),
-                "group": _numbered([_launch(rank, call) for rank in ranks for call in rank.calls]),
-            },
+        calls=_calls(ranks, {(row["rank"], row["group"]): number for number, row in enumerate(rows)}),
+        processes=pa.Table.from_pylist(
+            [{"library": each.library, "file": each.file} for each in ranks], PROCESSES
         ),
-        processes=make_table(
-            PROCESSES, {"library": [rank.library for rank in ranks], "file": [rank.file for rank in ranks]}
-        ),
-        handles=make_table(
-            HANDLES,
-            {
-                "process": [process[rank.rank] for rank, _ in handles],
-                "nranks": [len(group.members) for _, group in handles],
-                "identity": [identities[group] for _, group in handles],
-                "comm_rank": [group.comm_ranks[rank.rank] for rank, group in handles],
-                "rank": [rank.rank for rank, _ in handles],
-                "members": [unlisted.pop(group, None) for _, group in handles],
-                "name": [group.label for _, group in handles],
-                "file": [rank.file for rank, _ in handles],
-            },
-        ),
+        handles=pa.Table.from_pylist(rows, HANDLES),
         findings=remarks.findings(),
     )
+
+
+def _calls(ranks: Sequence[RankFile], handles: dict[tuple[int, ProcessGroup], int]) -> pa.Table:
+    calls = [call for rank in ranks for call in rank.calls]
+    func = np.array([call.func for call in calls])
+    columns = {
+        "handle": [handles[rank.rank, call.group] for rank in ranks for call in rank.calls],
+        "func": func,
+        "op": np.where(REDUCES[func], Op.sum, -1),
+        "send_displs": [_packed(call.send_counts) for call in calls],
+        "recv_displs": [_packed(call.recv_counts) for call in calls],
+        "op_count": [call.sequence or None for call in calls],
+        "file": [rank.file for rank in ranks for _ in rank.calls],
+        "line": [call.line or None for call in calls],
+        "stream": _numbered([(call.group, call.root if call.own_stream else None) for call in calls]),
+        "group": _numbered([_launch(rank, call) for rank in ranks for call in rank.calls]),
+    }
+    return make_table(CALLS, columns | {name: [getattr(call, name) for call in calls] for name in _COPIED})
 
 
 def _refuse_absurd_sizes(ranks: Sequence[RankFile]) -> None:
@@ -105,9 +96,8 @@ def _refuse_absurd_sizes(ranks: Sequence[RankFile]) -> None:
             # An all-to-all's count is still its total here.
             blocks = len(call.group.members) if facts.wide_send != facts.wide_recv else 1
             if max(call.count, call.received) * blocks * int(ITEM_BYTES[call.datatype]) > MAX_CALL_BYTES:
-                raise InputError(
-                    f"{rank.file}:{call.line}: the call is larger than {format_size(MAX_CALL_BYTES)}."
-                )
+                limit = format_size(MAX_CALL_BYTES)
+                raise InputError(f"{rank.file}:{call.line}: the call is larger than {limit}.")
 
 
 def _packed(counts: np.ndarray | None) -> np.ndarray | None:
@@ -121,10 +111,6 @@ def _launch(rank: RankFile, call: TorchCall) -> tuple[RankFile, int] | None:
     a ring in which every rank calls `isend` and then `irecv` is no deadlock.
     """
     return None if call.launch is None or (call.own_stream and call.finished) else (rank, call.launch)
-
-
-def _stream(call: TorchCall) -> tuple[ProcessGroup, int | None]:
-    return call.group, call.root if call.own_stream else None
 
 
 def _numbered(keys: Sequence[object]) -> list[int | None]:

@@ -58,7 +58,9 @@ def fill_unrecorded(ranks: Sequence[RankFile], remarks: Remarks) -> None:
                     if not diverged:
                         totals = {rank: (call.count, call.received) for rank, call in calls.items()}
                         problem = "is an all-to-all whose ranks send and receive different totals"
-                        remarks.report(disagreement(group, calls, totals, "all-to-all-totals", problem))
+                        remarks.others.append(
+                            disagreement(group, calls, totals, "all-to-all-totals", problem)
+                        )
                     diverged = True
         remove(held, impossible)
 
@@ -82,12 +84,8 @@ def _use_known_splits(group: ProcessGroup, calls: _Members, remarks: Remarks) ->
     """Finish an all-to-all that is even, or whose splits are all recorded. False if it is neither."""
     nranks = len(group.members)
     rank, first = next(iter(calls.items()))
-    recorded = [
-        counts
-        for call in calls.values()
-        for counts in (call.send_counts, call.recv_counts)
-        if counts is not None
-    ]
+    sides = (counts for call in calls.values() for counts in (call.send_counts, call.recv_counts))
+    recorded = [counts for counts in sides if counts is not None]
     complete = len(recorded) == 2 * len(calls)
     if not complete:
         remarks.count(_SPLITS, rank.file, first.line, calls=len(calls))
@@ -137,7 +135,7 @@ def _fit_splits(group: ProcessGroup, calls: _Members) -> bool:
 def _spread(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """A matrix of whole numbers with these row and column sums, each about in proportion to both.
 
-    For example, rows [4, 8] and columns [3, 9] give [[1, 3], [2, 6]].
+    For example, rows [40, 80] and columns [30, 90] give about [[10, 30], [20, 60]].
     """
     # Shrunk a little, so that rounding never hands out more than there is.
     shares = columns / max(columns.sum(), 1) * (1 - 2**-40)

@@ -23,7 +23,6 @@ from rayreplay.readers.sources import Source
 
 _ALIASES = {"AllReduceWithBias": "AllReduce", "Bcast": "Broadcast"}
 _FUNCS = np.array([Func[_ALIASES.get(kind.name, kind.name)] for kind in CallType if kind <= CallType.Bcast])
-_SPLIT_COLUMNS = ("send_counts", "send_displs", "recv_counts", "recv_displs")
 _HANDLE_FIELDS = ("process", "nranks", "identity", "comm_rank", "pointer", "device", "file", "line")
 _BIAS = Remark("bias-ignored", "AllReduceWithBias is taken as AllReduce, without the bias, for {calls}.")
 
@@ -63,7 +62,7 @@ def combine(fragments: Sequence[Fragment[RecordedProcess]]) -> ParsedLogs:
     numbers = {handle: number for number, handle in enumerate(handles)}
     tables, calls_before = [], 0
     for file in files:
-        remarks.update(file.remarks)
+        remarks.counted += file.remarks.counted
         renumbered = np.array([numbers.get(handle, 0) for handle in file.handles], np.int32)
         own, group = renumbered[array(file.calls, "handle")], array(file.calls, "group")
         tables.append(replace(file.calls, handle=own, group=np.where(group < 0, -1, calls_before + group)))
@@ -151,28 +150,23 @@ def _calls(records: RecorderFile, handle_of_row: np.ndarray, remarks: Remarks) -
     spread = pa.array(np.cumsum(uneven) - 1, mask=~uneven)
     op = np.where(REDUCES[func], np.minimum(rows["op"], Op.premulsum), -1)
     residence = _residences(records.rows)[places]
-    return make_table(
-        CALLS,
-        {
-            "handle": handle_of_row[places],
-            "func": func,
-            "count": count,
-            "datatype": rows["datatype"].copy(),
-            "op": op,
-            "root": np.where((ROOTED | P2P)[func], rows["root"], -1),
-            "scalar_on_device": pa.array(residence == 0, mask=(op != Op.premulsum) | (residence < 0)),
-            **{
-                name: pa.array([own[index] for own in splits], CALLS.field(name).type).take(spread)
-                for index, name in enumerate(_SPLIT_COLUMNS)
-            },
-            "op_count": rows["op_count"].astype(np.int64),
-            "time_us": records.rows["time"][ran_at] * 1000,
-            "file": pa.repeat(records.file, len(rows)).dictionary_encode(),
-            "group": np.where(groups < 0, -1, np.unique(groups, return_inverse=True)[1]),
-            "task": np.minimum(rows["task"], 2**31 - 1),
-            **{name: rows[name].copy() for name in ("line", "sendbuff", "recvbuff", "stream", "tid")},
-        },
-    )
+    columns = {
+        "handle": handle_of_row[places],
+        "func": func,
+        "count": count,
+        "op": op,
+        "root": np.where((ROOTED | P2P)[func], rows["root"], -1),
+        "scalar_on_device": pa.array(residence == 0, mask=(op != Op.premulsum) | (residence < 0)),
+        "op_count": rows["op_count"].astype(np.int64),
+        "time_us": records.rows["time"][ran_at] * 1000,
+        "file": pa.repeat(records.file, len(rows)).dictionary_encode(),
+        "group": np.where(groups < 0, -1, np.unique(groups, return_inverse=True)[1]),
+        "task": np.minimum(rows["task"], 2**31 - 1),
+        **{name: rows[name].copy() for name in ("datatype", "line", "sendbuff", "recvbuff", "stream", "tid")},
+    }
+    for index, name in enumerate(("send_counts", "send_displs", "recv_counts", "recv_displs")):
+        columns[name] = pa.array([own[index] for own in splits], CALLS.field(name).type).take(spread)
+    return make_table(CALLS, columns)
 
 
 def _residences(rows: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rayreplay.columns.arrays import by_key
 from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates
 from rayreplay.readers.remarks import Remark, Remarks
 
@@ -73,9 +74,7 @@ def find_handles(records: RecorderFile) -> tuple[list[CommPointer], np.ndarray]:
         return by_pointer[pointer][-1]
 
     for row in rows[np.isin(rows["type"], _LIFECYCLE)]:
-        line, pointer, comm_id, nranks, rank = (
-            int(row[n]) for n in ("line", "comm", "comm_id", "nranks", "rank")
-        )
+        line, pointer, comm_id, nranks, rank = row[["line", "comm", "comm_id", "nranks", "rank"]].item()
         if row["type"] == CallType.CommInitDev:
             handle = current(pointer, line, new=True)
             handle.nranks, handle.comm_rank, handle.device = nranks, rank, int(row["root"])
@@ -91,9 +90,7 @@ def find_handles(records: RecorderFile) -> tuple[list[CommPointer], np.ndarray]:
 
     rows_of: dict[CommPointer, np.ndarray] = {}
     calls = np.flatnonzero(communicates(rows))
-    calls = calls[np.argsort(rows["comm"][calls], kind="stable")]
-    pointers, firsts = np.unique(rows["comm"][calls], return_index=True)
-    for pointer, own in zip(pointers.tolist(), np.split(calls, firsts)[1:], strict=True):
+    for pointer, own in by_key(rows["comm"][calls], calls):
         lines = rows["line"][own]
         current(pointer, int(lines[-1]))
         cuts = np.searchsorted(lines, [starts[handle] for handle in by_pointer[pointer][1:]])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rayreplay.collectives import ITEM_BYTES
+from rayreplay.columns.arrays import by_key, largest, marked
 from rayreplay.errors import InputError
 from rayreplay.readers.rccl_recorder.records import CallType, RecorderFile, communicates, launched
 from rayreplay.readers.remarks import Remark, Remarks
@@ -45,13 +46,12 @@ def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # puts two threads' calls in one group, no group of the file can be trusted.
     anonymous = (rows["tid"][step != 0] == 0).any()
     threads = np.where(launched(rows), -1, 0 if anonymous else rows["tid"])
-    for own in _split_by(threads):
+    for _, own in by_key(threads.astype(np.uint64), np.arange(len(rows))):
         depth = np.cumsum(step[own])
         depth -= np.minimum(np.minimum.accumulate(depth), 0)  # An end without a start does nothing.
         opens = np.concatenate([[True], depth[:-1] == 0])
         groups[own] = np.maximum.accumulate(np.where(opens, own, 0))
-    last = np.zeros(len(rows), np.int64)
-    np.maximum.at(last, groups, np.arange(len(rows)))
+    last = largest(np.arange(len(rows)), groups, len(rows))
     simulated = rows["type"][last[groups]] == CallType.GroupSimulatedEnd
     if anonymous:
         calls = np.flatnonzero(communicates(rows) & ~launched(rows))
@@ -59,12 +59,6 @@ def _groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if mixed.any():
             groups[:] = -1
     return groups, simulated
-
-
-def _split_by(keys: np.ndarray) -> list[np.ndarray]:
-    """The indices of each distinct key: [7, 3, 7] gives [1] and [0, 2]."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
 
 
 def _calls_by_thread(rows: np.ndarray) -> np.ndarray:
@@ -78,9 +72,7 @@ def _bcast_repeats(rows: np.ndarray) -> np.ndarray:
     same = (rows["type"][calls[:-1]] == CallType.Bcast) & (rows["type"][calls[1:]] == CallType.Broadcast)
     for name in ("tid", "comm", "recvbuff", "count", "root"):
         same &= rows[name][calls[:-1]] == rows[name][calls[1:]]
-    repeats = np.zeros(len(rows), bool)
-    repeats[calls[1:][same]] = True
-    return repeats
+    return marked(calls[1:][same], len(rows))
 
 
 def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -92,15 +84,13 @@ def _direct_messages(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     calls = _calls_by_thread(rows)
     types = rows["type"][calls]
     direct = np.zeros(len(rows), bool)
-    for place in np.flatnonzero(
-        np.isin(types[:-1], (CallType.AllGather, CallType.ReduceScatter)) & (types[1:] == CallType.Send)
-    ):
+    may_be_direct = np.isin(types[:-1], (CallType.AllGather, CallType.ReduceScatter))
+    for place in np.flatnonzero(may_be_direct & (types[1:] == CallType.Send)):
         call = rows[calls[place]]
         nranks, count = int(call["nranks"]), int(call["count"])
         shift = int(call["sendbuff"]) - int(call["recvbuff"])
-        in_place = call["type"] == CallType.AllGather and shift == int(call["rank"]) * count * int(
-            ITEM_BYTES[call["datatype"]]
-        )
+        own_block = int(call["rank"]) * count * int(ITEM_BYTES[call["datatype"]])
+        in_place = call["type"] == CallType.AllGather and shift == own_block
         following = calls[place + 1 : place + 1 + 2 * (nranks - in_place)]
         messages = rows[following]
         if (
@@ -125,7 +115,7 @@ def _expand_graphs(
     eager = np.flatnonzero(keep & ~in_graph)
     places, calls, numbers = [eager], [eager], [groups[eager]]
     members = np.flatnonzero(in_graph)
-    for graph in (members[own] for own in _split_by(rows["graph"][members])):
+    for _, graph in by_key(rows["graph"][members], members):
         captured, repeats = graph[~launches[graph]], graph[launches[graph]]
         if not len(captured):
             raise InputError(f"{records.file}:{rows['line'][graph[0]]}: this record {_UNCAPTURED}.")
@@ -137,9 +127,8 @@ def _expand_graphs(
         body = captured[keep[captured]]
         if len(body):
             remark = _LAUNCHED if len(starts) else _UNLAUNCHED
-            remarks.count(
-                remark, records.file, int(rows["line"][body[0]]), calls=len(body) * max(len(starts), 1)
-            )
+            made = len(body) * max(len(starts), 1)
+            remarks.count(remark, records.file, int(rows["line"][body[0]]), calls=made)
         places.append(np.repeat(starts, len(body)))
         calls.append(np.tile(body, len(starts)))
         numbers.append(np.where(groups[calls[-1]] < 0, -1, groups[calls[-1]] + (1 + places[-1]) * len(rows)))

@@ -19,6 +19,7 @@ from rayreplay.model.job import TASKS
 ESSENTIAL = ("rank", "func", "count", "datatype")
 # Only some inputs have these two. A user's own column may have such a name, or one like it (`time_ms`).
 _RARE = ("time_us", "state")
+_STATES = {"enqueued", "started", "completed", None}
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -44,7 +45,7 @@ class UserTable:
         check_names(table.column_names, origin)
         if not len(table):
             raise InputError(f"{origin} has no rows")
-        table = table.drop_columns([name for name in _RARE if _is_users_own(table, name)])
+        table = table.drop_columns([name for name in _RARE if self._is_users_own(table, name)])
         self.table = pa.table({field.name: self._convert(table, field) for field in TASKS})
         for name in ("rank", "func", "datatype"):
             self.require(name)
@@ -63,16 +64,21 @@ class UserTable:
         """Which rows have a value."""
         return self.table[name].is_valid().to_numpy()
 
+    def _is_users_own(self, table: pa.Table, name: str) -> bool:
+        """Whether `state` or `time_us` holds something else, such as a state of "warm-up"."""
+        try:
+            column = self._convert(table, TASKS.field(name))
+        except (InputError, pa.ArrowException):
+            return True
+        return name == "state" and not set(column.dictionary.to_pylist()) <= _STATES
+
     def _error(self, row: int, name: str, cause: str) -> InputError:
         return InputError(f"{self._origin}, row {row}, column {name!r}: {cause}")
 
     def _convert(self, table: pa.Table, field: pa.Field) -> pa.Array:
         if field.name not in table.column_names or table[field.name].null_count == len(table):
-            return (
-                names(np.full(len(table), -1), ENUMS[field.name])
-                if field.type == CODE
-                else pa.nulls(len(table), field.type)
-            )
+            nulls = np.full(len(table), -1)
+            return names(nulls, ENUMS[field.name]) if field.type == CODE else pa.nulls(len(table), field.type)
         column = table[field.name].combine_chunks()
         if pa.types.is_floating(column.type):
             column = pc.if_else(pc.is_nan(column), None, column)
@@ -114,16 +120,6 @@ class UserTable:
         choices = ", ".join(member.name for member in enum)
         self.refuse(name, codes == -2, lambda row: f"{column[row].as_py()!r:.60} is none of {choices}")
         return names(codes, enum)
-
-
-def _is_users_own(table: pa.Table, name: str) -> bool:
-    """Whether `state` or `time_us` is there but holds something else, such as a state of "warm-up"."""
-    if name not in table.column_names or table[name].null_count == len(table):
-        return False
-    column = table[name].combine_chunks()
-    if name == "time_us":
-        return not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type))
-    return not set(_encoded(column).dictionary.to_pylist()) <= {"enqueued", "started", "completed", None}
 
 
 def _encoded(column: pa.Array) -> pa.DictionaryArray:

@@ -16,26 +16,17 @@ from rayreplay.readers import text
 from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
-from rayreplay.readers.stored.metadata import (
-    check_version,
-    decoding,
-    only_fragment,
-    only_source,
-    whole_fragment,
-)
+from rayreplay.readers.stored.metadata import check_version, decoding, only_fragment, only_source
 
 
-class _LostNote(msgspec.Struct):
+class _ProcessNote(msgspec.Struct):
+    """A `# lost` or a `# warning` note."""
+
     host: str | None
     pid: int | None
-    comm: int | None  # the pointer that the call lines show
-    records: int | None
-
-
-class _WarningNote(msgspec.Struct):
-    host: str | None
-    pid: int | None
-    text: str | None
+    comm: int | None = None  # the pointer that the call lines show
+    records: int | None = None
+    text: str | None = None
 
 
 def recognises(head: bytes) -> bool:
@@ -53,22 +44,17 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
     call_lines = array(logs.calls, "line")
     for line, kind, body in _notes(source):
         with decoding(f"{source.name}:{line}"):
-            content, place = json.loads(body), {"file": source.name, "line": line}
             if kind == b"finding":
-                findings.append(msgspec.convert(content, Finding))
-            elif kind == b"lost":
-                lost = msgspec.convert(content, _LostNote)
-                process = processes.get((lost.host, lost.pid))
-                place |= {
-                    "process": process,
-                    "handle": handles.get((process, lost.comm)),
-                    "records": lost.records,
-                }
+                findings.append(msgspec.convert(json.loads(body), Finding))
+                continue
+            note = msgspec.convert(json.loads(body), _ProcessNote)
+            process = processes.get((note.host, note.pid))
+            place = {"process": process, "file": source.name, "line": line}
+            if kind == b"lost":
+                place |= {"handle": handles.get((process, note.comm)), "records": note.records}
                 losses.append(place | {"before": int(np.searchsorted(call_lines, line))})
             else:
-                warning = msgspec.convert(content, _WarningNote)
-                place |= {"process": processes.get((warning.host, warning.pid))}
-                warnings.append(place | {"kind": LIBRARY_WARNING, "text": warning.text})
+                warnings.append(place | {"kind": LIBRARY_WARNING, "text": note.text})
     with decoding(source.name):
         logs = dataclasses.replace(
             logs,
@@ -77,7 +63,7 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
             findings=(*findings, *logs.findings),
             guessed=GUESSED.encode() in head,
         )
-    return whole_fragment(FORMAT, logs)
+    return Fragment(format=FORMAT, calls=logs)
 
 
 def _notes(source: Source) -> list[tuple[int, bytes, bytes]]:

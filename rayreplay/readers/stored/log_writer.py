@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import P2P, Func, in_place_shift
+from rayreplay.columns.arrays import changes, spread
 from rayreplay.columns.tables import array, replace
 from rayreplay.model.job import Job
 from rayreplay.readers.stored.metadata import FORMAT_VERSION
@@ -49,14 +50,10 @@ class _Log:
         pids = [row["pid"] for row in self._ranks]
         if None in pids or len(set(zip(hosts, pids, strict=True))) < len(pids):
             pids = [row["rank"] + 1 for row in self._ranks]  # so that each rank reads back as one process
-        self._who = {
-            row["rank"]: (host, pid) for row, host, pid in zip(self._ranks, hosts, pids, strict=True)
-        }
+        self._who = {row["rank"]: who for row, *who in zip(self._ranks, hosts, pids, strict=True)}
         self._device = {row["rank"]: row["device"] or 0 for row in self._ranks}
         self._process = {rank: f"{host}:{pid}:{pid}" for rank, (host, pid) in self._who.items()}
-        self._info = {
-            rank: f"{name} [{self._device[rank]}] NCCL INFO" for rank, name in self._process.items()
-        }
+        self._info = {rank: f"{who} [{self._device[rank]}] NCCL INFO" for rank, who in self._process.items()}
 
     def lines(self) -> Iterator[str]:
         yield f"{HEADER}{FORMAT_VERSION}"
@@ -135,7 +132,7 @@ def _printed_columns(job: Job) -> pa.Table:
     func, rank, group = columns["func"], columns["rank"], array(tasks, "group")
     shift = in_place_shift(func, columns["count"], columns["datatype"], columns["comm_rank"])
     send = _BUFFER + shift + np.where(array(tasks, "in_place", False), 0, _APART)
-    edges = np.concatenate([[True], (rank[1:] != rank[:-1]) | (group[1:] != group[:-1]), [True]])
+    edges = np.append(changes(rank, group), True)
     queued = np.full(len(tasks), -1) if job.queued is None else job.queued.fill_null(-1)
     columns |= {"sendbuff": np.where(P2P[func], 0, send), "group": group, "task": queued}
     return pa.table(columns | {"opens": edges[:-1], "closes": edges[1:]})
@@ -161,10 +158,9 @@ def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:
 def as_send_recv(tasks: pa.Table) -> pa.Table:
     """Each AllToAllv as RCCL logs it: a Send and a Recv for every member. `group` must be stated."""
     uneven = array(tasks, "func") == Func.AllToAllv
-    repeats = np.where(uneven, 2 * array(tasks, "nranks"), 1)
-    rows = np.repeat(np.arange(len(tasks)), repeats)
+    rows, position = spread(np.where(uneven, 2 * array(tasks, "nranks"), 1))
     made = uneven[rows]
-    peer, receives = np.divmod((np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows])[made], 2)
+    peer, receives = np.divmod(position[made], 2)
     func, count, root = (array(tasks, name)[rows] for name in ("func", "count", "root"))
     counts = [tasks[f"{side}_counts"].filter(uneven).combine_chunks().flatten() for side in ("send", "recv")]
     func[made], root[made] = np.where(receives, Func.Recv, Func.Send), peer

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers.fragments import Format, Fragment
+from rayreplay.readers.fragments import Fragment
 from rayreplay.readers.sources import Source
 
 FORMAT_VERSION = 1
@@ -27,12 +27,8 @@ def only_source(sources: Sequence[Source]) -> Sequence[Source]:
     return sources
 
 
-def whole_fragment(format: Format[ParsedLogs], logs: ParsedLogs) -> Fragment[ParsedLogs]:
-    """A converted file holds a whole job, so its fragment needs nothing from any other."""
-    return Fragment(format=format, calls=logs, events=logs.events.drop_columns(["process"]))
-
-
 def only_fragment(fragments: Sequence[Fragment[ParsedLogs]]) -> ParsedLogs:
+    """A converted file holds a whole job, events included, so there is nothing to combine."""
     [fragment] = fragments
     return fragment.calls
 

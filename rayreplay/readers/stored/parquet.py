@@ -26,7 +26,6 @@ from rayreplay.readers.stored.metadata import (
     decoding,
     only_fragment,
     only_source,
-    whole_fragment,
 )
 from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
@@ -76,7 +75,7 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
     table = _read_table(source)
     stored = (table.schema.metadata or {}).get(_KEY)
     if stored is None:
-        return whole_fragment(FORMAT, from_table(table, source.name))
+        return Fragment(format=FORMAT, calls=from_table(table, source.name))
     with decoding(source.name):
         content = json.loads(stored)
         check_version(content["format_version"], source.name)
@@ -84,7 +83,7 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
         if "task" in table.column_names:
             queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
             logs = dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
-        return whole_fragment(FORMAT, _with_metadata(logs, msgspec.convert(content, _Metadata)))
+        return Fragment(format=FORMAT, calls=_with_metadata(logs, msgspec.convert(content, _Metadata)))
 
 
 def holds_calls(source: Source) -> bool:
@@ -143,24 +142,17 @@ def _with_metadata(logs: ParsedLogs, metadata: _Metadata) -> ParsedLogs:
         if members[comm][handle["comm_rank"]] != rank or len(members[comm]) != handle["nranks"]:
             raise ValueError(f"the rows of rank {rank} do not fit the stored members of communicator {comm}")
         renumbered.append(handle_of[rank, comm])
-    losses = [
-        row
-        | {
-            "before": 0,
-            "process": process_of.get(row["rank"]),
-            "handle": handle_of.get((row["rank"], row["comm"])),
-        }
-        for row in metadata.losses
-    ]
-    warnings = [
-        row | {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])} for row in metadata.warnings
-    ]
+    for row in metadata.warnings:
+        row |= {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])}
+    for row in metadata.losses:
+        row |= {"before": 0, "process": process_of.get(row["rank"])}
+        row["handle"] = handle_of.get((row["rank"], row["comm"]))
     return ParsedLogs(
         calls=replace(logs.calls, handle=np.array(renumbered)[array(logs.calls, "handle")]),
         processes=make_table(PROCESSES, {name: logged[name] for name in ("host", "pid", "library")}),
         handles=pa.Table.from_pylist(rows, HANDLES),
-        losses=pa.Table.from_pylist(losses, LOSSES),
-        events=pa.Table.from_pylist(warnings, PROCESS_EVENTS),
+        losses=pa.Table.from_pylist(metadata.losses, LOSSES),
+        events=pa.Table.from_pylist(metadata.warnings, PROCESS_EVENTS),
         findings=metadata.findings,
         guessed=metadata.guessed,
     )

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import ALLOWS_IN_PLACE, P2P, REDUCES, ROOTED, Func, Op, size_bytes
-from rayreplay.columns.tables import array, make_table, replace
+from rayreplay.columns.arrays import changes, marked, runs, starts_within
+from rayreplay.columns.tables import array, list_column, make_table, replace
 from rayreplay.limits import MAX_CALL_BYTES, MAX_RANKS
 from rayreplay.model.job import TASKS
 from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
@@ -49,10 +50,7 @@ def to_logs(tasks: pa.Table) -> ParsedLogs:
 def _number_groups(tasks: pa.Table) -> np.ndarray:
     """Renumbers `group`: 0, 0, 1, 0, 0 is three groups. A table can therefore be appended to itself."""
     group, rank = array(tasks, "group"), array(tasks, "rank")
-    if (group < 0).all():
-        return group
-    continues = (group[1:] == group[:-1]) & (rank[1:] == rank[:-1]) & (group[1:] >= 0)
-    return np.concatenate([[0], np.cumsum(~continues)])
+    return group if (group < 0).all() else runs(changes(group, rank) | (group < 0))
 
 
 def _identity(cells: UserTable) -> dict[str, np.ndarray]:
@@ -146,10 +144,8 @@ def _blocks(
     cells.require(f"{side}_counts", uneven, "AllToAllv needs a count for each member")
     lengths = np.where(uneven, nranks, 0)
     counts = _flat_lists(cells, f"{side}_counts", rows, nranks)
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
     owner = np.repeat(rows, lengths[rows])
-    before = np.concatenate([[0], np.cumsum(counts)])
-    displs = before[:-1] - before[offsets[owner]]
+    displs = starts_within(counts, lengths)
     stated = cells.given(f"{side}_displs") & uneven
     displs[stated[owner]] = _flat_lists(cells, f"{side}_displs", np.flatnonzero(stated), nranks)
     if side == "recv":
@@ -157,31 +153,18 @@ def _blocks(
         order = used[np.lexsort((displs[used], owner[used]))]
         low, high = order[:-1], order[1:]
         overlap = (owner[low] == owner[high]) & (displs[low] + counts[low] > displs[high])
-        cells.refuse("recv_displs", _marks(owner[low][overlap], nranks), "two received blocks overlap")
-    starts, absent = pa.array(offsets, pa.int32()), pa.array(~uneven)
-    return (
-        np.diff(before[offsets]),
-        pa.ListArray.from_arrays(starts, pa.array(counts), mask=absent),
-        pa.ListArray.from_arrays(starts, pa.array(displs), mask=absent),
-    )
+        cells.refuse("recv_displs", marked(owner[low][overlap], len(nranks)), "two received blocks overlap")
+    totals = np.zeros(len(uneven), np.int64)
+    np.add.at(totals, owner, counts)
+    return totals, list_column(counts, lengths), list_column(displs, lengths)
 
 
 def _flat_lists(cells: UserTable, name: str, rows: np.ndarray, nranks: np.ndarray) -> np.ndarray:
     """The lists of these rows, end to end, each checked to hold a number for every member."""
     lists = cells.table[name].take(rows).combine_chunks()
-    cells.refuse(
-        name,
-        _marks(rows[lists.value_lengths().to_numpy() != nranks[rows]], nranks),
-        lambda row: f"the list needs {nranks[row]} numbers, one for each member",
-    )
+    short = marked(rows[lists.value_lengths().to_numpy() != nranks[rows]], len(nranks))
+    cells.refuse(name, short, lambda row: f"the list needs {nranks[row]} numbers, one for each member")
     values = lists.flatten().fill_null(-1).to_numpy()
-    absurd = (values < 0) | (values > MAX_CALL_BYTES)
-    cells.refuse(
-        name, _marks(np.repeat(rows, nranks[rows])[absurd], nranks), "a number is null, negative or too large"
-    )
+    absurd = np.repeat(rows, nranks[rows])[(values < 0) | (values > MAX_CALL_BYTES)]
+    cells.refuse(name, marked(absurd, len(nranks)), "a number is null, negative or too large")
     return values
-
-
-def _marks(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """A mask as long as `like` that is true at `rows`."""
-    return np.isin(np.arange(len(like)), rows)
