@@ -10,7 +10,6 @@ from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.identify import identify
-from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.model.plan import Plan
 from rayreplay.readers.read import read
@@ -81,10 +80,6 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
     return Trace(build_plan(identify(read(paths), run=run)), tuple(os.fspath(path) for path in paths))
-
-
-def read_job(logs: ParsedLogs, run: int | None) -> Job:
-    return identify(logs, run=run)
 
 
 def _read_table(source: object) -> ParsedLogs:
