@@ -1,6 +1,7 @@
 """The parts of a hypothesis that several rules build in the same way."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,14 +49,5 @@ def never_made(facts: Facts, operation: int, culprits: list[int]) -> Hypothesis:
     if silent := [rank for rank in culprits if rows.last_row(rank) is None]:
         details.append(f"no calls at all from {name_ranks(silent)}")
     tasks = facts.operations.rows(operation)[:MOST_LINES].tolist()
-    return Hypothesis(
-        "missing",
-        message,
-        shown + tasks,
-        tasks[0],
-        culprits,
-        waits.behind(culprits),
-        details=details,
-        disputed=[operation],
-        at_end=True,
-    )
+    found = Hypothesis("missing", message, shown + tasks, tasks[0], culprits, waits.behind(culprits))
+    return replace(found, details=details, disputed=[operation], at_end=True)

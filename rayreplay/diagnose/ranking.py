@@ -1,5 +1,7 @@
 """Puts the hypotheses of all rules in one order, root causes first, and merges those with one cause."""
 
+from dataclasses import replace
+
 from rayreplay.diagnose.facts import Facts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.revising import revise
@@ -86,10 +88,8 @@ def _summarise(faults: list[Hypothesis]) -> list[Hypothesis]:
         culprits = {rank for fault in alike for rank in fault.culprits}
         message = f"{plural(len(alike), 'more fault')} of this kind, by {name_ranks(culprits)}."
         shown = [fault.shown[0] for fault in alike[:MOST_LINES]]
-        summary = Hypothesis(
-            kind, message, shown, alike[0].row, culprits, severity=severity, rule="more-faults"
-        )
-        summary.waiting = {rank for fault in alike for rank in fault.waiting}
-        summary.details = [fault.message for fault in alike[:MOST_LINES]]
-        merged.append(summary)
+        waiting = {rank for fault in alike for rank in fault.waiting}
+        details = [fault.message for fault in alike[:MOST_LINES]]
+        summary = Hypothesis(kind, message, shown, alike[0].row, culprits, waiting, severity, details)
+        merged.append(replace(summary, rule="more-faults"))
     return merged

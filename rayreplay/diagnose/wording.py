@@ -127,9 +127,8 @@ class Words:
         waiting = sorted(hypothesis.waiting.difference(culprits))
         shown = list(dict.fromkeys(hypothesis.shown))[:MOST_LINES]
         names = ["rank", "host", "pid", "file", "line"]
-        locations = [
-            Location(**self.rows.job.tasks.select(names).slice(row, 1).to_pylist()[0]) for row in shown
-        ]
+        places = self.rows.job.tasks.select(names)
+        locations = [Location(**places.slice(row, 1).to_pylist()[0]) for row in shown]
         # A culprit with no call to point at still has a host and a process.
         silent = [rank for rank in culprits if self.rows.last_row(rank) is None][: MOST_LINES // 2]
         processes = self.rows.job.ranks.select(names[:3])

@@ -60,7 +60,8 @@ def describe(tasks: pa.Table, like: pa.Table) -> pa.Table:
         **{name: calls.first_known(name) for name in ("op_count", "algorithm", "protocol", "file", "line")},
     }
     if tasks["recorded_us"].null_count < len(tasks):
-        columns["recorded_us"] = _longest(calls, calls.column("recorded_us"))
+        longest = np.maximum.reduceat(calls.column("recorded_us"), calls.starts)
+        columns["recorded_us"] = pa.array(longest, mask=longest < 0)
     return make_table(GROUP_CALLS, columns)
 
 
@@ -134,11 +135,8 @@ def _patterns(
     """
     comm_rank, peer = calls.column("comm_rank"), np.maximum(calls.column("root"), 0)
     receives, to_self = func == Func.Recv, peer == comm_rank
-    sends, receipts, self_sends, self_receipts = (
-        calls.part_sums((receives == way) & (to_self == own))
-        for own in (False, True)
-        for way in (False, True)
-    )
+    sends, receipts = (calls.part_sums(way & ~to_self) for way in (~receives, receives))
+    self_sends, self_receipts = (calls.part_sums(way & to_self) for way in (~receives, receives))
     selves, others = self_sends + self_receipts, nranks[calls.of_part] - 1
     whole = (self_sends == self_receipts) & (selves <= 2)
     whole &= others + 1 >= np.where(selves > 0, 2, FEWEST_WITHOUT_SELF)
@@ -167,8 +165,3 @@ def _patterns(
     order = sort_order(queues)
     pattern[calls.of_task[subset[order[~changes(queues[order])]]]] = -1
     return pattern, root
-
-
-def _longest(calls: _TasksByCall, recorded_us: np.ndarray) -> pa.Array:
-    longest = np.maximum.reduceat(recorded_us, calls.starts)
-    return pa.array(longest, mask=longest < 0)

@@ -69,9 +69,8 @@ class Losses:
             fits &= np.array([name in self._claimed_by.get(loss, [name]) for loss in losses.tolist()], bool)
         losses = losses[fits]
         # Losses with none of the queue's calls between them are one site.
-        places, site = np.unique(
-            2 * np.searchsorted(queue, before[fits]) + (self.rank[losses] >= 0), return_inverse=True
-        )
+        at, owned = np.searchsorted(queue, before[fits]), self.rank[losses] >= 0
+        places, site = np.unique(2 * at + owned, return_inverse=True)
         records = np.zeros(len(places), np.int64)
         np.add.at(records, site, self._records[losses])
         likely = np.zeros(len(places), bool)
@@ -89,9 +88,8 @@ class Losses:
         if queue.rank not in self.rank:
             return False
         losses, before = self._placed(queue.rank)
-        fits = (
-            (self.rank[losses] >= 0) & (self._records[losses] == 1) & self._like_calls_of(queue.rows, before)
-        )
+        torn = (self.rank[losses] >= 0) & (self._records[losses] == 1)
+        fits = torn & self._like_calls_of(queue.rows, before)
         losses, at = losses[fits], np.searchsorted(queue.rows, before[fits])
         room = np.zeros(len(queue.rows) + 1, np.int64)
         for gap in gaps:
@@ -122,9 +120,8 @@ class Losses:
         if rank not in self.rank:
             return 0
         losses, before = self._placed(rank)
-        return int(
-            self._records[losses[(self.rank[losses] == rank) & (first <= before) & (before <= last)]].sum()
-        )
+        inside = (self.rank[losses] == rank) & (first <= before) & (before <= last)
+        return int(self._records[losses[inside]].sum())
 
     def after_last(self, rank: int) -> int | None:
         """The rank's first collective after its last loss, unless some possible loss has no known owner.
@@ -146,10 +143,8 @@ class Losses:
         signatures = np.unique(rows.signature[np.concatenate([queue.rows for queue in queues])])
         most = np.zeros(len(signatures), np.int64)
         for queue in queues:
-            made = np.bincount(
-                np.searchsorted(signatures, rows.signature[queue.rows]), minlength=len(signatures)
-            )
-            most = np.maximum(most, made)
+            made = np.searchsorted(signatures, rows.signature[queue.rows])
+            most = np.maximum(most, np.bincount(made, minlength=len(signatures)))
         steps = [np.diff(rows.op_count[queue.rows]) for queue in queues]
         numbered = all((own > 0).all() for own in steps)  # each call has an `opCount` of its own
         needed = shared = 0

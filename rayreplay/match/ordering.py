@@ -172,9 +172,8 @@ def _deadlocks(
     if several_groups.any():
         subset = sequence[several_groups]
         opens_group = ~joined[subset]
-        edges = _wait_edges(
-            operations.of_row[subset], opens_group, _previous_groups(opens_group, opens_part[several_groups])
-        )
+        previous = _previous_groups(opens_group, opens_part[several_groups])
+        edges = _wait_edges(operations.of_row[subset], opens_group, previous)
         cycle[subset] = _cyclic(operations.of_row[subset], edges)
     return cycle
 
@@ -200,10 +199,10 @@ def _grouped_after_all(rows: TaskColumns, joinable: np.ndarray, cycle: np.ndarra
     mixed = marked(number[rows.p2p[subset]], size) & marked(number[~rows.p2p[subset]], size) & ~spanning
     late = rows.rank_ends[rows.rank[subset]] - subset <= _MOST_ENQUEUED
     proven = marked(comm[~marked(number[late], size)[number]], len(rows.comm_sizes))
-    excused = mixed | ~marked(number[~proven[comm]], size)
-    links = _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
-    excused[cycle[links & ~joinable & (cycle >= 0)]] = False
-    return joinable & _within_cycles(rows, np.where((cycle >= 0) & excused[cycle], cycle, -1))
+    grouped = mixed | ~marked(number[~proven[comm]], size)
+    links = _within_cycles(rows, np.where((cycle >= 0) & grouped[cycle], cycle, -1))
+    grouped[cycle[links & ~joinable & (cycle >= 0)]] = False
+    return joinable & _within_cycles(rows, np.where((cycle >= 0) & grouped[cycle], cycle, -1))
 
 
 def _serialised(rows: TaskColumns, subset: np.ndarray, scope: np.ndarray) -> list[np.ndarray]:

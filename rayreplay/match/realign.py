@@ -62,9 +62,8 @@ def _read_flows(rows: TaskColumns, losses: Losses, by_order: Operations) -> Alig
         if aligner.unexplained_near_loss and losses.could_even_out(comm, queues):
             aligner.blame_losses()
         found.confidence[flow] = aligner.confidence
-        for queue, gaps in zip(queues, aligner.gaps, strict=True):
-            if gaps:
-                found.gapped.append(GappedQueue(flow, queue, sorted(gaps)))
+        own = zip(queues, aligner.gaps, strict=True)
+        found.gapped.extend(GappedQueue(flow, queue, sorted(gaps)) for queue, gaps in own if gaps)
     return found
 
 
@@ -94,9 +93,8 @@ class _Aligner:
         # In a damaged log a record can vanish whole. Only a jump in `opCount` then shows it.
         self._jumps = np.zeros(len(subset), bool)
         if losses.size:
-            self._jumps[1:] = (np.diff(self._op_count) > 1) & (
-                rows.previous_on_comm[subset[1:]] == subset[:-1]
-            )
+            consecutive = rows.previous_on_comm[subset[1:]] == subset[:-1]
+            self._jumps[1:] = consecutive & (np.diff(self._op_count) > 1)
         self._after_loss |= self._jumps
         # By queue: the last call in its rank's log, or None if that call is in this flow.
         last = rows.rank_ends[[queue.rank for queue in queues]] - 1
@@ -130,9 +128,8 @@ class _Aligner:
         """Count every gap, and every queue that ends early, as lost records and not as skipped calls."""
         self.confidence = Confidence.UNRELIABLE
         ends = self._lengths + [sum(gap.length for gap in gaps) for gaps in self.gaps]
-        for gaps, calls, tail in zip(
-            self.gaps, self._lengths.tolist(), (ends.max() - ends).tolist(), strict=True
-        ):
+        tails = (ends.max() - ends).tolist()
+        for gaps, calls, tail in zip(self.gaps, self._lengths.tolist(), tails, strict=True):
             gaps[:] = [gap._replace(lost=True) for gap in gaps] + [Gap(calls, tail, lost=True)] * (tail > 0)
 
     def _note_unexplained(self, queues: Iterable[int]) -> None:
@@ -296,9 +293,8 @@ class _Aligner:
     def _open(self, queue: int, leader: int, length: int) -> None:
         """Give the queue a gap for the leader's next `length` calls: lost where a loss fits, else skipped."""
         op_counts = self._ahead(self._op_count, leader)[:length]
-        counted = (
-            self._in_step(queue, leader) and op_counts[-1] not in self._behind(self._op_count, queue)[-1:]
-        )
+        same_launch = op_counts[-1] in self._behind(self._op_count, queue)[-1:]
+        counted = self._in_step(queue, leader) and not same_launch
         lacking = self._ahead(self._signature, leader)[:length]
         if unexplained := self._explain(queue, self._cursor(queue), lacking, counted=counted):
             self.gaps[queue].append(Gap(self._cursor(queue), unexplained, lost=False))
@@ -317,11 +313,9 @@ class _Aligner:
         usable = (sites.records > 0) & (sites.at >= (cursor - 1 if counted else 0))
         # Ray reports the lines that it folded some time afterwards, and does not say whose they were.
         usable &= (sites.at <= cursor) | ~sites.owned
-        candidates = np.flatnonzero(usable)
-        distance = np.abs(sites.at - cursor)
-        candidates = candidates[
-            np.lexsort([key[candidates] for key in (distance, ~sites.likely, ~sites.owned)])
-        ]
+        # Prefer a loss that is known to be this rank's, then one in a likely place, then the nearest.
+        preferred = np.lexsort((np.abs(sites.at - cursor), ~sites.likely, ~sites.owned))
+        candidates = preferred[usable[preferred]]
         for site in candidates[: left + 16].tolist():
             at, length = min(int(sites.at[site]), cursor), min(int(sites.records[site]), left)
             if left and np.array_equal(calls[at:cursor], calls[at + length : cursor + length]):

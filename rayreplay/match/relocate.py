@@ -34,9 +34,8 @@ def relocate_gaps(
         # In turn: add a gap for a loss; move the gaps of all flows; of one flow; move one call of a gap.
         whole, single = (_moves(rows, operations, cyclic, most) for most in (rows.size, 1))
         trials = [[queue for move in whole for queue in move], *whole[: attempts * (len(whole) > 1)]]
-        trials += [
-            move for move in single[:attempts] if not any(_same(move, other) for other in whole[:attempts])
-        ]
+        known = [_places(move) for move in whole[:attempts]]
+        trials += [move for move in single[:attempts] if _places(move) not in known]
         trials = [*islice(_insertions(losses, operations, cyclic), attempts // 4), *trials]
         for moved in filter(None, trials[:attempts]):
             attempts -= 1
@@ -59,8 +58,8 @@ def _name(gapped: GappedQueue) -> tuple[int, int, bool]:
     return gapped.flow, gapped.queue.rank, gapped.queue.receives
 
 
-def _same(move: list[GappedQueue], other: list[GappedQueue]) -> bool:
-    return [(_name(queue), queue.gaps) for queue in move] == [(_name(queue), queue.gaps) for queue in other]
+def _places(move: list[GappedQueue]) -> list[tuple]:
+    return [(_name(queue), queue.gaps) for queue in move]
 
 
 def _insertions(losses: Losses, operations: Operations, cyclic: np.ndarray) -> Iterator[list[GappedQueue]]:
@@ -91,9 +90,7 @@ def _moves(
     moves = []
     for flow in np.intersect1d(flows.of_row[cyclic], short).tolist():
         queues = flows.queues(flow)
-        end = max(
-            operations.position[operations.of_row[queue.rows[-1]]] + 1 for queue in queues if len(queue.rows)
-        )
+        end = operations.position[np.searchsorted(operations.flow, flow, "right") - 1] + 1
         moved = []
         for queue in queues:
             gaps = list(known.get((flow, queue.rank, queue.receives), ()))

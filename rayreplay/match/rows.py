@@ -20,10 +20,9 @@ class TaskColumns:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.size = len(job.tasks)
-        self.rank, self.comm, self.comm_rank, self.nranks, self.func, self.count, self.root = (
-            array(job.tasks, name)
-            for name in ("rank", "comm", "comm_rank", "nranks", "func", "count", "root")
-        )
+        self.rank, self.comm, self.comm_rank = (array(job.tasks, n) for n in ("rank", "comm", "comm_rank"))
+        self.func, self.count, self.root = (array(job.tasks, n) for n in ("func", "count", "root"))
+        self.nranks = array(job.tasks, "nranks")
         self.p2p = P2P[self.func]
         self.receives = self.func == Func.Recv
         self.opens_rank = changes(self.rank)

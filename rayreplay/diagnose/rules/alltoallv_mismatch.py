@@ -25,11 +25,9 @@ def check(facts: Facts) -> Iterator[Hypothesis]:
             for send, receipt, sent, expected in own.T[:MOST_LINES].tolist()
         ]
         counts = f"the counts of the AllToAllv that is {words.place(own[0, 0])}."
-        claim = (
-            f"disagree on {counts} {NO_MAJORITY}"
-            if len(culprits) > 1
-            else f"disagrees with its peers on {counts}"
-        )
+        claim = f"disagrees with its peers on {counts}"
+        if len(culprits) > 1:
+            claim = f"disagree on {counts} {NO_MAJORITY}"
         found = transfer_mismatch(facts, own[:2], f"{words.who(culprits)} {claim}", details)
         found.waiting.update(rows.ranks_of(operations.rows(operation)))
         yield found

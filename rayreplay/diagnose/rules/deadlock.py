@@ -29,9 +29,8 @@ def _enqueued_cycles(facts: Facts) -> Iterator[WaitCycle]:
     """The cycles among calls that every rank enqueued."""
     order = facts.order
     cyclic = order.sequence[facts.matching.cyclic[facts.operations.of_row[order.sequence]]]
-    found = sorted(
-        (own for _, own in by_key(order.cycle[cyclic], cyclic)), key=lambda own: order.call[own[0]]
-    )
+    found = [tasks for _, tasks in by_key(order.cycle[cyclic], cyclic)]
+    found.sort(key=lambda tasks: order.call[tasks[0]])
     seen = set()
     for number, tasks in enumerate(found):
         comms = frozenset(facts.rows.comm[tasks].tolist())

@@ -9,6 +9,7 @@ A log that ends in a lost record is treated alike.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rayreplay.columns.tables import array
 from rayreplay.diagnose.common import never_made
@@ -37,6 +38,4 @@ def check(facts: Facts) -> Iterator[Hypothesis]:
         message += f" If the job hung, look at the logs of {name_ranks(suspects)}."
     first = never_made(facts, facts.hang.unseen[ranks[0]], ranks[:1])
     waiting = facts.hang.waits.behind(ranks).union(ranks)
-    yield Hypothesis(
-        "missing", message, first.shown, first.row, (), waiting, "warning", first.details, at_end=True
-    )
+    yield replace(first, message=message, severity="warning", culprits=(), waiting=waiting, disputed=[])
