@@ -50,7 +50,7 @@ class Timer:
 
 
 def barrier_us(*, ranks: int, nodes: int, through_ray: bool = False) -> float:
-    layout = [range(ranks)[node * ranks // nodes : (node + 1) * ranks // nodes] for node in range(nodes)]
+    layout = tuple(tuple(range(first, first + ranks // nodes)) for first in range(0, ranks, ranks // nodes))
     by_rank = barrier_members(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
     rendezvous = ray.remote(Rendezvous).options(num_cpus=0, enable_task_events=False).remote()
     ids = [node["NodeID"] for node in ray.nodes()]

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
-from rayreplay.cli.flags import SizeParam, flags
+from rayreplay.cli.flags import flags, size
 from rayreplay.cluster.interrupts import terminate_as_interrupt
 from rayreplay.collectives import FACTS, Func
 from rayreplay.experiments.bench.points import Method, Sweep
@@ -16,7 +17,6 @@ from rayreplay.experiments.bench.table import OP_NAMES, TYPE_NAMES
 from rayreplay.limits import MAX_RANKS
 from rayreplay.model.options import Options
 
-_SIZE = SizeParam()
 _COLLECTIVES = {func.name.lower(): func for func in Func if not FACTS[func].p2p} | {"sendrecv": Func.Send}
 _MOST_PER_GROUP = 65536
 
@@ -40,6 +40,9 @@ def _named(names: Mapping[Any, str]) -> Callable[[click.Context, click.Parameter
     return callback
 
 
+_size = functools.partial(click.option, type=size, metavar="SIZE", show_default=True)
+
+
 def _number(
     *names: str, default: int, least: int = 0, most: int = 2**31 - 1, help: str
 ) -> Callable[[Any], Any]:
@@ -50,9 +53,9 @@ def _number(
 @click.command("bench")
 @click.argument("func", metavar="COLLECTIVE", callback=_collective)
 @_number("--ranks", "-g", "--ngpus", default=1, least=1, most=MAX_RANKS, help="Ranks in all, a GPU each.")
-@click.option("-b", "--minbytes", type=_SIZE, default="32M", show_default=True, help="The first size.")
-@click.option("-e", "--maxbytes", type=_SIZE, default="32M", show_default=True, help="The largest size.")
-@click.option("-i", "--stepbytes", type=_SIZE, default="1M", show_default=True, help="Add this to each size.")
+@_size("-b", "--minbytes", default="32M", help="The first size.")
+@_size("-e", "--maxbytes", default="32M", help="The largest size.")
+@_size("-i", "--stepbytes", default="1M", help="Add this to each size.")
 @_number("-f", "--stepfactor", default=1, least=1, help="Multiply each size by this instead.")
 @click.option(
     "-d", "--datatype", default="float", show_default=True, callback=_named(TYPE_NAMES), help="Or all."

@@ -13,32 +13,22 @@ from rayreplay.units import parse_size
 _Decorator = Callable[[Any], Any]
 
 
-class _CallRangeParam(click.ParamType):
-    """Group calls as in a Python slice (`10:20`, `-5:`), or a single one. Gives a `slice`."""
-
-    name = "A:B"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> slice:
-        if isinstance(value, slice):
-            return value
-        if re.fullmatch(r"-?\d{1,18}", value):
-            return slice(int(value), int(value) + 1 or None)
-        found = re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", value)
-        if not found:
-            self.fail(f"{value!r} is not a range of calls: write one like 10:20, 10:, :20 or 7", param, ctx)
-        return slice(*(None if end is None else int(end) for end in found.groups()))
+def _call_range(text: str) -> slice:
+    """Group calls as in a Python slice (`10:20`, `-5:`), or a single one."""
+    if re.fullmatch(r"-?\d{1,18}", text):
+        return slice(int(text), int(text) + 1 or None)
+    found = re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", text)
+    if not found:
+        raise click.BadParameter(f"{text!r} is not a range of calls: write one like 10:20, 10:, :20 or 7")
+    return slice(*(None if end is None else int(end) for end in found.groups()))
 
 
-class SizeParam(click.ParamType):
-    """Bytes, such as `4096` or `64M`. Gives an `int`."""
-
-    name = "SIZE"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        try:
-            return parse_size(value)
-        except InputError as error:
-            self.fail(str(error), param, ctx)
+def size(text: str) -> int:
+    """Bytes, such as `4096` or `64M`. click puts the flag's name in the error."""
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
@@ -53,9 +43,9 @@ _PARSING: dict[Any, dict[str, Any]] = {
     options.FromZero: {"type": int, "metavar": "N"},
     options.FromOne: {"type": int, "metavar": "N"},
     options.Seconds: {"type": float, "metavar": "S"},
-    options.PositiveSize: {"type": SizeParam()},
+    options.PositiveSize: {"type": size, "metavar": "SIZE"},
     options.Text: {},
-    options.Calls: {"type": _CallRangeParam()},
+    options.Calls: {"type": _call_range, "metavar": "A:B"},
     options.Variables: {"multiple": True, "callback": _variables, "metavar": "K=V"},
 }
 

@@ -34,13 +34,13 @@ OnRows = Callable[[list[pa.Table]], None]
 
 
 class ActorGroup:
-    """An actor for each rank, all with one environment and library. After any error, only `stop` works."""
+    """An actor for each rank, all with one environment and library. After any error, call only `stop`."""
 
     def __init__(self, placement: Placement, options: Options, progress: Progress) -> None:
         self.locations: list[ActorLocation] = []
         """By rank."""
         self.facts: list[dict[str, Any]] = []
-        """By rank: what its backend says of itself, and its `environment`."""
+        """By rank: the result of its backend's `describe`, and its `environment`."""
         self._placement = placement
         self._options = options
         self._progress = progress
@@ -50,7 +50,7 @@ class ActorGroup:
         self._tight = self._barrier_members[0].tight
         self._actors: list[Any] = []
         self._rendezvous: Any = None
-        self._configs: list[RankConfig] = []
+        self._configs: dict[int, RankConfig] = {}
         self._comm_ranks: dict[int, list[int]] = {}
         self._polls: dict[Any, int] = {}
         self._statuses: dict[int, RankStatus] = {}
@@ -78,18 +78,10 @@ class ActorGroup:
             by_rank |= zip(node, here, strict=True)
         self.locations = [by_rank[rank][0] for rank in sorted(by_rank)]
         self._actors = [by_rank[rank][1] for rank in sorted(by_rank)]
-        self._configs = [
-            RankConfig(
-                rank=rank,
-                gpu=self._gpu,
-                share_gpu=self._options.share_gpu,
-                library=self._options.library,
-                variables=variables,
-                rendezvous=self._rendezvous,
-                barrier=self._barrier_members[rank],
-            )
+        self._configs = {
+            rank: RankConfig(rank, self._options, variables, self._rendezvous, self._barrier_members[rank])
             for rank in sorted(by_rank)
-        ]
+        }
         self._open()
 
     def connect(self, communicators: pa.Table) -> None:
@@ -98,7 +90,7 @@ class ActorGroup:
         if self._gpu and not self._tight:
             wanted[LINE_UP_COMM] = list(range(len(self._actors)))
         if any(self._comm_ranks.get(comm, ranks) != ranks for comm, ranks in wanted.items()):
-            self._open()  # another trace gives the same number to other members
+            self._open()  # this plan uses a communicator's number for other ranks, so begin with none
         new = {comm: ranks for comm, ranks in wanted.items() if comm not in self._comm_ranks}
         firsts: dict[int, list[int]] = {}
         for comm, ranks in new.items():
@@ -117,10 +109,8 @@ class ActorGroup:
         self._on_rows = on_rows
         for rank, actor in enumerate(self._actors):
             actor.run.remote(schedule.for_rank(rank), settings)
-        try:
-            self._supervise(set(range(len(self._actors))), settings.timeout)
-        finally:
-            self._on_rows = lambda rows: None
+        self._supervise(set(range(len(self._actors))), settings.timeout)
+        self._on_rows = lambda rows: None
 
     def stop(self, *, orderly: bool) -> None:
         """Let the ranks destroy their communicators, or else abort them. Then kill every actor."""
@@ -138,11 +128,10 @@ class ActorGroup:
         finally:
             for actor in [*self._actors, *([self._rendezvous] if self._rendezvous else [])]:
                 ray.kill(actor)
-            self._actors, self._rendezvous, self._configs = [], None, []
 
     def _launch(self, kind: type, bundle: int, **options: Any) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self._placement.group, bundle)
-        # Ray would otherwise status each of the many polls and exchanges to its head.
+        # Ray would otherwise report each of the many polls and exchanges to its head.
         options |= {"num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
         return ray.remote(kind).options(**options).remote()
 
@@ -164,9 +153,7 @@ class ActorGroup:
 
     def _open(self) -> None:
         self._comm_ranks = {}
-        self.facts = list(
-            self._set_up("open", dict(enumerate(self._configs)), "loading the backend").values()
-        )
+        self.facts = list(self._set_up("open", self._configs, "loading the backend").values())
 
     def _set_up(self, method: str, arguments: Mapping[int, Any], doing: str) -> dict[int, Any]:
         """Call a method of `RankActor` on some ranks, each with its argument, and return their results."""
@@ -182,11 +169,11 @@ class ActorGroup:
         """Poll until the busy ranks are done. The timeout starts again whenever any rank makes progress."""
         self._statuses, self._polls = {}, {}
         poll_s = max(_POLL_S, len(busy) / _POLLS_PER_S)
-        moved = time.monotonic()
+        last_progress = time.monotonic()
         with deferred() as interrupt:
             while busy:
                 if self._poll(busy, poll_s, deadline_s=2 * poll_s):
-                    moved = time.monotonic()
+                    last_progress = time.monotonic()
                 if interrupt.pending:
                     self._poll(busy, 0, deadline_s=poll_s)
                     raise KeyboardInterrupt
@@ -196,9 +183,9 @@ class ActorGroup:
                 busy -= {rank for rank, status in self._statuses.items() if status.done}
                 preparing = any(status.position.phase == "prepare" for status in self._statuses.values())
                 limit_s = max(timeout_s, self._options.setup_timeout) if preparing else timeout_s
-                if busy and time.monotonic() - moved > limit_s:
+                if busy and time.monotonic() - last_progress > limit_s:
                     if self._check_alive():
-                        moved = time.monotonic()
+                        last_progress = time.monotonic()
                     else:
                         raise self._watchdog_timeout(busy, limit_s)
 
@@ -207,7 +194,7 @@ class ActorGroup:
         for rank in ranks - set(self._polls.values()):
             self._polls[self._actors[rank].poll.remote(wait_s)] = rank
         answered, _ = ray.wait(list(self._polls), num_returns=len(self._polls), timeout=deadline_s)
-        moved, rows, lost = False, [], {}
+        progressed, rows, lost = False, [], {}
         for poll in answered:
             rank = self._polls.pop(poll)
             try:
@@ -218,7 +205,7 @@ class ActorGroup:
                 lost[rank] = _cause(error)
                 continue
             before = self._statuses.get(rank)
-            moved |= status.rows is not None or _state(status) != (before and _state(before))
+            progressed |= status.rows is not None or _state(status) != (before and _state(before))
             rows += [status.rows] if status.rows is not None else []
             self._statuses[rank] = status._replace(rows=None)
             if status.output:
@@ -226,20 +213,20 @@ class ActorGroup:
         self._on_rows(rows)
         if lost:
             raise ActorLost(f"{self._name_ranks(list(lost))} was lost: {lost[min(lost)]}")
-        return moved
+        return progressed
 
     def _check_alive(self) -> bool:
         """Raise `ActorLost` if an actor has died. True if any rank made progress.
 
         A dead actor makes its peers hang or fail, so this comes before a hang or an error is reported.
         """
-        moved = self._poll(set(self._statuses), 0, deadline_s=_ALIVE_TIMEOUT_S)
+        progressed = self._poll(set(self._statuses), 0, deadline_s=_ALIVE_TIMEOUT_S)
         if self._rendezvous:
             try:
                 ray.get(self._rendezvous.ping.remote(), timeout=_ALIVE_TIMEOUT_S)
             except ray.exceptions.RayError as error:
                 raise ActorLost(f"the actor that connects the ranks was lost: {_cause(error)}") from None
-        return moved
+        return progressed
 
     def _watchdog_timeout(self, busy: set[int], limit_s: float) -> WatchdogTimeout:
         ranks = range(len(self._actors))
@@ -266,9 +253,8 @@ class ActorGroup:
         for text, ranks in list(by_text.items())[:4]:
             position = self._statuses[ranks[0]].position
             inside = position.phase in ("warmup", "replay") and position.call >= 0
-            lines.append(
-                f"{self._name_ranks(ranks)}{f', in group call {position.call}' if inside else ''}: {text}"
-            )
+            where = f", in group call {position.call}" if inside else ""
+            lines.append(f"{self._name_ranks(ranks)}{where}: {text}")
         refused = all(isinstance(error, InputError) for error in errors.values())
         return (InputError if refused else ReplayError)("\n".join(lines))
 

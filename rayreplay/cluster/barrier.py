@@ -5,10 +5,10 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rayreplay.cluster.layout import NodeLayout
 from rayreplay.rank.contract import Post, Stopped, Transport
 
 _SLOT_WORDS = 16  # 128 bytes, so that no two ranks write to one cache line
@@ -82,9 +82,7 @@ class BarrierMember(NamedTuple):
     """Ray is not involved: see `Barrier.tight`."""
 
 
-def barrier_members(
-    layout: Sequence[Sequence[int]], name: str, *, through_ray: bool
-) -> dict[int, BarrierMember]:
+def barrier_members(layout: NodeLayout, name: str, *, through_ray: bool) -> dict[int, BarrierMember]:
     """By rank."""
     groups = [(rank,) for node in layout for rank in node] if through_ray else layout
     tight = len(layout) == 1 and not through_ray

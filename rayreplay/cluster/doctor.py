@@ -28,12 +28,8 @@ def probe_cluster(address: str | None, library: str | None, timeout_s: float) ->
         nodes = [node for node in ray.nodes() if node["Alive"]]
         # Each probe gets a process of its own, which frees its GPU memory when it ends.
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe)
-        pending = [
-            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(
-                library
-            )
-            for node in nodes
-        ]
+        strategies = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+        pending = [task.options(scheduling_strategy=strategy).remote(library) for strategy in strategies]
         ray.wait(pending, num_returns=len(pending), timeout=timeout_s)
         probes = [_collect(answer, node, timeout_s) for answer, node in zip(pending, nodes, strict=True)]
     finally:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
-from typing_extensions import Self
-
 import rayreplay.cluster.ray_import  # noqa: F401
 
 # isort: split
@@ -71,7 +69,7 @@ class ReplayState:
             self.restarts.append(Restart(repeat=repeat, call=call, reason=reason))
 
 
-class Engine:
+class Engine(contextlib.AbstractContextManager["Engine"]):
     """Keeps one `ActorGroup` running, from the first `prepare` or `run` until `close`.
 
     By default it reserves the nodes that each plan needs, and gives them back when it closes. Given a
@@ -102,9 +100,6 @@ class Engine:
         self._wanted: NodeLayout = ()
         self._ranks: ActorGroup | None = None
         self._setup: RankSetup | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -224,9 +219,7 @@ class Engine:
             finally:
                 replay.execution_s += time.perf_counter() - began
         if finished.left:
-            raise ReplayError(
-                f"the ranks ended after only {finished.done:,} of {finished.total:,} group calls"
-            )
+            raise ReplayError(f"the ranks ended after {finished.done:,} of {finished.total:,} group calls")
 
     @contextlib.contextmanager
     def _stopping_on_error(self) -> Iterator[None]:

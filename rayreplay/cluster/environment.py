@@ -33,7 +33,7 @@ def forwarded(asked: Mapping[str, str], *, share_gpu: bool) -> dict[str, str]:
 
 
 def read_at_launch(variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that must be in place before the rank's process starts: the loader's, Python's, and the like."""
+    """Those that must be set before the rank's process starts, such as LD_LIBRARY_PATH or PYTHONPATH."""
     return {name: value for name, value in variables.items() if not name.startswith(PREFIXES)}
 
 

@@ -4,11 +4,9 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass
 class Interrupt:
     pending: bool = False
 

@@ -1,6 +1,4 @@
-"""Refusing buffers that will not fit, before any rank tries to allocate them."""
-
-from collections.abc import Sequence
+"""Refuses buffers that will not fit, before any rank tries to allocate them."""
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from rayreplay.units import format_size
 
 
 def check_buffers_fit(
-    needed_bytes: np.ndarray, free_bytes: Sequence[int], locations: Sequence[ActorLocation]
+    needed_bytes: np.ndarray, free_bytes: list[int], locations: list[ActorLocation]
 ) -> None:
     """All arguments are by rank. Ranks on one GPU, or with no GPU on one node, share their memory."""
     sharing: dict[tuple[str, int | None], list[int]] = {}

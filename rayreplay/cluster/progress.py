@@ -26,7 +26,7 @@ class Progress:
             self.relay(printable(text) + "\n")
 
     def relay(self, output: str) -> None:
-        """Pass on what the library printed because the user asked it to."""
+        """Print the library's debug output, which the user asked for, even if progress is not shown."""
         print(output, end="", file=sys.stderr, flush=True)
 
     @contextlib.contextmanager

@@ -3,10 +3,9 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
-
-from typing_extensions import Self
 
 import rayreplay.cluster.ray_import  # noqa: F401
 
@@ -38,7 +37,7 @@ class Placement(NamedTuple):
     gpus_per_rank: float
 
 
-class Reservation:
+class Reservation(AbstractContextManager["Reservation"]):
     """The link to Ray, and the nodes that are held from `acquire` until `release` or `close`.
 
     It starts no ranks. Any number of `ActorGroup`s may run on it, one after another or on different nodes.
@@ -52,9 +51,6 @@ class Reservation:
         self._connection: Connection | None = None
         self._wanted: NodeLayout = ()
         self._held: Placement | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -167,18 +163,16 @@ class Reservation:
             bundles, share = [{"GPU": float(math.ceil(ranks / per_gpu))}], 10_000 // per_gpu / 10_000
         else:
             bundles, share = [{"GPU": float(len(node))} for node in layout], 1.0
-        return Placement(
-            placement_group(bundles, strategy="STRICT_SPREAD"), layout, range(len(layout)), share
-        )
+        group = placement_group(bundles, strategy="STRICT_SPREAD")  # each bundle on a node of its own
+        return Placement(group, layout, range(len(layout)), share)
 
     def _capacities(self, ranks: int) -> list[int]:
         """How many of the ranks each live node could take."""
         if not self._gpu:
             return [ranks for _ in _per_node("CPU")]
         if self._options.share_gpu:
-            return [
-                ranks for gpus in _per_node("GPU") if gpus >= min(self._options.gpus_per_node or 1, ranks)
-            ]
+            gpus_needed = min(self._options.gpus_per_node or 1, ranks)
+            return [ranks for gpus in _per_node("GPU") if gpus >= gpus_needed]
         return _per_node("GPU")
 
     def _why_pending(self, layout: NodeLayout, capacities: list[int]) -> str:
@@ -216,7 +210,7 @@ def _per_node(resource: str) -> list[int]:
 
 def _missing_gpu_hint() -> str:
     if Path("/dev/kfd").exists():
-        return " This machine has AMD's driver, but Ray sees AMD GPUs only with the amdsmi package installed."
+        return " This machine has AMD's driver, but a recent Ray sees AMD GPUs only with the amdsmi package."
     return ""
 
 

@@ -104,14 +104,14 @@ def _hung_call(
     arrivals_needed = min(timeout.arrivals[rank] for rank in inside)
 
     def is_behind(rank: int) -> bool:
+        """Whether the rank has yet to enter the call. One that has already left it is not to blame."""
         position = timeout.positions[rank]
         if position.call < 0:
             return position.phase != "done" and timeout.arrivals[rank] < arrivals_needed
         return (position.repeat, position.call) <= (repeat, call)
 
-    absent = never_call | {
-        rank for rank in callers - inside if rank in timeout.unresponsive or is_behind(rank)
-    }
+    behind = {rank for rank in callers - inside if rank in timeout.unresponsive or is_behind(rank)}
+    absent = never_call | behind
     clauses = [
         f"{name_ranks(operation.callers)} entered {operation.name}, {name_ranks(operation.absent)} did not"
         for operation in incomplete
@@ -169,9 +169,8 @@ def _incomplete_operations(plan: Plan, tasks: list[dict[str, Any]]) -> list[_Inc
         else:
             absent = set(ranks) - callers
         if absent:
-            incomplete.append(
-                _IncompleteOperation(f"{first['func']} on communicator {first['comm']}", callers, absent)
-            )
+            name = f"{first['func']} on communicator {first['comm']}"
+            incomplete.append(_IncompleteOperation(name, callers, absent))
     return incomplete
 
 

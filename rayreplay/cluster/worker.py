@@ -7,7 +7,6 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
@@ -16,8 +15,10 @@ import ray
 from rayreplay.cluster import environment, internals
 from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier
 from rayreplay.cluster.rendezvous import RayTransport
+from rayreplay.cluster.serialization import send_tables_as_ipc
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
+from rayreplay.model.options import Options
 from rayreplay.rank.contract import Membership, Position, Settings, Stopped
 from rayreplay.rank.loading import open_backend
 from rayreplay.rank.runner import Runner
@@ -37,15 +38,13 @@ class ActorLocation(NamedTuple):
     device: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankConfig:
+class RankConfig(NamedTuple):
     """What an actor must be told in order to become a rank."""
 
     rank: int
-    gpu: bool
-    share_gpu: bool
-    library: str | None
+    options: Options
     variables: dict[str, str]
+    """`options.env`, and what the ranks inherit from the driver."""
     rendezvous: Any
     """The handle of the `Rendezvous` actor, or None where the ranks need none."""
     barrier: BarrierMember
@@ -71,6 +70,7 @@ class RankActor:
     """`open`, `unique_ids`, `connect`, `run` and `close` return at once; `poll` tells how they went."""
 
     def __init__(self) -> None:
+        send_tables_as_ipc()
         leave_pandas_unloaded()
         # The selected device and an open ncclGroupStart belong to a thread, so all work uses the same one.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")
@@ -82,6 +82,7 @@ class RankActor:
         self._debug: IO[bytes] | None = None
         self._debug_read = 0
         assigned = ray.get_gpu_ids()
+        self._gpu = bool(assigned)
         if assigned:
             _show_all_gpus()
         self._device = environment.device_ordinal(assigned[0], os.environ) if assigned else None
@@ -144,18 +145,18 @@ class RankActor:
     def _open(self, config: RankConfig) -> dict[str, Any]:
         transport = RayTransport(config.rendezvous, self._stop)
         if not self._has_barrier:
-            self._barrier = ClusterBarrier(config.barrier, transport, self._stop, spin=config.gpu)
+            self._barrier = ClusterBarrier(config.barrier, transport, self._stop, spin=self._gpu)
             self._has_barrier = True
             self._set_variables(config)
         self._close_runner()
-        self._backend = open_backend(config.rank, self._device, config.library, transport)
+        self._backend = open_backend(config.rank, self._device, config.options.library, transport)
         self._runner = Runner(config.rank, self._backend)
         return {**self._backend.describe(), "environment": self._recorded}
 
     def _set_variables(self, config: RankConfig) -> None:
-        environment.apply(config.variables, gpu=config.gpu)
+        environment.apply(config.variables, gpu=self._gpu)
         self._recorded = environment.library_settings(os.environ)
-        if config.share_gpu:
+        if config.options.share_gpu:
             # The library refuses two ranks on one GPU, unless it believes that they are on different hosts.
             os.environ["NCCL_HOSTID"] = f"{config.barrier.name}-{config.rank}"
         if "NCCL_DEBUG" in config.variables and "NCCL_DEBUG_FILE" not in config.variables:
@@ -182,7 +183,9 @@ def _show_all_gpus() -> None:
     Ray has a variable for this, but a process must start with it. Setting it would keep Ray from using the
     workers that it has already started.
     """
-    name, mask = internals.node_mask()
+    if (found := internals.node_mask()) is None:
+        return
+    name, mask = found
     if mask is None:
         os.environ.pop(name, None)
     else:

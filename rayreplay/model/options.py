@@ -3,7 +3,7 @@
 The command line's flags, the checks of Python's keywords and the `options` in run.json all derive from these
 fields. To add an option, add a field, use it, and describe it in docs/commands.md.
 """
-# ruff: noqa: RUF009 (`_option` returns a dataclass field, not a default)
+# ruff: noqa: RUF009 (`_option` and `_fixed` return dataclass fields, not defaults)
 
 import dataclasses
 import difflib
@@ -96,8 +96,7 @@ FlagGroup = Literal["calls", "run", "ranks"]
 """Commands take flags by the group: which calls to replay, how to run them, and on which ranks."""
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """The declaration of one option. `OPTIONS` has them by name."""
 
     name: str
@@ -139,6 +138,11 @@ def _option(default: Any, group: FlagGroup | None, help: str, **more: Any) -> An
     return dataclasses.field(default_factory=lambda: default, metadata=declared)
 
 
+def _fixed(default: Any, help: str, **more: Any) -> Any:
+    """A field for an option that says how the ranks start. It is fixed for a `Session`."""
+    return _option(default, "ranks", help, fixed=True, **more)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """In the order of `--help`. Make them with `Options().updated(...)`, which checks the values."""
@@ -169,46 +173,29 @@ class Options:
     strict: Switch = _option(False, "run", "Exit with 1 if any call is skipped.", resumable=True)
     progress: Switch = _option(True, None, "Show progress on stderr.")
 
-    backend: Literal["auto", "gpu", "cpu"] = _option(
-        "auto",
-        "ranks",
-        "auto takes cpu only where rayreplay starts its own Ray and finds no GPU.",
-        fixed=True,
+    backend: Literal["auto", "gpu", "cpu"] = _fixed(
+        "auto", "auto takes cpu only where rayreplay starts its own Ray and finds no GPU."
     )
     memory: Memory = _option("coarse", "ranks", "The kind of memory for the buffers.")
-    library: Text | None = _option(
-        None, "ranks", "The NCCL or RCCL build to load, as the nodes see it.", fixed=True, metavar="PATH"
+    library: Text | None = _fixed(
+        None, "The NCCL or RCCL build to load, as the nodes see it.", metavar="PATH"
     )
-    env: Variables = _option({}, "ranks", "Set a variable on every rank.", fixed=True)
-    share_gpu: Switch = _option(
-        False, "ranks", "Put several ranks on one GPU. Proves correctness only.", fixed=True
+    env: Variables = _fixed({}, "Set a variable on every rank.")
+    share_gpu: Switch = _fixed(False, "Put several ranks on one GPU. Proves correctness only.")
+    address: Text | None = _fixed(
+        None, "The Ray cluster: HOST:PORT, ray://HOST:PORT, auto, or local for a private one.", resumable=True
     )
-    address: Text | None = _option(
-        None,
-        "ranks",
-        "The Ray cluster: HOST:PORT, ray://HOST:PORT, auto, or local for a private one.",
-        fixed=True,
-        resumable=True,
-    )
-    gpus_per_node: FromOne | None = _option(
-        None, "ranks", "Ranks on each node, instead of the log's layout.", fixed=True
-    )
-    barrier: Literal["shared", "ray"] = _option(
-        "shared", "ranks", "ray sends every rank through Ray for every call.", fixed=True
-    )
+    gpus_per_node: FromOne | None = _fixed(None, "Ranks on each node, instead of the log's layout.")
+    barrier: Literal["shared", "ray"] = _fixed("shared", "ray sends every rank through Ray for every call.")
     timeout: Seconds = _option(
         120.0, "ranks", "A call that takes longer is reported as stuck.", resumable=True
     )
-    setup_timeout: Seconds = _option(
-        300.0, "ranks", "For starting the ranks, and for each communicator.", fixed=True, resumable=True
+    setup_timeout: Seconds = _fixed(
+        300.0, "For starting the ranks, and for each communicator.", resumable=True
     )
     # A cloud takes ten minutes or more to bring up a GPU machine.
-    node_timeout: Seconds = _option(
-        1200.0, "ranks", "How long to wait for nodes.", fixed=True, resumable=True
-    )
-    max_restarts: FromZero = _option(
-        3, "ranks", "How often to go on after losing an actor or a node.", fixed=True, resumable=True
-    )
+    node_timeout: Seconds = _fixed(1200.0, "How long to wait for nodes.", resumable=True)
+    max_restarts: FromZero = _fixed(3, "How often to go on after losing an actor or a node.", resumable=True)
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         """These options with some changed. Raises `InputError` for an unknown name or an unusable value."""

@@ -181,7 +181,7 @@ def test_an_existing_result_is_refused_before_any_node_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("arguments", [("run", DDP), ("doctor",)])
 def test_a_ray_that_cannot_be_imported_is_explained(arguments, tmp_path, monkeypatch):
-    (tmp_path / "amdsmi.py").write_text("raise KeyError('libamd_smi.so')")  # as it does without ROCm
+    (tmp_path / "ray.py").write_text("raise KeyError('libamd_smi.so')")  # as with amdsmi but no ROCm
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     done = rayreplay(*arguments)
     assert done.returncode == 3

@@ -45,12 +45,9 @@ class Point:
     def count(self) -> int:
         if self.func == Func.AllToAllv:
             return sum(self._by_distance())
-        facts = FACTS[self.func]
-        return (
-            self._share(1, self.ranks)
-            if facts.wide_send or facts.wide_recv
-            else self._elements(self.asked_bytes)
-        )
+        if FACTS[self.func].wide_send or FACTS[self.func].wide_recv:
+            return self._share(1, self.ranks)
+        return self._elements(self.asked_bytes)
 
     @property
     def size_bytes(self) -> int:
@@ -90,6 +87,7 @@ class Point:
         return [self._share(weight, sum(weights)) for weight in weights]
 
     def _share(self, parts: int, whole: int) -> int:
+        """The elements in the fraction `parts / whole` of the size."""
         return self._elements(self.asked_bytes * parts // whole // _SHARE_BYTES * _SHARE_BYTES)
 
     def _elements(self, size_bytes: int) -> int:
