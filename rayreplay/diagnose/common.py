@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.wording import verb
 from rayreplay.findings import name_ranks
 
 
-def common_end(facts: Facts, ends: np.ndarray) -> list[int]:
+def common_end(facts: JobFacts, ends: np.ndarray) -> list[int]:
     """The ranks that are in most of these transfers. Each column of `ends` is the two rows of a transfer.
 
     If transfers 0-1 and 1-2 are wrong, that is rank 1. If only 0-1 is, it is both ranks.
@@ -21,7 +21,7 @@ def common_end(facts: Facts, ends: np.ndarray) -> list[int]:
     return [rank for rank, count in transfers.items() if count == most]
 
 
-def transfer_mismatch(facts: Facts, ends: np.ndarray, message: str, details: list[str]) -> Hypothesis:
+def transfer_mismatch(facts: JobFacts, ends: np.ndarray, message: str, details: list[str]) -> Hypothesis:
     """A mismatch in these transfers, which blames their `common_end`."""
     tasks, culprits = ends.T.ravel(), common_end(facts, ends)
     blamed, row = np.isin(facts.rows.rank[tasks], culprits), int(tasks[0])
@@ -33,7 +33,7 @@ def transfer_mismatch(facts: Facts, ends: np.ndarray, message: str, details: lis
     )
 
 
-def never_made(facts: Facts, operation: int, culprits: list[int]) -> Hypothesis:
+def never_made(facts: JobFacts, operation: int, culprits: list[int]) -> Hypothesis:
     """The culprits never make an operation that other ranks wait in. The details say where they are."""
     rows, words, waits = facts.rows, facts.words, facts.hang.waits
     named = [rank for rank in culprits if rank in waits.lacking[operation]]

@@ -8,7 +8,7 @@ import numpy as np
 from rayreplay.columns.arrays import changes, pair, sort_order
 from rayreplay.diagnose.hang import Hang
 from rayreplay.diagnose.repetition import Repetition
-from rayreplay.diagnose.wording import Words
+from rayreplay.diagnose.wording import Wording
 from rayreplay.match.matching import Matching
 
 MOST_EXAMINED = 200
@@ -17,13 +17,13 @@ MOST_EXAMINED = 200
 Divergence = Literal["collective", "message", "alltoallv", "incomplete"]
 
 
-class Facts:
+class JobFacts:
     """Rules read these and change nothing."""
 
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
         self.rows, self.operations, self.order = matching.rows, matching.operations, matching.order
-        self.words = Words(matching)
+        self.words = Wording(matching)
         self.repetition = Repetition(matching)
         self.hang = Hang(matching, self.repetition)
         self.diverging, self.unexamined = _diverging_calls(matching)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from rayreplay.columns.arrays import marked, runs_within
 from rayreplay.columns.tables import replace
 from rayreplay.diagnose import diagnose
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.findings import FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
@@ -21,7 +21,7 @@ from rayreplay.model.plan import Plan
 def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
     matching = match(job)
-    facts = Facts(matching)
+    facts = JobFacts(matching)
     findings = [*diagnose(facts), *job.findings]
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
 

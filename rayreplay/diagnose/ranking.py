@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.revising import revise
 from rayreplay.findings import name_ranks
@@ -13,7 +13,7 @@ _MANY_STOPS = 4
 """If logs end early in this many places, one event such as a kill is likelier than so many faults."""
 
 
-def rank_hypotheses(facts: Facts, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+def rank_hypotheses(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
     """The faults, and then the remarks on the job as a whole.
 
     Errors come before warnings, then earlier steps before later ones, then faults that hold up more ranks.
@@ -43,7 +43,7 @@ def rank_hypotheses(facts: Facts, hypotheses: list[Hypothesis]) -> list[Hypothes
     return faults + [hypothesis for hypothesis in hypotheses if hypothesis.row < 0]
 
 
-def _merge_repeats(facts: Facts, faults: list[Hypothesis]) -> list[Hypothesis]:
+def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis]:
     """A rank with a wrong count in each of 100 iterations gets one finding, which mentions the other 99."""
     kept: list[Hypothesis] = []
     blamed: dict[int, int] = {}

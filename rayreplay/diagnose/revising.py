@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.repetition import Outlier
 from rayreplay.diagnose.wording import verb
@@ -10,7 +10,7 @@ from rayreplay.findings import name_ranks
 from rayreplay.match.ordering import downstream
 
 
-def revise(facts: Facts, faults: list[Hypothesis]) -> None:
+def revise(facts: JobFacts, faults: list[Hypothesis]) -> None:
     """Add the ranks that wait, move the blame to an outlier, and make doubtful faults warnings."""
     waits = facts.hang.waits
     for fault in faults:
@@ -24,7 +24,7 @@ def revise(facts: Facts, faults: list[Hypothesis]) -> None:
     _doubt_guessed_ranks(facts, faults)
 
 
-def _blame_outlier(facts: Facts, fault: Hypothesis, outlier: Outlier) -> None:
+def _blame_outlier(facts: JobFacts, fault: Hypothesis, outlier: Outlier) -> None:
     """Move the blame to the one rank that breaks the job's repetition."""
     words, (rank, row, usual_row) = facts.words, outlier
     usual = words.operation(usual_row)
@@ -53,7 +53,7 @@ def _blame_outlier(facts: Facts, fault: Hypothesis, outlier: Outlier) -> None:
     fault.culprits, fault.shown, fault.tie = [rank], [row, *fault.shown], False
 
 
-def _is_extra(facts: Facts, fault: Hypothesis, outlier: Outlier) -> bool:
+def _is_extra(facts: JobFacts, fault: Hypothesis, outlier: Outlier) -> bool:
     """Whether the call that the culprits lack is really one too many on the outlier's rank.
 
     A call made once, such as a checkpoint's barrier, is an outlier too if the other logs end before it.
@@ -79,7 +79,7 @@ def _doubt(fault: Hypothesis, reason: str) -> None:
     fault.message += f" {reason}"
 
 
-def _doubt_consequences(facts: Facts, faults: list[Hypothesis]) -> None:
+def _doubt_consequences(facts: JobFacts, faults: list[Hypothesis]) -> None:
     """After a call that hangs, ranks enqueue a few more and then stop, each in a different place.
 
     So if collective 9 is a mismatch and rank 2's log ends at collective 11, rank 2 is not a second culprit.
@@ -92,7 +92,7 @@ def _doubt_consequences(facts: Facts, faults: list[Hypothesis]) -> None:
                 _doubt(fault, "This follows an earlier fault, and may only be its consequence.")
 
 
-def _doubt_unplaced_losses(facts: Facts, faults: list[Hypothesis]) -> None:
+def _doubt_unplaced_losses(facts: JobFacts, faults: list[Hypothesis]) -> None:
     """A rank with two torn lines and only one gap has later calls that may be matched one place too early.
 
     They can then seem skipped or out of order.
@@ -111,7 +111,7 @@ def _doubt_unplaced_losses(facts: Facts, faults: list[Hypothesis]) -> None:
                 _doubt(fault, f"The log lost records of {name_ranks(suspects)}, which may be the cause.")
 
 
-def _doubt_guessed_ranks(facts: Facts, faults: list[Hypothesis]) -> None:
+def _doubt_guessed_ranks(facts: JobFacts, faults: list[Hypothesis]) -> None:
     """Swapping two ranks by mistake does not disturb a collective, but it can break messages and order."""
     for fault in faults:
         if facts.rows.job.guessed and (fault.kind == "deadlock" or facts.rows.p2p[fault.row]):

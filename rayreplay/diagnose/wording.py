@@ -18,7 +18,7 @@ NO_MAJORITY = "There is no majority, so the log does not show which is right."
 LATER_CALLS_MATCH = "The calls after it were enqueued, and match if this one is left out."
 
 
-class Words:
+class Wording:
     """Phrases about one job. Each docstring shows an example."""
 
     def __init__(self, matching: Matching) -> None:

@@ -8,7 +8,7 @@ is one rank's calls in order.
 from dataclasses import replace
 from importlib import import_module
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 
 RULES = (
@@ -32,5 +32,5 @@ RULES = (
 _CHECKS = {rule: import_module(f"{__name__}.{rule.replace('-', '_')}").check for rule in RULES}
 
 
-def apply_rules(facts: Facts) -> list[Hypothesis]:
+def apply_rules(facts: JobFacts) -> list[Hypothesis]:
     return [replace(found, rule=rule) for rule, check in _CHECKS.items() for found in check(facts)]

@@ -9,12 +9,12 @@ The rank that is in most such transfers is blamed. With a single transfer, both 
 from collections.abc import Iterator
 
 from rayreplay.diagnose.common import common_end, transfer_mismatch
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.wording import NO_MAJORITY
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, operations, words = facts.rows, facts.operations, facts.words
     conflicts = facts.matching.count_conflicts
     for operation, *_ in facts.diverging["alltoallv"]:

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayreplay.columns.arrays import by_key
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.wording import NO_MAJORITY, verb
 from rayreplay.findings import name_ranks
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, words = facts.rows, facts.words
     for operation, *_ in facts.diverging["collective"]:
         tasks = facts.operations.rows(operation)

@@ -8,11 +8,11 @@ The torn line is taken for the Broadcast, and rank 1 is not blamed for skipping 
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     if (tasks := facts.matching.damaged[facts.operations.of_row]).any():
         message = f"Records that the log lost leave {facts.words.group_calls(tasks)} that cannot be replayed."
         if facts.matching.explained_by_loss.any():

@@ -10,7 +10,7 @@ end before each rank's second call.
 from collections.abc import Iterator
 
 from rayreplay.columns.arrays import by_key
-from rayreplay.diagnose.facts import MOST_EXAMINED, Facts
+from rayreplay.diagnose.facts import MOST_EXAMINED, JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.waits import WaitCycle, WaitGraph
 from rayreplay.diagnose.wording import SHOWS_GROUPS, verb
@@ -18,14 +18,14 @@ from rayreplay.findings import name_ranks
 from rayreplay.units import plural
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     for cycle in _enqueued_cycles(facts):
         yield _deadlock(facts, cycle, at_end=False)
     for cycle in facts.hang.deadlocks:
         yield _deadlock(facts, cycle, at_end=True)
 
 
-def _enqueued_cycles(facts: Facts) -> Iterator[WaitCycle]:
+def _enqueued_cycles(facts: JobFacts) -> Iterator[WaitCycle]:
     """The cycles among calls that every rank enqueued."""
     order = facts.order
     cyclic = order.sequence[facts.matching.cyclic[facts.operations.of_row[order.sequence]]]
@@ -40,7 +40,7 @@ def _enqueued_cycles(facts: Facts) -> Iterator[WaitCycle]:
         seen.add(comms)
 
 
-def _deadlock(facts: Facts, cycle: WaitCycle, *, at_end: bool) -> Hypothesis:
+def _deadlock(facts: JobFacts, cycle: WaitCycle, *, at_end: bool) -> Hypothesis:
     rows, waits = facts.rows, cycle.waits
     details, shown = [], []
     for rank, operation, other in cycle.loop[:MOST_LINES]:
@@ -73,7 +73,7 @@ def _deadlock(facts: Facts, cycle: WaitCycle, *, at_end: bool) -> Hypothesis:
     )
 
 
-def _could_be_one_group(facts: Facts, cycle: WaitCycle) -> bool:
+def _could_be_one_group(facts: JobFacts, cycle: WaitCycle) -> bool:
     """Whether every rank enqueued all the cycle's calls, and the log shows no group ending between them."""
     if any(operation in cycle.waits.lacking for operation in cycle.operations):
         return False
@@ -81,7 +81,7 @@ def _could_be_one_group(facts: Facts, cycle: WaitCycle) -> bool:
     return bool(facts.order.joinable.take(after, mode="clip").all())
 
 
-def _message(facts: Facts, cycle: WaitCycle) -> str:
+def _message(facts: JobFacts, cycle: WaitCycle) -> str:
     words, waits, culprits, majority = facts.words, cycle.waits, cycle.culprits, cycle.majority
     if len(cycle.ranks) == 1:
         return f"{words.who(culprits)} waits for a call of its own that comes in a later group."

@@ -9,12 +9,12 @@ shows it to be one too many on another.
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     for operation, *_ in facts.diverging["incomplete"]:
         tasks, lacking = facts.operations.rows(operation).tolist(), set(facts.operations.lacking(operation))
         if len(makers := facts.rows.ranks_of(tasks)) < len(lacking):

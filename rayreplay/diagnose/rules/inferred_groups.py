@@ -8,12 +8,12 @@ Each rank's two calls are taken to be one group. If the job made them one at a t
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import SHOWS_GROUPS
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     if (tasks := facts.order.joined & ~facts.matching.logged.joined).any():
         message = (
             "The log does not show how calls were grouped. Groups were assumed for "

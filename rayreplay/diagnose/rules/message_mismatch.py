@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayreplay.diagnose.common import common_end, transfer_mismatch
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import NO_MAJORITY
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, operations, words = facts.rows, facts.operations, facts.words
     for together in facts.diverging["message"]:
         messages = [operations.rows(operation) for operation in together if operations.differs[operation]]

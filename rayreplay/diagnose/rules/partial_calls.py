@@ -8,11 +8,11 @@ The rule is silent if an earlier stage has already reported the absent ranks.
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     tasks = facts.operations.partial[facts.operations.of_row]
     if tasks.any() and not any(finding.kind == "partial" for finding in facts.rows.job.findings):
         calls = facts.words.group_calls(tasks)

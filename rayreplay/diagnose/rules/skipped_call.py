@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     words = facts.words
     for operation, *_ in facts.diverging["incomplete"]:
         tasks, lacking = facts.operations.rows(operation).tolist(), facts.operations.lacking(operation)
@@ -28,7 +28,7 @@ def check(facts: Facts) -> Iterator[Hypothesis]:
             yield Hypothesis("missing", message, shown, tasks[0], lacking, makers, disputed=[operation])
 
 
-def _next_call(facts: Facts, operation: int, rank: int) -> int | None:
+def _next_call(facts: JobFacts, operation: int, rank: int) -> int | None:
     """The rank's first task in the same flow after the one that it skips, or else its last task."""
     rows, operations = facts.rows, facts.operations
     own = np.arange(rows.rank_starts[rank], rows.rank_ends[rank])

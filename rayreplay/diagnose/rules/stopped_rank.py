@@ -9,12 +9,12 @@ Rank 3 crashed, ran out of data or is stuck outside the library. Or its log was 
 from collections.abc import Iterator
 
 from rayreplay.diagnose.common import never_made
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.findings import name_ranks
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     for operation, culprits in facts.hang.absences:
         if not any(rank in facts.hang.waits.pending for rank in culprits):
             found, tasks = never_made(facts, operation, culprits), facts.operations.rows(operation)

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayreplay.columns.arrays import by_key, changes
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.findings import name_ranks
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, order, words = facts.rows, facts.order, facts.words
     if not len(tasks := np.flatnonzero(order.crossed >= 0)):
         return

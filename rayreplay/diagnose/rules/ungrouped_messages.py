@@ -10,12 +10,12 @@ They are replayed one at a time, which may be slower than the job was. The rule 
 from collections.abc import Iterator
 
 from rayreplay.columns.arrays import changes
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import SHOWS_GROUPS
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, logged = facts.rows, facts.matching.logged
     tasks = logged.unknown_p2p & ~changes(rows.comm, rows.op_count)
     if tasks.any() and not (facts.order.joined & ~logged.joined).any():

@@ -13,13 +13,13 @@ from dataclasses import replace
 
 from rayreplay.columns.tables import array
 from rayreplay.diagnose.common import never_made
-from rayreplay.diagnose.facts import Facts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import verb
 from rayreplay.findings import name_ranks
 
 
-def check(facts: Facts) -> Iterator[Hypothesis]:
+def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, operations, ranks = facts.rows, facts.operations, list(facts.hang.unseen)
     if not ranks:
         return
