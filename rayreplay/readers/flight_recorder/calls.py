@@ -107,7 +107,7 @@ def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
         types = ", ".join(sorted(set(map(text, entry.input_dtypes)))[:4])
         dump.remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{name} of {types}")
         return []
-    size = f"entry {entry.line}: the size"
+    size = f"entry {entry.line}: a size"
     return [
         TorchCall(
             group=group,

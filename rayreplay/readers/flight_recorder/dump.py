@@ -22,7 +22,7 @@ _Shape = Annotated[list[Whole], Meta(max_length=64)]
 _NumberOrNone = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 means none
 
 
-class StackFrame(Struct, frozen=True):
+class StackFrame(Struct, frozen=True, gc=False):  # there are many, and they form no cycles
     name: str
     filename: str
     line: _NumberOrNone
