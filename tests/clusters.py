@@ -21,11 +21,15 @@ from ray._private.utils import detect_fate_sharing_support, set_kill_on_parent_d
 from ray.cluster_utils import Cluster
 
 from rayreplay.cluster.connection import make_scratch, quiet_environment
+from rayreplay.cluster.rendezvous import Rendezvous
+from rayreplay.cluster.worker import RankActor
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 RAYREPLAY = [sys.executable, "-m", "rayreplay"]
 PATIENCE_S = 180
 
+_ACTORS = (RankActor.__name__, Rendezvous.__name__)
+_ACTOR_TITLES = tuple(f"ray::{name}" for name in _ACTORS)
 _STORE_BYTES = 1 << 30
 _PORTS = iter(random.SystemRandom().sample(range(20000, 32000), 1000))
 _ROOT = Path(__file__).parent.parent
@@ -163,12 +167,12 @@ class _Cluster:
     def leftovers(self):
         """Actors, reservations, processes and shared memory of replays. This process must be a driver."""
         actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
-        found = [actor["ActorClassName"] for actor in actors if actor["ActorClassName"] in ("Worker", "Hub")]
+        found = [actor["ActorClassName"] for actor in actors if actor["ActorClassName"] in _ACTORS]
         found += [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
         for process in living(psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 titles = process.cmdline()[:1]
-                found += [title for title in titles if title.startswith(("ray::Worker", "ray::Hub"))]
+                found += [title for title in titles if title.startswith(_ACTOR_TITLES)]
         return found + list(Path("/dev/shm").glob("rayreplay-*"))
 
     def assert_clean(self):
