@@ -88,7 +88,7 @@ def _choose(sources: list[Source]) -> tuple[Format[Any], list[Source]]:
 
 
 def _sole_format(found: dict[Format[Any], list[Source]]) -> tuple[Format[Any], list[Source]]:
-    """The one format to read. A format is ignored if its files were only found in a folder and hold no call."""
+    """The one format to read. One is ignored if its files were only found in a folder and hold no call."""
     if len(found) > 1:
         found = {
             format: files

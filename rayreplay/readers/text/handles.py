@@ -58,8 +58,12 @@ def match_to_inits(
             fits &= (ours < 0) | (theirs < 0) | (ours == theirs)
         handle[unmatched[fits]] = found[fits]
         rows, unmatched = rows.take(~fits), unmatched[~fits]
-    comm_rank = np.where((calls.comm_rank < 0) & (handle >= 0), handles.comm_rank[handle], calls.comm_rank)
-    nranks = np.where((calls.nranks < 0) & (handle >= 0), handles.nranks[handle], calls.nranks)
+
+    def filled(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        absent = (ours < 0) & (handle >= 0)
+        return np.where(absent, theirs[handle], ours) if absent.any() else ours
+
+    comm_rank, nranks = filled(calls.comm_rank, handles.comm_rank), filled(calls.nranks, handles.nranks)
     return replace(calls, comm_rank=comm_rank, nranks=nranks), handle
 
 

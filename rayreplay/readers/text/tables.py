@@ -1,6 +1,7 @@
 """The Arrow tables of calls and events."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from rayreplay.readers.text.scan import Scan
 from rayreplay.readers.text.timestamps import Timestamps
 from rayreplay.readers.text.tuning import tuning_columns
 
+_COPIED = ("func", "count", "datatype", "op_count", "sendbuff", "recvbuff", "stream", "group", "task", "tid")
 # The operator, the scalar's address, the datatype, where the scalar is held, and the communicator.
 _PREMULSUM = re.compile(r"PreMulSum\((\d{1,10}), ?[^,]*, ?\d+, ?(\d), ?(0x[0-9a-f]{1,16})\)")
 
@@ -32,16 +34,15 @@ def call_table(
     """The `CALLS` table."""
     file, line = files.locate(calls.line)
     # Since 2.12 a Send's buffer is printed as `recvbuff`.
-    misplaced = (calls.func == Func.Send) & (calls.sendbuff == 0)
-    unchanged = ("func", "count", "datatype", "op_count", "stream", "group", "task", "tid")
+    if (misplaced := (calls.func == Func.Send) & (calls.sendbuff == 0)).any():
+        sendbuff = np.where(misplaced, calls.recvbuff, calls.sendbuff)
+        calls = replace(calls, sendbuff=sendbuff, recvbuff=np.where(misplaced, 0, calls.recvbuff))
     columns = {
         "handle": handle_row[calls.handle],
-        **{name: getattr(calls, name) for name in unchanged},
+        **{name: getattr(calls, name) for name in _COPIED},
         "op": np.where(REDUCES[calls.func], np.minimum(calls.op, Op.premulsum), -1),
         "root": np.where((ROOTED | P2P)[calls.func], calls.root, -1),
         "scalar_on_device": _scalar_on_device(calls, messages),
-        "sendbuff": np.where(misplaced, calls.recvbuff, calls.sendbuff),
-        "recvbuff": np.where(misplaced, 0, calls.recvbuff),
         "time_us": timestamps.at(calls.position),
         "file": file,
         "line": line,

@@ -45,12 +45,14 @@ class Timestamps(Columns):
 
 def read_timestamps(segments: Segments, which: np.ndarray) -> Timestamps:
     """The timestamps in the prefixes of some records."""
-    time_us = np.full(len(which), np.nan)
+    # A launcher's label repeats on every line, so each distinct prefix is searched only once.
+    prefix, prefixes = encode(segments.take(which - 1))
+    time_us = np.full(len(prefixes), np.nan)
     for pattern in (_DATE, _EPOCH):
         if len(unread := np.flatnonzero(np.isnan(time_us))):
-            found = pc.extract_regex(segments.take(which[unread] - 1), pattern)
+            found = pc.extract_regex(prefixes.take(unread), pattern)
             time_us[unread[np.asarray(found.is_valid())]] = _microseconds(found.drop_null())
-    return Timestamps(position=which, time_us=time_us).take(~np.isnan(time_us))
+    return Timestamps(position=which, time_us=time_us[prefix]).take(~np.isnan(time_us)[prefix])
 
 
 def _microseconds(found: pa.StructArray) -> np.ndarray:
