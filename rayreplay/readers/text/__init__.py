@@ -83,7 +83,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
         "Several communicators print the same identity, as splits with one colour do before version "
         "2.24. Who shares which of them was inferred, and may differ from the job."
     )
-    findings.add("ambiguous-split", handles, guessed, message)
+    findings.add("ambiguous-split", init_handles(guessed), np.ones(len(guessed), bool), message)
     screening.report_messages(messages, invalid_inits, findings)
 
     logs_groups = np.unique(records.process[records.from_call_line & (records.process > 0)])

@@ -58,7 +58,8 @@ class Damage:
 def lose_calls(calls: _Calls, which: np.ndarray, damage: Damage, *, torn: bool) -> tuple[_Calls, Damage]:
     """Moves some calls to the losses. Those that are not `torn` are reported by the caller."""
     lost = calls.take(which)
-    losses = [LostRecords(*row, 1) for row in tuples(lost.position, lost.line, lost.process, lost.pointer)]
+    rows = tuples(lost.position, lost.line, lost.process, lost.pointer)
+    losses = [LostRecords(position, line, process, pointer, 1) for position, line, process, pointer in rows]
     lines = [DamagedLine(TORN, loss.line, loss.process) for loss in losses if torn]
     return calls.take(~which), Damage(damage.losses + losses, damage.lines + lines)
 

@@ -13,8 +13,6 @@ after `#` then tells them apart: see `_name_siblings`.
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
-import numpy as np
-
 from rayreplay.readers.text.fields import address
 from rayreplay.readers.text.inits import CommInit
 
@@ -22,10 +20,10 @@ _SMALL_COLOUR_DIGITS = 4
 """Small colours are group numbers, which recur. Large ones are hashes of the members, as in PyTorch."""
 
 
-def name_communicators(inits: list[CommInit]) -> tuple[list[str | None], np.ndarray]:
-    """The identity for each of `inits`, or None if its lines give none, and which of them are guesses."""
+def name_communicators(inits: list[CommInit]) -> tuple[list[str | None], list[CommInit]]:
+    """The identity for each of `inits`, or None if its lines give none, and those that are guesses."""
     identities: dict[CommInit, str] = {}
-    guessed: set[CommInit] = set()
+    guessed: list[CommInit] = []
     depths: list[int] = []
     by_depth: dict[int, list[CommInit]] = defaultdict(list)
     for init in inits:
@@ -41,8 +39,8 @@ def name_communicators(inits: list[CommInit]) -> tuple[list[str | None], np.ndar
             size = inits[siblings[0].parent].nranks if parent else max(init.nranks for init in siblings)
             named, unsure = _name_siblings(siblings, parent, size)
             identities |= named
-            guessed.update(unsure)
-    return [identities.get(init) for init in inits], np.array([init in guessed for init in inits], bool)
+            guessed += unsure
+    return [identities.get(init) for init in inits], guessed
 
 
 def _label(init: CommInit, parent: str | None) -> str | None:
