@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 256 << 30
 MAX_EXPANSION = 500
 """Decompressed over compressed size, for an archive that holds more than `SMALL_ARCHIVE_BYTES`."""
 SMALL_ARCHIVE_BYTES = 2 << 30
-MAX_SEATS = 1 << 24
+MAX_MEMBERS = 1 << 24
 """All communicators' sizes together. A short input can claim many huge ones, and each gets a list."""
 MAX_TASKS = 30_000_000
 """Tasks in a plan that was filled in or resized."""

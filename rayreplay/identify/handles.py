@@ -102,9 +102,9 @@ def error_at(handle: CommHandle, cause: str) -> InputError:
 
 
 def check_total_members(members: int) -> None:
-    if members > limits.MAX_SEATS:
+    if members > limits.MAX_MEMBERS:
         raise InputError(
-            f"the input's communicators have {members:,} members in all: the limit is {limits.MAX_SEATS:,}"
+            f"the input's communicators have {members:,} members in all: the limit is {limits.MAX_MEMBERS:,}"
         )
 
 

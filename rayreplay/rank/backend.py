@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rayreplay.model.options import Memory
 from rayreplay.model.task import Task
-from rayreplay.rank.contract import Membership, Memory
+from rayreplay.rank.contract import Membership
 from rayreplay.rank.data import Fp8, Regions
 
 MAIN = -1

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from rayreplay.model.options import Memory as Memory
 from rayreplay.model.options import Options
 
 LINE_UP_COMM = -1

@@ -14,9 +14,10 @@ import numpy as np
 
 from rayreplay.collectives import Func
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.model.options import Memory
 from rayreplay.model.task import Task, as_transfers
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
-from rayreplay.rank.contract import Membership, Memory, Stopped
+from rayreplay.rank.contract import Membership, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from rayreplay.rank.data import CHECK_RESULT_WORDS, Regions
 from rayreplay.rank.host import free_host_bytes

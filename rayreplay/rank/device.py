@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayreplay.errors import InputError, ReplayError
-from rayreplay.rank.contract import Memory
+from rayreplay.model.options import Memory
 from rayreplay.rank.data import Fp8
 from rayreplay.rank.host import free_host_bytes
 from rayreplay.units import format_size

@@ -13,10 +13,11 @@ import numpy as np
 
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import ReplayError
+from rayreplay.model.options import Memory
 from rayreplay.model.task import Task
 from rayreplay.rank import data
 from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
-from rayreplay.rank.contract import LINE_UP_COMM, Membership, Memory
+from rayreplay.rank.contract import LINE_UP_COMM, Membership
 from rayreplay.rank.device import Allocation, Device, Launch, fp8_encoding
 from rayreplay.rank.nccl import Library, LibraryCall
 
