@@ -115,6 +115,11 @@ def load(out: str | os.PathLike[str]) -> RunResult:
         or max(array(rows, "rank").max(initial=-1), *ranks, -1) >= info.trace.world
     ):
         raise InputError(f"{folder.location} is damaged: its files do not come from one replay")
+    if info.status == "running" and not info.execution_s and len(rows):
+        # The driver was killed before it stored a time, or is still at work. A time that it did store is
+        # kept, because the rows of a resumed replay also span the pause before `--resume`.
+        start_us = array(rows, "start_us") - array(rows, "start_us").min()
+        info = dataclasses.replace(info, execution_s=float((start_us + array(rows, "time_us")).max()) / 1e6)
     result = RunResult(**tables, rank_rows=rows, findings=findings, info=info, folder=folder.location)
     return with_validation(result) if info.status == "running" else result
 

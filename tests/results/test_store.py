@@ -1,6 +1,7 @@
 """Result folders: written as the run goes, readable after a kill, resumed, never overwritten."""
 
 import dataclasses
+import io
 import json
 import shutil
 import signal
@@ -13,12 +14,15 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
+from rich.console import Console
 
 from rayreplay.api.results import Results, compare, load_results
 from rayreplay.collectives import DataType, Func, Op
+from rayreplay.columns.tables import replace
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import Finding
 from rayreplay.model.run_info import RankSetup, Restart
+from rayreplay.report.summary import print_summary
 from rayreplay.results.files import load, read_info
 from rayreplay.results.folder import Folder
 from rayreplay.results.writer import ResultWriter, default_folder
@@ -300,3 +304,15 @@ def test_version_1_opens_without_a_placement(tmp_path, status):
 def test_the_fingerprint_of_version_1_still_holds(tmp_path):
     plan = make_plan([Call(), Call(skipped="missing"), Call(Func.Send, root=2), Call(Func.AllGather)])
     assert len(ResultWriter.resume(plan, shutil.copytree(VERSION_1, tmp_path / "copy")).finished()) == 6
+
+
+@pytest.mark.parametrize(("stored_s", "printed"), [(0.0, "2.500000"), (1.25, "1.250000")])
+def test_a_killed_run_reports_the_span_of_its_rows_unless_it_stored_a_time(tmp_path, stored_s, printed):
+    writer = ResultWriter(PLAN, make_info(PLAN, execution_s=stored_s), out=tmp_path)
+    assert load(tmp_path).info.execution_s == stored_s
+    # The first call starts at 0 s. The second starts at 2 s, and its slowest rank takes 0.5 s.
+    start_us = 1.8e15 + np.repeat([0, 2e6], 4)
+    writer.append(replace(calls(0, 2), start_us=start_us, time_us=[10.0] * 5 + [5e5, 10.0, 10.0]))
+    terminal = Console(file=io.StringIO())
+    print_summary(terminal, load(tmp_path))
+    assert f"Execution Time: {printed} seconds" in terminal.file.getvalue()
