@@ -9,7 +9,7 @@ class Findings(tuple[Finding, ...]):
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        # Imported here so that `check` does not pay for it.
+        # Imported here because `check` does not need it.
         from rayreplay.report.notebook import findings_html, paragraph_html
 
         return findings_html(self) or paragraph_html("No findings.")

@@ -51,7 +51,7 @@ class Trace:
         return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"
 
     def _repr_html_(self) -> str:
-        # Imported here so that `check` does not pay for the templates.
+        # Imported here because `check` does not need it.
         from rayreplay.report.notebook import findings_html, table_html
 
         columns = ["call", "name", "comm", "nranks", "count", "datatype", "op", "size_bytes", "skipped"]

@@ -8,18 +8,10 @@ import numpy as np
 from rich.console import Console
 
 from rayreplay.columns.tables import array
+from rayreplay.report.findings import STYLES
 from rayreplay.report.notebook import paragraph_html, text_table_html
-from rayreplay.report.overview import COLLECTIVE, NRANKS, SIZE, STYLES, StatusLine
-from rayreplay.report.text_table import (
-    Column,
-    TextTable,
-    column,
-    format_time,
-    left_out,
-    print_line,
-    print_table,
-    tabulate,
-)
+from rayreplay.report.overview import CALLS, COLLECTIVE, NRANKS, SIZE, StatusLine
+from rayreplay.report.text_table import Column, TextTable, column, format_time, left_out, print_line
 from rayreplay.results.comparison import TIMER_US, RunComparison
 from rayreplay.results.result import RunResult
 from rayreplay.units import plural
@@ -72,20 +64,21 @@ def _assumption(comparison: RunComparison) -> str:
 def _difference_table(comparison: RunComparison) -> TextTable:
     rows = [{"what": what, "a": a or "-", "b": b or "-"} for what, a, b in comparison.differences]
     headers = {"what": "what differed", "a": "A", "b": "B"}
-    return tabulate(rows, [column(header, key, left=True) for key, header in headers.items()])
+    return TextTable(rows, [column(header, key, left=True) for key, header in headers.items()])
 
 
 def _row_table(comparison: RunComparison) -> TextTable:
     """The rows that changed, then those that weigh most."""
     rows = comparison.rows
-    shown = np.sort(np.lexsort((-array(rows, "share_pct"), ~_changed(comparison)))[:_MAX_ROWS])
+    order = np.lexsort((-array(rows, "share_pct"), ~_changed(comparison)))
+    shown = rows.take(np.sort(order[:_MAX_ROWS])).to_pylist()
     columns = [
         COLLECTIVE,
         column("comm", "comm"),
         NRANKS,
         SIZE,
         column("type", "datatype", left=True),
-        column("calls", "calls", "{:,}".format),
+        CALLS,
         column("share", "share_pct", "{:.1f}%".format),
         column("A", "a_us", format_time),
         column("B", "b_us", format_time),
@@ -94,9 +87,7 @@ def _row_table(comparison: RunComparison) -> TextTable:
         Column("change", lambda row: _SHORT.get(row["verdict"], f"B {row['verdict']}"), left=True),
     ]
     more = left_out(len(shown), len(rows), "kinds of call that changed or weigh most")
-    return tabulate(
-        rows.take(shown).to_pylist(), columns, more, optional=("type", "ranks", "calls", "A", "B")
-    )
+    return TextTable(shown, columns, more, optional=("type", "ranks", "calls", "A", "B"))
 
 
 def _why_it_passes(comparison: RunComparison, fail_over_pct: float) -> str | None:
@@ -116,15 +107,15 @@ def print_comparison(console: Console, comparison: RunComparison, fail_over_pct:
     for line in _sides(comparison):
         say(line, "bold", whole=True)
     console.print()
-    print_table(console, _difference_table(comparison))
-    print_table(console, _row_table(comparison))
+    _difference_table(comparison).print(console)
+    _row_table(comparison).print(console)
     if not comparison.differences:
         say("The runs had the same library, settings and nodes.")
     for line in comparison.warnings:
         say(line, "yellow")
     say(_assumption(comparison))
-    level, title, sentence = status_line(comparison)
-    say(f"{title}: {sentence}", STYLES[level])
+    status = status_line(comparison)
+    say(str(status), STYLES[status.level])
     if reason := _why_it_passes(comparison, fail_over_pct):
         say(reason, "yellow")
 
@@ -143,7 +134,6 @@ def comparison_html(comparison: RunComparison) -> str:
 
 
 def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str, Any]:
-    _, title, sentence = status_line(comparison)
     total = dataclasses.asdict(comparison.total)
     return {
         "a": comparison.a.folder,
@@ -151,7 +141,7 @@ def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str
         "verdict": total.pop("conclusion"),
         **total,
         "regression": comparison.regressed(fail_over_pct),
-        "message": f"{title}: {sentence}",
+        "message": str(status_line(comparison)),
         "drift_pct": comparison.drift_pct,
         "same_trace": comparison.same_trace,
         "differences": [difference._asdict() for difference in comparison.differences],

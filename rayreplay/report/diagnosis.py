@@ -1,8 +1,8 @@
 """What `check` says about a plan: its size, communicators, traffic and verdict."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.text import Text
 
 from rayreplay.collectives import FACTS, Func
+from rayreplay.columns.grouped import group_by
 from rayreplay.columns.tables import array
-from rayreplay.findings import name_ranks, rank_ranges
+from rayreplay.findings import Severity, name_ranks, rank_ranges
 from rayreplay.model.plan import Plan
 from rayreplay.report.findings import file_and_line
-from rayreplay.report.text_table import TextTable, column, one_line, print_table, tabulate
+from rayreplay.report.text_table import TextTable, column, one_line
 from rayreplay.units import format_size, plural
 
 _MAX_COMMUNICATORS = 12
@@ -52,27 +53,23 @@ def headline(plan: Plan) -> str:
 def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> None:
     """The job's size, hosts and libraries, then tables of its communicators and traffic."""
     console.print(Text(headline(plan), "bold"))
-    hosts = _ranks_by(plan, "host")
-    if hosts:
+    if hosts := _ranks_by(plan, "host"):
         shown = list(hosts.items())[: None if verbose else _MAX_HOSTS]
         listed = ", ".join(f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in shown)
         more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
         console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}{more}"))
-    libraries = _ranks_by(plan, "library")
-    if libraries:
+    if libraries := _ranks_by(plan, "library"):
         named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
         console.print(one_line(", ".join(named if len(libraries) > 1 else libraries)))
     console.print()
-    print_table(console, _communicators(plan, verbose))
-    print_table(console, _traffic(plan))
+    _communicators(plan, verbose).print(console)
+    _traffic(plan).print(console)
 
 
 def print_verdict(console: Console, plan: Plan) -> None:
     """The last line of `check`. It says so if some of the input could not be read."""
     severities = Counter(finding.severity for finding in plan.findings)
-    counts = ", ".join(
-        plural(severities[name], name) for name in ("error", "warning", "note") if severities[name]
-    )
+    counts = ", ".join(plural(severities[name], name) for name in get_args(Severity) if severities[name])
     if severities["error"]:
         first = next(finding for finding in plan.findings if finding.severity == "error")
         blamed = f", {name_ranks(first.culprits)}" if first.culprits else ""
@@ -115,16 +112,15 @@ def _task_line(task: dict[str, Any]) -> str:
 
 
 def _ranks_by(plan: Plan, name: str) -> dict[str, list[int]]:
-    ranks = defaultdict(list)
-    for rank, value in enumerate(plan.ranks[name].to_pylist()):
-        if value is not None:
-            ranks[value].append(rank)
-    return ranks
+    """The ranks under each value of a column, such as `{"node1": [0, 1], "node2": [2, 3]}` for `host`."""
+    values = plan.ranks[name].to_pylist()
+    known = [rank for rank, value in enumerate(values) if value is not None]
+    return group_by(known, lambda rank: values[rank])
 
 
 def _table(headers: Sequence[str], left: Sequence[str], rows: Iterable[Sequence[str]]) -> TextTable:
     columns = [column(name, name, left=name in left) for name in headers]
-    return tabulate((dict(zip(headers, row, strict=True)) for row in rows), columns)
+    return TextTable((dict(zip(headers, row, strict=True)) for row in rows), columns)
 
 
 def _communicators(plan: Plan, verbose: bool) -> TextTable:

@@ -9,7 +9,7 @@ from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.report.text_table import one_line
 from rayreplay.units import plural, printable
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan", "good": "bold green"}
 _MAX_FINDINGS, _MAX_DETAILS, _MAX_LOCATIONS = 10, 16, 4
 
 
@@ -17,7 +17,7 @@ def print_findings(console: Console, findings: Sequence[Finding], *, verbose: bo
     """Each finding with its ranks, evidence and locations. Unless `verbose`, long lists are cut."""
     shown = findings if verbose else findings[:_MAX_FINDINGS]
     for finding in shown:
-        title = Text.assemble((f"{finding.severity} [{finding.kind}]", _STYLES[finding.severity]), " ")
+        title = Text.assemble((f"{finding.severity} [{finding.kind}]", STYLES[finding.severity]), " ")
         console.print(title + Text(printable(finding.message)))
         for line in finding_lines(finding, verbose):
             # Left unwrapped, so that columns stay aligned and a path can be copied.

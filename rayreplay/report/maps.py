@@ -12,7 +12,7 @@ from rayreplay.columns.tables import array
 from rayreplay.report import style
 from rayreplay.report.style import Plot, colour, empty_plot, new_plot, style_axes
 from rayreplay.results.result import RunResult
-from rayreplay.results.tables import positions
+from rayreplay.results.tables import describe_calls
 from rayreplay.results.traffic import traffic_matrix
 from rayreplay.units import format_size
 
@@ -35,9 +35,7 @@ def timeline(result: RunResult) -> Plot:
     time_us = array(rows, "time_us")
     if not time_us.any():
         return empty_plot(result, "No call was timed.")
-    calls = result.group_calls.select(["name", "step"]).take(
-        positions(result.group_calls, array(rows, "call"))
-    )
+    calls = describe_calls(result.group_calls, array(rows, "call"), ["name", "step"])
     names = calls["name"].cast(pa.string()).combine_chunks().dictionary_encode()
     _, step = np.unique(array(calls, "step"), return_inverse=True)
     if result.info.mode == "overlap":
@@ -52,10 +50,10 @@ def timeline(result: RunResult) -> Plot:
     height = min(3.0, 0.75 + 0.25 * result.info.trace.world)
     figure = new_plot(result, 0.6 + height * len(views))
     labels = names.dictionary.to_pylist()
+    spans = pa.table({"rank": rows["rank"], "name": names, "start_us": start_us, "time_us": time_us})
     for place, (title, shown) in enumerate(views.items(), 1):
         axes = figure.add_subplot(len(views), 1, place)
-        spans = array(rows, "rank")[shown], start_us[shown], (start_us + time_us)[shown]
-        _draw_spans(axes, result, *spans, names.indices.to_numpy()[shown], labels)
+        _draw_spans(axes, result, spans.filter(shown), labels)
         style_axes(axes, x=clock, y="rank", title=title)
     figure.legend(
         handles=[Patch(color=colour(name), label=name) for name in sorted(labels)],
@@ -69,17 +67,11 @@ def timeline(result: RunResult) -> Plot:
     return figure
 
 
-def _draw_spans(
-    axes: Axes,
-    result: RunResult,
-    rank: np.ndarray,
-    start_us: np.ndarray,
-    end_us: np.ndarray,
-    kind: np.ndarray,
-    names: list[str],
-) -> None:
+def _draw_spans(axes: Axes, result: RunResult, spans: pa.Table, names: list[str]) -> None:
     """Each pixel has the colour of the collective that fills most of it, and is paler the idler it is."""
     block, height = _block(result)
+    rank, kind, start_us = array(spans, "rank"), array(spans, "name"), array(spans, "start_us")
+    end_us = start_us + array(spans, "time_us")
     total_us = max(end_us.max(), 1e-3)
     start, end = (np.maximum(edge, 0) * _COLUMNS / total_us for edge in (start_us, end_us))
     end = np.where(end - start > 4, end - 1, end)  # a hairline between calls that are wide enough
@@ -98,9 +90,8 @@ def _draw_spans(
     bottom = height * block - 0.5
     axes.imshow(image, aspect="auto", interpolation="none", extent=(0, total_us, bottom, -0.5))
     if height <= _GAPPED_RANKS:
-        axes.hlines(
-            np.arange(height - 1) + 0.5, 0, total_us, color="white", linewidth=2 if height <= 12 else 0.8
-        )
+        gap = 2 if height <= 12 else 0.8
+        axes.hlines(np.arange(height - 1) + 0.5, 0, total_us, color="white", linewidth=gap)
     axes.xaxis.set_major_formatter(style.time_ticks(total_us))
     axes.yaxis.set_major_locator(style.rank_ticks(height * block))
 
@@ -118,13 +109,8 @@ def traffic(result: RunResult) -> Plot:
     low = min(np.floor(np.log2(matrix[matrix >= 1].min())), high - 2)
     shades = LinearSegmentedColormap.from_list("traffic", colormaps["Blues"](np.linspace(0.2, 1, 16)))
     norm, edge = LogNorm(2**low, 2**high), side * block - 0.5
-    image = axes.imshow(
-        np.ma.masked_less(matrix, 1),
-        cmap=shades,
-        norm=norm,
-        interpolation="none",
-        extent=(-0.5, edge, edge, -0.5),
-    )
+    extent = (-0.5, edge, edge, -0.5)
+    image = axes.imshow(np.ma.masked_less(matrix, 1), shades, norm, interpolation="none", extent=extent)
     for (source, destination), size in np.ndenumerate(matrix if side <= 6 else np.zeros((0, 0))):
         if size >= 1:
             shade = "white" if norm(size) > 0.45 else "black"

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rayreplay.findings import Finding
 from rayreplay.report.findings import finding_lines
-from rayreplay.report.text_table import TextTable, column, format_number, left_out, one_line, tabulate
+from rayreplay.report.text_table import TextTable, column, format_number, left_out, one_line
 from rayreplay.units import plural
 
 _MAX_ROWS, _MAX_FINDINGS, _MAX_ITEMS = 10, 10, 8
@@ -53,7 +53,7 @@ def table_html(table: pa.Table) -> str:
         for field in table.schema
     ]
     rows = table.slice(0, _MAX_ROWS).to_pylist()
-    return text_table_html(tabulate(rows, columns, left_out(_MAX_ROWS, len(table), "first rows")))
+    return text_table_html(TextTable(rows, columns, left_out(_MAX_ROWS, len(table), "first rows")))
 
 
 def _value(value: Any) -> str:

@@ -10,27 +10,17 @@ import pyarrow as pa
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.report.findings import file_and_line
-from rayreplay.report.text_table import (
-    Column,
-    Row,
-    TextTable,
-    column,
-    format_number,
-    format_time,
-    left_out,
-    tabulate,
-)
+from rayreplay.report.text_table import Column, Row, TextTable, column, format_number, format_time, left_out
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import Stragglers
 from rayreplay.results.tables import by_name_and_size, costliest, per_call, per_size, statistics
 from rayreplay.units import format_size, plural
 
-STYLES = {"good": "bold green", "warning": "bold yellow", "error": "bold red"}
 _MAX_LISTED = 8
 COLLECTIVE = column("collective", "name", left=True)
 NRANKS = column("ranks", "nranks", "{:,}".format)
 SIZE = column("size", "size_bytes", format_size)
-_CALLS = column("calls", "calls", "{:,}".format)
+CALLS = column("calls", "calls", "{:,}".format)
 _MEDIAN = column("median", "median_us", format_time)
 _BUSBW = column("busbw GB/s", "busbw_gbps", format_number)
 _RECORDED = column("in the job", "recorded_us", format_time)
@@ -43,6 +33,9 @@ class StatusLine(NamedTuple):
     level: Literal["good", "warning", "error"]
     title: str
     sentence: str
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.sentence}"
 
 
 def status_line(result: RunResult) -> StatusLine:
@@ -101,7 +94,7 @@ def size_table(result: RunResult, most: int) -> TextTable:
         COLLECTIVE,
         NRANKS,
         SIZE,
-        _CALLS,
+        CALLS,
         _MEDIAN,
         _spread("p95_us", "p95"),
         _spread("p99_us", "p99"),
@@ -113,7 +106,7 @@ def size_table(result: RunResult, most: int) -> TextTable:
     ]
     rows = shown.take(by_name_and_size(shown)).to_pylist()
     more = left_out(len(shown), len(table), "sizes that took the most time")
-    return tabulate(rows, columns, more, optional=("algbw", "p99", "spread", "p95", "calls"))
+    return TextTable(rows, columns, more, optional=("algbw", "p99", "spread", "p95", "calls"))
 
 
 def costliest_calls_table(result: RunResult, most: int) -> TextTable:
@@ -133,7 +126,7 @@ def costliest_calls_table(result: RunResult, most: int) -> TextTable:
         _share(result),
         Column("logged at", lambda row: file_and_line(basename(row["file"] or ""), row["line"]), left=True),
     ]
-    return tabulate(costliest(table, most).to_pylist(), columns, left_out(most, len(table), "costliest"))
+    return TextTable(costliest(table, most).to_pylist(), columns, left_out(most, len(table), "costliest"))
 
 
 def communicator_table(result: RunResult, most: int) -> TextTable:
@@ -149,11 +142,11 @@ def communicator_table(result: RunResult, most: int) -> TextTable:
         column("name", "name", left=True),
         NRANKS,
         column("members", "ranks", lambda ranks: rank_ranges(set(ranks) - {None}, most=5), left=True),
-        _CALLS,
+        CALLS,
         column("all repetitions", "total_us", format_time),
         _share(result),
     ]
-    return tabulate(rows, columns, left_out(most, len(table), "costliest"))
+    return TextTable(rows, columns, left_out(most, len(table), "costliest"))
 
 
 def tuning_table(result: RunResult, most: int) -> TextTable:
@@ -167,11 +160,11 @@ def tuning_table(result: RunResult, most: int) -> TextTable:
         column("algorithm", "algorithm", left=True),
         column("protocol", "protocol", left=True),
         Column("sizes", size_range),
-        _CALLS,
+        CALLS,
         _share(result),
     ]
     rows.sort(key=lambda row: (row["name"], row["nranks"], row["smallest_bytes"]))
-    return tabulate(rows, columns, left_out(most, len(table), "costliest"))
+    return TextTable(rows, columns, left_out(most, len(table), "costliest"))
 
 
 def layout_table(result: RunResult, most: int) -> TextTable:
@@ -187,9 +180,8 @@ def layout_table(result: RunResult, most: int) -> TextTable:
         for places in result.nodes[:most]
     ]
     columns = [column(key, key, left=True) for key in ("host", "ranks", "devices", "gpu", "library")]
-    return tabulate(
-        rows, columns, left_out(most, len(result.nodes), "first nodes"), optional=("devices", "library")
-    )
+    more = left_out(most, len(result.nodes), "first nodes")
+    return TextTable(rows, columns, more, optional=("devices", "library"))
 
 
 def straggler_lines(result: RunResult, found: Stragglers) -> list[str]:

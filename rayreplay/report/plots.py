@@ -1,13 +1,12 @@
 """Plots of a replay's costs, bandwidth and late ranks."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
+from rayreplay.columns.grouped import GroupedValues
 from rayreplay.columns.tables import array
 from rayreplay.report import style
 from rayreplay.report.maps import timeline, traffic
@@ -20,7 +19,7 @@ from rayreplay.results.tables import costliest, per_size, statistics
 from rayreplay.units import format_size, plural
 
 _MAX_BARS, _MAX_POINTS, _PANELS_ACROSS = 10, 60, 3
-_MARKERS = "osD^"
+_MARKERS, _LINES = "osD^", ("-", "--", ":", "-.")
 
 
 def costs(result: RunResult) -> Plot:
@@ -77,9 +76,7 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     rate = array(table, "busbw_gbps" if on_bus else "algbw_gbps")
     counts, labels = np.unique(nranks, return_inverse=True)
     heaviest = counts[np.argsort(-np.bincount(labels, array(table, "total_us")))[: len(_MARKERS)]]
-    for count, marker, line in zip(
-        sorted(heaviest, reverse=True), _MARKERS, ("-", "--", ":", "-."), strict=False
-    ):
+    for count, marker, line in zip(sorted(heaviest, reverse=True), _MARKERS, _LINES, strict=False):
         axes.plot(
             *_thinned(sizes[nranks == count], rate[nranks == count]),
             color=colour(name),
@@ -94,18 +91,16 @@ def _bandwidth_panel(axes: Axes, name: str, table: pa.Table) -> None:
     axes.set_xscale("log", base=2)
     axes.set(xlim=(2**low, 2**high), ylim=(0, rate.max() * 1.12))
     step = np.ceil((high - low) / 4)
-    axes.xaxis.set_major_locator(
-        FixedLocator((2 ** np.arange(np.ceil(max(low, 0) / step) * step, high + 1, step)).tolist())
-    )
+    exponents = np.arange(np.ceil(max(low, 0) / step) * step, high + 1, step)
+    axes.xaxis.set_major_locator(FixedLocator((2**exponents).tolist()))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(style.ticks(format_size))
     axes.yaxis.set_major_locator(MaxNLocator(5))
     unit, scale = ("GB/s", 1) if rate.max() >= 1 else ("MB/s", 1e3) if rate.max() >= 1e-3 else ("kB/s", 1e6)
     axes.yaxis.set_major_formatter(style.ticks(lambda gbps: f"{gbps * scale:,.6g}"))
     style_axes(axes, y=f"{'busbw' if on_bus else 'algbw'}, {unit}", title=name, grid="both")
-    axes.legend(
-        fontsize=8.5, labelcolor=style.MUTED, edgecolor=style.GRID
-    )  # framed, to set it apart from the data
+    # The legend has a frame, to set it apart from the data.
+    axes.legend(fontsize=8.5, labelcolor=style.MUTED, edgecolor=style.GRID)
 
 
 def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -113,10 +108,8 @@ def _thinned(sizes: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarr
     if len(sizes) <= _MAX_POINTS:
         return sizes, rates
     interval = np.digitize(sizes, np.geomspace(sizes.min(), sizes.max() + 1, _MAX_POINTS // 2))
-    medians = [
-        np.median([sizes[interval == one], rates[interval == one]], axis=1) for one in np.unique(interval)
-    ]
-    return np.array(medians)[:, 0], np.array(medians)[:, 1]
+    _, labels = np.unique(interval, return_inverse=True)
+    return GroupedValues(labels, sizes).median(), GroupedValues(labels, rates).median()
 
 
 def lateness(result: RunResult) -> Plot:
@@ -130,10 +123,9 @@ def lateness(result: RunResult) -> Plot:
     axes = figure.subplots()
     dot = 36 if len(ranks) <= 64 else 7
     for chosen, shade in ((~slow, style.NEUTRAL), (slow, style.ALARM)):
-        axes.vlines(ranks[chosen], 0, delay_us[chosen], color=shade, linewidth=1.2)
-        axes.scatter(
-            ranks[chosen], delay_us[chosen], s=dot, color=shade, linewidths=0, zorder=3, clip_on=False
-        )
+        x, y = ranks[chosen], delay_us[chosen]
+        axes.vlines(x, 0, y, color=shade, linewidth=1.2)
+        axes.scatter(x, y, s=dot, color=shade, linewidths=0, zorder=3, clip_on=False)
     # Scaled to at least a typical call, so that noise does not look like a finding.
     top = max(delay_us.max() * 1.15, float(np.median(array(result.calls, "time_us"))), 1)
     axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
@@ -143,6 +135,4 @@ def lateness(result: RunResult) -> Plot:
     return figure
 
 
-PLOTS: dict[str, Callable[[RunResult], Plot]] = {
-    plot.__name__: plot for plot in (costs, bandwidth, timeline, traffic, lateness)
-}
+PLOTS = {plot.__name__: plot for plot in (costs, bandwidth, timeline, traffic, lateness)}

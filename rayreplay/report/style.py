@@ -42,9 +42,8 @@ def colour(name: str) -> str:
 
 def new_plot(result: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
     """An empty figure. It shows the timings' caveat, since a plot is often shared without its report."""
-    figure = Plot(
-        figsize=(width, height), layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04), facecolor="white"
-    )
+    layout = ConstrainedLayoutEngine(hspace=0.08, wspace=0.04)
+    figure = Plot(figsize=(width, height), layout=layout, facecolor="white")
     if timed and result.info.caveat:
         source = "cpu backend" if result.info.backend == "cpu" else "shared GPU"
         figure.suptitle(f"{source}: not the speed of real GPUs", x=0.995, ha="right", size=8.5, color=ALARM)

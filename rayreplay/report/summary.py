@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from rayreplay.report import overview
-from rayreplay.report.findings import print_findings
-from rayreplay.report.text_table import print_line, print_table
+from rayreplay.report.findings import STYLES, print_findings
+from rayreplay.report.text_table import print_line
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
 
@@ -44,8 +44,8 @@ def print_summary(console: Console, result: RunResult, *, verbose: bool = False)
     say = partial(print_line, console)
     print_findings(console, result.findings, verbose=verbose)
     say(overview.headline(result), "bold")
-    print_table(console, overview.layout_table(result, len(result.nodes) if verbose else _MAX_NODES))
-    print_table(console, overview.size_table(result, len(result.calls) if verbose else _MAX_SIZES))
+    overview.layout_table(result, len(result.nodes) if verbose else _MAX_NODES).print(console)
+    overview.size_table(result, len(result.calls) if verbose else _MAX_SIZES).print(console)
     if result.info.caveat:
         say(result.info.caveat, "yellow")
     stragglers = find_stragglers(result)
@@ -54,7 +54,7 @@ def print_summary(console: Console, result: RunResult, *, verbose: bool = False)
     for line in overview.event_lines(result):
         say(line, "yellow")
     status = overview.status_line(result)
-    say(f"{status.title}: {status.sentence}", overview.STYLES[status.level])
+    say(str(status), STYLES[status.level])
     if result.folder:
         hint = "" if result.complete or result.stuck else " (--resume completes them)"
         say(f"Results are in {result.folder}{hint}", whole=True)

@@ -22,30 +22,46 @@ class Column:
     left: bool = False
 
 
-@dataclass(frozen=True)
 class TextTable:
-    headers: list[str]
-    left: list[bool]
-    rows: list[list[str]]
-    more: str = ""
-    """A note on the rows that were left out, such as `The 12 costliest, of 340.`"""
-    optional: Sequence[str] = ()
-    """The headers of the columns to drop on a narrow terminal, in the order in which they are dropped."""
+    """Rows as text, without the columns that would be empty.
 
+    `more` is a note on the rows that were left out, such as `The 12 costliest, of 340.`
+    `optional` has the headers of the columns to drop on a narrow terminal, in the order of dropping.
+    """
 
-def tabulate(
-    rows: Iterable[Row], columns: Sequence[Column], more: str = "", optional: Sequence[str] = ()
-) -> TextTable:
-    """The rows as text, without the columns that would be empty."""
-    text = [[one_line(column.cell(row)) for column in columns] for row in rows]
-    used = [number for number in range(len(columns)) if any(row[number] for row in text)]
-    return TextTable(
-        [columns[number].header for number in used],
-        [columns[number].left for number in used],
-        [[row[number] for number in used] for row in text],
-        more,
-        optional,
-    )
+    def __init__(
+        self, rows: Iterable[Row], columns: Sequence[Column], more: str = "", optional: Sequence[str] = ()
+    ) -> None:
+        text = [[one_line(column.cell(row)) for column in columns] for row in rows]
+        used = [number for number in range(len(columns)) if any(row[number] for row in text)]
+        self.headers = [columns[number].header for number in used]
+        self.left = [columns[number].left for number in used]
+        self.rows = [[row[number] for number in used] for row in text]
+        self.more = more
+        self.optional = optional
+
+    def print(self, console: Console) -> None:
+        """Print the table and a blank line, if it has rows."""
+        if not self.rows:
+            return
+        # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
+        rows = [self.headers, *self.rows]
+        widths = {at: max(len(row[at]) for row in rows) for at in range(len(self.headers))}
+        dropped = []
+        for header in self.optional if console.is_terminal else ():
+            table_width = sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+            if header in self.headers and table_width > console.width:
+                del widths[self.headers.index(header)]
+                dropped.append(header)
+        pad = [str.ljust if left else str.rjust for left in self.left]
+        for row in rows:
+            line = _GAP.join(pad[at](row[at], width) for at, width in widths.items())
+            print_line(console, line.rstrip(), "bold" if row is self.headers else "", whole=True)
+        if self.more:
+            print_line(console, self.more, "dim")
+        if dropped:
+            print_line(console, f"A wider terminal would show {', '.join(dropped)}.", "dim")
+        console.print()
 
 
 def column(header: str, key: str, format: Callable[[Any], str] = str, *, left: bool = False) -> Column:
@@ -60,30 +76,6 @@ def left_out(shown: int, total: int, what: str) -> str:
 def print_line(console: Console, line: str, style: str = "", *, whole: bool = False) -> None:
     """Print a line. It is wrapped between words only on a terminal, and never if it must stay `whole`."""
     console.print(Text(one_line(line), style), soft_wrap=whole or not console.is_terminal)
-
-
-def print_table(console: Console, table: TextTable) -> None:
-    """The table and a blank line, if it has rows."""
-    if not table.rows:
-        return
-    # Not a rich table: squeezed into a narrow terminal, that would break numbers in two.
-    rows = [table.headers, *table.rows]
-    widths = {at: max(len(row[at]) for row in rows) for at in range(len(table.headers))}
-    dropped = []
-    for header in table.optional if console.is_terminal else ():
-        if header in table.headers and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > console.width:
-            del widths[table.headers.index(header)]
-            dropped.append(header)
-    for row in rows:
-        line = _GAP.join(
-            row[at].ljust(width) if table.left[at] else row[at].rjust(width) for at, width in widths.items()
-        )
-        print_line(console, line.rstrip(), "bold" if row is table.headers else "", whole=True)
-    if table.more:
-        print_line(console, table.more, "dim")
-    if dropped:
-        print_line(console, f"A wider terminal would show {', '.join(dropped)}.", "dim")
-    console.print()
 
 
 def one_line(text: str) -> str:

@@ -7,7 +7,7 @@ from rayreplay.columns.tables import array
 from rayreplay.model.job import TASKS
 from rayreplay.model.plan import Plan
 from rayreplay.results.result import RunResult
-from rayreplay.results.tables import per_call, positions
+from rayreplay.results.tables import describe_calls, per_call
 
 _HEADER = (
     "callNumber, functionName, inPlace, count(numElements), datatype, op, root, "
@@ -39,9 +39,9 @@ def with_first_tasks(plan: Plan) -> pa.Table:
 def legacy_csv(result: RunResult) -> str:
     """A row per executed group call, with its median time. No field holds text from the input."""
     medians = per_call(result.calls)
-    calls = result.group_calls.take(positions(result.group_calls, array(medians, "call")))
-    op_count = array(calls, "op_count")
     names = ("name", *(field.name for field in FIRST_FIELDS))
+    calls = describe_calls(result.group_calls, array(medians, "call"), ["call", "op_count", *names])
+    op_count = array(calls, "op_count")
     lines = [_HEADER]
     for number, name, func, in_place, count, datatype, op, root, time_us, busbw in zip(
         np.where(op_count < 0, array(calls, "call"), op_count).tolist(),

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rayreplay.columns.tables import array, replace
+from rayreplay.columns.grouped import group_by
+from rayreplay.columns.tables import array, replace, text_in
 from rayreplay.findings import Finding
 from rayreplay.model.run_info import INTERRUPTED, RankPlacement, RunInfo
 from rayreplay.results.schema import FAULTY
@@ -53,9 +53,9 @@ class RunResult:
     @property
     def skipped_calls(self) -> pa.Table:
         """Group calls that were left out. Those that `--include-faulty` issued are not among them."""
-        reasons = self.group_calls["skipped"].cast(pa.string())
-        issued = pa.array(FAULTY if self.info.options.get("include_faulty") else (), pa.string())
-        return self.group_calls.filter(pc.and_not(reasons.is_valid(), pc.is_in(reasons, issued)))
+        calls = self.group_calls
+        issued = FAULTY if self.info.options.get("include_faulty") else ()
+        return calls.filter((array(calls, "skipped") >= 0) & ~text_in(calls, "skipped", *issued))
 
     @property
     def skipped(self) -> int:
@@ -96,7 +96,4 @@ class RunResult:
     @cached_property
     def nodes(self) -> list[list[RankPlacement]]:
         """The ranks' placements, a list for each node."""
-        nodes: dict[str, list[RankPlacement]] = {}
-        for place in self.info.placement:
-            nodes.setdefault(place.node, []).append(place)
-        return list(nodes.values())
+        return list(group_by(self.info.placement, lambda place: place.node).values())

@@ -8,13 +8,11 @@ rank 3. A long time alone therefore never counts against a rank.
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
 from rayreplay.columns.arrays import previous_rows
 from rayreplay.columns.grouped import GroupedValues
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.results.result import RunResult
 from rayreplay.results.tables import call_starts
 
@@ -59,8 +57,7 @@ class _RankTimes:
         sizes = np.diff(self._starts, append=len(self._ranks))
         self._call = np.repeat(np.arange(len(calls)), sizes)
         self._rank = array(self._ranks, "rank")
-        named = pc.is_in(calls["name"].cast(pa.string()), pa.array(_SYMMETRIC)).to_numpy()
-        self.symmetric = named & (sizes > 1) & (array(calls, "size_bytes") > 0)
+        self.symmetric = text_in(calls, "name", *_SYMMETRIC) & (sizes > 1) & (array(calls, "size_bytes") > 0)
 
     def after_equal_work(self) -> np.ndarray:
         """The symmetric calls whose ranks all had the same symmetric call just before.
@@ -98,18 +95,12 @@ def find_stragglers(result: RunResult) -> Stragglers:
     times = _RankTimes(result)
     in_calls = times.delays("time_us", times.symmetric)
     if np.bincount(in_calls[0]).max(initial=0) < _MIN_CALLS:
-        return Stragglers(
-            not_checked=f"that takes {_MIN_CALLS} collectives in which several ranks do the same"
-        )
+        reason = f"that takes {_MIN_CALLS} collectives in which several ranks do the same"
+        return Stragglers(not_checked=reason)
     before_calls = times.delays("wait_us", times.after_equal_work())
     floor_us = _HOST_FLOOR_US if result.info.backend == "cpu" else _GPU_FLOOR_US
-    slow = {
-        found.rank: found
-        for found in (
-            *_slow_ranks(*before_calls, _HOST_FLOOR_US, at_barrier=True),
-            *_slow_ranks(*in_calls, floor_us, at_barrier=False),
-        )
-    }
+    slow = _slow_ranks(*before_calls, _HOST_FLOOR_US, at_barrier=True)
+    slow |= _slow_ranks(*in_calls, floor_us, at_barrier=False)
     hosts = [
         node[0].host
         for node in result.nodes
@@ -120,18 +111,18 @@ def find_stragglers(result: RunResult) -> Stragglers:
 
 def _slow_ranks(
     rank: np.ndarray, delay: np.ndarray, median_us: np.ndarray, floor_us: float, *, at_barrier: bool
-) -> list[SlowRank]:
+) -> dict[int, SlowRank]:
     """Ranks that nearly always spent much less time than at least half of their call's ranks."""
     late = delay > np.maximum(floor_us, _MIN_DELAY_SHARE * median_us)
     calls = np.bincount(rank)
     late_calls = np.bincount(rank[late], minlength=len(calls))
-    return [
-        SlowRank(
-            rank=int(one),
+    return {
+        one: SlowRank(
+            rank=one,
             late=int(late_calls[one]),
             calls=int(calls[one]),
             delay_us=float(np.median(delay[late & (rank == one)])),
             at_barrier=at_barrier,
         )
-        for one in np.flatnonzero((calls >= _MIN_CALLS) & (late_calls >= _MIN_LATE_SHARE * calls))
-    ]
+        for one in np.flatnonzero((calls >= _MIN_CALLS) & (late_calls >= _MIN_LATE_SHARE * calls)).tolist()
+    }

@@ -32,6 +32,11 @@ def positions(group_calls: pa.Table, calls: np.ndarray) -> np.ndarray:
     return np.searchsorted(array(group_calls, "call"), calls)
 
 
+def describe_calls(group_calls: pa.Table, calls: np.ndarray, columns: Sequence[str]) -> pa.Table:
+    """These columns of `group_calls`, with a row for each of the call numbers."""
+    return group_calls.select(columns).take(positions(group_calls, calls))
+
+
 def call_table(group_calls: pa.Table, ranks: pa.Table) -> pa.Table:
     """A row per group call and repetition, from the ranks' rows in order."""
     starts = call_starts(ranks)
@@ -45,8 +50,7 @@ def call_table(group_calls: pa.Table, ranks: pa.Table) -> pa.Table:
         return np.minimum.reduceat(np.where(equal, array(ranks, "rank"), np.iinfo(np.int32).max), starts)
 
     call = array(ranks, "call")[starts]
-    described = group_calls.select([*_DESCRIPTION, "size_bytes", "bus_factor", *_ORIGIN])
-    described = described.take(positions(group_calls, call))
+    described = describe_calls(group_calls, call, [*_DESCRIPTION, "size_bytes", "bus_factor", *_ORIGIN])
     longest, shortest = over_ranks(np.maximum, "time_us"), over_ranks(np.minimum, "time_us")
     return pa.table(
         {

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayreplay.collectives import FACTS, ITEM_BYTES, ROOT_SENDS, Func
+from rayreplay.columns.arrays import spread
 from rayreplay.columns.grouped import label_rows
-from rayreplay.columns.tables import array, make_table
+from rayreplay.columns.tables import array, list_values, make_table
 from rayreplay.model.plan import Plan
 from rayreplay.results.schema import TRAFFIC
 from rayreplay.results.tables import positions
@@ -28,16 +28,11 @@ def traffic(plan: Plan) -> pa.Table:
     share = np.where(func == Func.AllReduce, 2 / array(tasks, "nranks"), 1)
 
     uneven = np.flatnonzero(runs & (func == Func.AllToAllv))
-    counts = tasks["send_counts"].take(uneven).combine_chunks()
-    task_of_count = pc.list_parent_indices(counts).to_numpy()
+    counts, lengths = list_values(tasks.select(["send_counts"]).take(uneven), "send_counts")
+    task_of_count, peer_of_count = spread(lengths)
     rows = np.concatenate([even, uneven[task_of_count]])
-    peer = np.concatenate(
-        [
-            np.where(np.isin(func, _TO_ONE), root, _EVERYONE)[even],
-            np.arange(len(task_of_count)) - np.searchsorted(task_of_count, task_of_count),
-        ]
-    )
-    size = item[rows] * np.concatenate([(array(tasks, "count") * share)[even], counts.flatten().to_numpy()])
+    peer = np.concatenate([np.where(np.isin(func, _TO_ONE), root, _EVERYONE)[even], peer_of_count])
+    size = item[rows] * np.concatenate([(array(tasks, "count") * share)[even], counts])
 
     keys = pa.table({"comm": comm[rows], "source": rank[rows], "peer": peer})
     labels, first = label_rows(keys, keys.column_names)
@@ -46,15 +41,9 @@ def traffic(plan: Plan) -> pa.Table:
     offsets = members.offsets.to_numpy()[np.searchsorted(array(plan.communicators, "comm"), comm)]
     peer_rank = members.values.fill_null(-1).to_numpy()[offsets + np.maximum(peer, 0)]
     destination = np.where(peer == _EVERYONE, _EVERYONE, peer_rank)
-    table = make_table(
-        TRAFFIC,
-        {
-            "comm": comm,
-            "source": source,
-            "destination": destination,
-            "size_bytes": np.bincount(labels, size).astype(float),
-        },
-    )
+    total = np.bincount(labels, size).astype(float)
+    columns = {"comm": comm, "source": source, "destination": destination, "size_bytes": total}
+    table = make_table(TRAFFIC, columns)
     return table.filter((destination != source) & ((peer == _EVERYONE) | (peer_rank >= 0)))
 
 

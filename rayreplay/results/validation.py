@@ -1,6 +1,7 @@
 """What the ranks' rows say about the data and the timings, as findings."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -14,6 +15,7 @@ from rayreplay.units import format_size, plural
 _MAX_CALLS = 10
 _MAX_RANKS = 8
 _HOST_BOUND_SHARE = 0.1  # fewer host-bound timings than this get no note
+_wrong_data_finding = partial(Finding, kind="wrong_data", severity="error")
 
 
 def with_validation(result: RunResult) -> RunResult:
@@ -35,15 +37,7 @@ def _wrong_data(result: RunResult) -> list[Finding]:
             f"Wrong data arrived in {plural(len(rest), 'more group call')} ({rank_ranges(rest.tolist())}), "
             f"on {name_ranks(ranks)}. The `wrong` columns of the results have them all."
         )
-        findings.append(
-            Finding(
-                rule="more-wrong-data",
-                kind="wrong_data",
-                severity="error",
-                message=message,
-                culprits=tuple(ranks),
-            )
-        )
+        findings.append(_wrong_data_finding(rule="more-wrong-data", message=message, culprits=tuple(ranks)))
     return findings
 
 
@@ -68,10 +62,8 @@ def _wrong_call(result: RunResult, rows: pa.Table) -> Finding:
     details.append(
         "These ranks received the wrong data; the fault may lie with a sender, a link or the library."
     )
-    return Finding(
+    return _wrong_data_finding(
         rule="wrong-data",
-        kind="wrong_data",
-        severity="error",
         message=message,
         culprits=tuple(ranks.tolist()),
         locations=tuple(

@@ -125,10 +125,9 @@ class ResultWriter:
 
     def finished(self) -> pa.Table:
         """The `repeat` and `call` of every call that has rows, in order."""
-        repeat, row = np.divmod(np.flatnonzero(self._seen), max(len(self._plan.group_calls), 1))
-        return pa.table(
-            {"repeat": repeat.astype(np.int32), "call": array(self._plan.group_calls, "call")[row]}
-        )
+        calls = array(self._plan.group_calls, "call")
+        repeat, row = np.divmod(np.flatnonzero(self._seen), max(len(calls), 1))
+        return pa.table({"repeat": repeat.astype(np.int32), "call": calls[row]})
 
     def finish(self, findings: Iterable[Finding], *, complete: bool) -> RunResult:
         """Write the final files. Give the engine's findings: those of the plan and the rows are added."""
