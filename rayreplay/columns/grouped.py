@@ -6,7 +6,8 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from rayreplay.columns.arrays import changes, runs
+from rayreplay.columns.arrays import changes, pair, runs
+from rayreplay.columns.relations import encode
 from rayreplay.columns.tables import array
 
 Item = TypeVar("Item")
@@ -39,11 +40,10 @@ def number_within(column: pa.ChunkedArray, keys: np.ndarray) -> np.ndarray:
     numbers = np.full(len(keys), -1)
     if column.null_count < len(column):
         valid = np.asarray(column.is_valid())
-        codes = column.drop_null().combine_chunks().dictionary_encode().indices.to_numpy()
-        keys = keys[valid].astype(np.int64)
-        overall = pa.array(keys * len(codes) + codes).dictionary_encode().indices.to_numpy()
-        starts = np.flatnonzero(changes(keys))
-        numbers[valid] = overall - np.repeat(overall[starts], np.diff(starts, append=len(keys)))
+        codes, _ = encode(column.drop_null().combine_chunks())
+        overall, _ = encode(pa.array(pair(keys[valid], codes)))
+        starts = changes(keys[valid])
+        numbers[valid] = overall - overall[starts][runs(starts)]
     return numbers
 
 

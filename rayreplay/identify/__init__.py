@@ -1,9 +1,19 @@
 """Who is who: from the logs' processes and communicator handles to one run's ranks and communicators."""
 
+import dataclasses
+
 import numpy as np
 
 from rayreplay.columns.arrays import changes
-from rayreplay.identify.jobs import possible_jobs
+from rayreplay.findings import without_repeats
+from rayreplay.identify.communicators import stated_communicators
+from rayreplay.identify.handles import read_handles
+from rayreplay.identify.inference import pairings
+from rayreplay.identify.logged_ranks import find_logged_ranks
+from rayreplay.identify.numbering import number_ranks
+from rayreplay.identify.runs import choose_run
+from rayreplay.identify.sequences import Sequences
+from rayreplay.identify.tables import make_job
 from rayreplay.match import match
 from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
@@ -17,9 +27,19 @@ def identify(logs: ParsedLogs, *, run: int | None = None) -> Job:
     Without Init lines, several pairings of handles into communicators may fit. The one that leaves the
     fewest ranks in trouble wins, because a fault that another pairing avoids is unlikely to be real.
     """
-    options, tried = possible_jobs(logs, run), []
-    for build in options:
-        job = build()
+    handles = read_handles(logs)
+    sequences = Sequences(logs.calls, handles)
+    chosen = choose_run(logs, find_logged_ranks(logs, handles, sequences), run)
+    # With Init lines there is exactly one option. Otherwise the likeliest comes first, and it usually fits.
+    options = pairings(chosen.logged_ranks, stated_communicators(logs, chosen.logged_ranks), sequences)
+    guessed = logs.guessed or options[0].guessed
+    tried = []
+    for option in options:
+        numbering = number_ranks(chosen.logged_ranks, option.communicators)
+        findings = (*chosen.findings, *option.findings, *numbering.findings)
+        job = make_job(logs, chosen, option.communicators, numbering, findings)
+        # A converted file holds the findings of its first reading, and some have just been made again.
+        job = dataclasses.replace(job, findings=without_repeats(job.findings), guessed=guessed)
         score = _ranks_in_trouble(match(job)) if len(options) > 1 else 0
         if not score:
             return job

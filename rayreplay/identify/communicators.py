@@ -29,9 +29,7 @@ def stated_communicators(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> li
                 repeats[description] += 1
             elif key is None:
                 continue
-            if key not in found:
-                found[key] = Communicator(handle.nranks)
-            communicator = found[key]
+            communicator = found.setdefault(key, Communicator(handle.nranks))
             if communicator.stated_ranks is None and handle.lists_members:
                 communicator.stated_ranks = _checked(handle, lists[handle.row].as_py())
             if handle.comm_rank is None or handle.comm_rank in communicator.handles:

@@ -130,11 +130,7 @@ class _PairingBuilder:
     """Builds one pairing, one candidate set after another. Each set's result guides the next."""
 
     def __init__(
-        self,
-        ranks: list[LoggedRank],
-        stated: list[Communicator],
-        seen: Observations,
-        strategy: _Strategy,
+        self, ranks: list[LoggedRank], stated: list[Communicator], seen: Observations, strategy: _Strategy
     ) -> None:
         self.communicators: list[Communicator] = []
         self.interchangeable = 0

@@ -4,12 +4,14 @@ import heapq
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, pairwise
 
 import numpy as np
 
 from rayreplay import limits
 from rayreplay.columns.graph import components
+from rayreplay.columns.grouped import group_by
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, name_ranks
 from rayreplay.identify.handles import Communicator, LoggedRank
@@ -25,6 +27,11 @@ class Numbering:
     world: Communicator | None
     """The communicator whose comm_ranks are the global ranks."""
     findings: tuple[Finding, ...]
+
+    @cached_property
+    def ranks_by_process(self) -> dict[int, list[int]]:
+        by_process = group_by(self.rank_of, lambda logged: logged.process)
+        return {process: [self.rank_of[logged] for logged in own] for process, own in by_process.items()}
 
     def members(self, communicator: Communicator) -> list[int | None]:
         """Global ranks by comm_rank, with None for those that nobody can name.
@@ -75,9 +82,7 @@ def number_ranks(logged_ranks: list[LoggedRank], communicators: list[Communicato
 def _world(communicators: list[Communicator], size: int) -> Communicator | None:
     """Of the communicators that span everyone, the one with most known members, and then the earliest."""
     spanning = [communicator for communicator in communicators if communicator.nranks == size]
-    most = max((len(communicator.logged_ranks) for communicator in spanning), default=0)
-    fullest = (found for found in spanning if len(found.logged_ranks) == most)
-    return min(fullest, key=_creation_order, default=None)
+    return min(spanning, key=lambda found: (-len(found.logged_ranks), _creation_order(found)), default=None)
 
 
 def _creation_order(communicator: Communicator) -> list[int]:
@@ -116,18 +121,14 @@ def _by_comm_rank(logged_ranks: list[LoggedRank], communicators: list[Communicat
 
 
 def _assumed_ranks(ranks: list[int], *, everyone: bool) -> Finding:
-    cause = (
-        "No communicator in the input spans every rank"
-        if everyone
-        else f"The input does not give the number of {name_ranks(ranks)}"
+    cause = f"The input does not give the number of {name_ranks(ranks)}"
+    if everyone:
+        cause = "No communicator in the input spans every rank"
+    message = (
+        f"{cause}, so numbers follow the order within communicators, then host, device and pid. "
+        "They may differ from the job's own: go by host and pid."
     )
-    return Finding(
-        rule="assumed-ranks",
-        kind="assumed",
-        severity="note",
-        message=f"{cause}, so numbers follow the order within communicators, then host, device and pid. "
-        "They may differ from the job's own: go by host and pid.",
-    )
+    return Finding(rule="assumed-ranks", kind="assumed", severity="note", message=message)
 
 
 def _separate_sets(rank_of: dict[LoggedRank, int], communicators: list[Communicator]) -> int:
@@ -140,21 +141,17 @@ def _separate_sets(rank_of: dict[LoggedRank, int], communicators: list[Communica
 
 
 def _unconnected_ranks(sets: int) -> Finding:
-    return Finding(
-        rule="unconnected-ranks",
-        kind="assumed",
-        severity="warning",
-        message=f"The ranks form {sets:,} sets that share no communicator, and were read as one job. "
-        "If they are separate runs, pass each run's files on their own.",
+    message = (
+        f"The ranks form {sets:,} sets that share no communicator, and were read as one job. "
+        "If they are separate runs, pass each run's files on their own."
     )
+    return Finding(rule="unconnected-ranks", kind="assumed", severity="warning", message=message)
 
 
 def _absent_ranks(absent: set[int], size: int, *, exact: bool) -> Finding:
-    return Finding(
-        rule="absent-ranks",
-        kind="partial",
-        severity="warning",
-        message=f"The input covers {size - len(absent):,} of {'' if exact else 'at least '}"
+    message = (
+        f"The input covers {size - len(absent):,} of {'' if exact else 'at least '}"
         f"{plural(size, 'rank')}: it has nothing from {name_ranks(absent)}. "
-        "Absent ranks are never blamed, so a fault of theirs will not show. Add their logs if you have them.",
+        "Absent ranks are never blamed, so a fault of theirs will not show. Add their logs if you have them."
     )
+    return Finding(rule="absent-ranks", kind="partial", severity="warning", message=message)

@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-from typing_extensions import Self
 
 from rayreplay.columns.graph import components
 from rayreplay.columns.grouped import group_by
@@ -56,30 +55,19 @@ class Run:
         )
 
 
-@dataclass
 class _RunPart:
     """Ranks that ran together: a whole run, or a part of one."""
 
-    logged_ranks: list[LoggedRank]
-    gpus: set[tuple[str | None, object]]
-    hosts: set[str | None]
-    comm_sizes: set[int]
-    has_comm_ids: bool
-    interleaved: bool
-
-    @classmethod
-    def of(cls, logged_ranks: list[LoggedRank], interleaved: bool) -> Self:
+    def __init__(self, logged_ranks: list[LoggedRank], interleaved: bool) -> None:
         handles = [handle for logged in logged_ranks for handle in logged.handles]
-        return cls(
-            logged_ranks,
-            {(logged.host, logged.handles[0].bus_id or logged.device) for logged in logged_ranks},
-            {logged.host for logged in logged_ranks},
-            {handle.nranks for handle in handles},
-            any(handle.identity for handle in handles),
-            interleaved,
-        )
+        self.logged_ranks = logged_ranks
+        self.gpus = {(logged.host, logged.handles[0].bus_id or logged.device) for logged in logged_ranks}
+        self.hosts = {logged.host for logged in logged_ranks}
+        self.comm_sizes = {handle.nranks for handle in handles}
+        self.has_comm_ids = any(handle.identity for handle in handles)
+        self.interleaved = interleaved
 
-    def add(self, other: Self) -> None:
+    def add(self, other: "_RunPart") -> None:
         self.logged_ranks += other.logged_ranks
         self.gpus |= other.gpus
         self.hosts |= other.hosts
@@ -98,7 +86,7 @@ class _RunPart:
         self_contained = self.has_comm_ids or self.comm_sizes - {1} == {len(self.logged_ranks)}
         return self.full and self_contained and len(self.logged_ranks) > 1
 
-    def rules_out(self, later: Self) -> bool:
+    def rules_out(self, later: "_RunPart") -> bool:
         """Whether the two cannot be parts of one run: they use the same GPU, or each is a whole job."""
         same_gpu = not self.gpus.isdisjoint(later.gpus)
         interleaved = self.interleaved and later.interleaved
@@ -139,12 +127,11 @@ def _separate(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[li
     logged_ranks = sorted(logged_ranks, key=lambda logged: logged.process)
     if all(logged.rank is not None for logged in logged_ranks):
         # The second process that says it is rank 3 belongs to the second run.
-        seen: Counter[int | None] = Counter()
-        run_of = {}
-        for logged in logged_ranks:
-            run_of[logged.process] = seen[logged.rank]
-            seen[logged.rank] += 1
-        return list(group_by(logged_ranks, lambda logged: run_of[logged.process]).values())
+        by_rank = group_by(logged_ranks, lambda logged: logged.rank).values()
+        run_of = {logged: nth for same in by_rank for nth, logged in enumerate(same)}
+        # The last rank of a process decides for all its ranks.
+        run_of_process = {logged.process: run_of[logged] for logged in logged_ranks}
+        return list(group_by(logged_ranks, lambda logged: run_of_process[logged.process]).values())
     runs: list[_RunPart] = []
     for part in _parts(logged_ranks, spans):
         fitting = next((run for run in runs if not run.rules_out(part)), None)
@@ -176,7 +163,7 @@ def _parts(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[_RunP
             open_file, open_until, opener = file, last, process
     part_of = components(max(ranks_in) + 1, *np.array(links, np.int64).reshape(-1, 2).T).tolist()
     return [
-        _RunPart.of(members, any(logged.process in interleaved for logged in members))
+        _RunPart(members, any(logged.process in interleaved for logged in members))
         for members in group_by(logged_ranks, lambda logged: part_of[logged.process]).values()
     ]
 

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import FACTS, P2P, Func, in_place_shift
-from rayreplay.columns.arrays import hash_runs, scramble, sort_order
+from rayreplay.columns.arrays import hash_runs, pair, scramble, sort_order
+from rayreplay.columns.relations import distinct_rows, tuples
 from rayreplay.columns.tables import array
 from rayreplay.identify.handles import CommHandle
 from rayreplay.match.rows import signatures
@@ -67,8 +68,7 @@ class Sequences:
         order = order[~P2P[self._func[order]]]
         keys, hashes = self._handle[order], self._signature[order]
         starts, _, digests = hash_runs(keys, hashes)
-        values = zip(digests.tolist(), hashes[starts].tolist(), strict=True)
-        return dict(zip(keys[starts].tolist(), values, strict=True))
+        return {row: (digest, first) for row, digest, first in tuples(keys[starts], digests, hashes[starts])}
 
     def digest(self, handle: CommHandle) -> int:
         """Equal for handles with the same collectives in the same order; 0 for none."""
@@ -81,17 +81,14 @@ class Sequences:
     @cached_property
     def _queues(self) -> dict[int, PeerQueues]:
         rows = np.flatnonzero(P2P[self._func] & (self._root >= 0))
-        peers = int(self._root.max(initial=0)) + 1
-        sends = self._func[rows] == Func.Send
-        keys = (self._handle[rows].astype(np.int64) * peers + self._root[rows]) * 2 + sends
+        keys = pair(pair(self._handle[rows], self._root[rows]), self._func[rows] == Func.Send)
         order = sort_order(keys)
-        keys, hashes = keys[order], self._signature[rows[order]]
-        starts, _, digests = hash_runs(keys, hashes)
+        starts, _, digests = hash_runs(keys[order], self._signature[rows[order]])
+        first = rows[order[starts]]
         queues: dict[int, PeerQueues] = defaultdict(dict)
-        columns = (keys[starts], digests, hashes[starts], rows[order[starts]])
-        for key, digest, signature, first_row in zip(*(column.tolist() for column in columns), strict=True):
-            row, peer = divmod(key // 2, peers)
-            queues[row][peer, bool(key % 2)] = PeerQueue(digest, signature, first_row)
+        columns = (column[first] for column in (self._handle, self._root, self._func, self._signature))
+        for row, peer, func, signature, digest, first_row in tuples(*columns, digests, first):
+            queues[row][peer, func == Func.Send] = PeerQueue(digest, signature, first_row)
         return queues
 
     def queues(self, handle: CommHandle) -> PeerQueues:
@@ -122,13 +119,12 @@ class Sequences:
     @cached_property
     def _other_roots(self) -> dict[int, set[int]]:
         roots: dict[int, set[int]] = defaultdict(set)
-        span = int(self._root.max(initial=0)) + 1
         for buffer, fact in (("sendbuff", "root_sends"), ("recvbuff", "root_receives")):
             rooted = np.array([getattr(FACTS[func], fact) for func in Func])[self._func] & (self._root >= 0)
             rows = np.flatnonzero(rooted & (array(self._calls, buffer, 1) == 0))
             rows = rows[array(self._calls, "count")[rows] > 0]
-            for key in np.unique(self._handle[rows].astype(np.int64) * span + self._root[rows]).tolist():
-                roots[key // span].add(key % span)
+            for row, root in distinct_rows(self._handle[rows], self._root[rows]):
+                roots[row].add(root)
         return roots
 
     def other_roots(self, handle: CommHandle) -> set[int]:

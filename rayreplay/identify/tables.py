@@ -49,32 +49,29 @@ def make_job(
     ranks = _ranks(logs, numbering)
     calls = take_rows(logs.calls.drop_columns(["handle", "tid"]), rows)
     comm, comm_of = used.indices.to_numpy(), number[communicator_of]
+    callers = {"rank": rank, "comm": comm, "comm_rank": comm_rank_of[handle_of]}
+    losses = _with_ranks(logs.losses, run, numbering, rank_of, comm_of)
+    events = _with_ranks(_events(logs), run, numbering, rank_of, comm_of)
     return Job(
-        tasks=_tasks(calls, ranks, rank, comm, comm_rank_of[handle_of], array(listed, "nranks")[comm]),
+        tasks=_tasks(calls, callers, ranks, listed),
         communicators=listed,
         ranks=ranks,
         queued=calls["task"].combine_chunks() if calls["task"].null_count < len(calls) else None,
-        losses=_with_ranks(logs.losses, RANK_LOSSES, run, numbering, rank_of, comm_of),
-        events=_with_ranks(_events(logs), EVENTS, run, numbering, rank_of, comm_of),
+        losses=pa.Table.from_pylist(losses, RANK_LOSSES),
+        events=pa.Table.from_pylist(events, EVENTS),
         findings=(*_reader_findings(logs, run, numbering), *findings, *_unknown_members(listed, numbering)),
     )
 
 
 def _tasks(
-    calls: pa.Table,
-    ranks: pa.Table,
-    rank: np.ndarray,
-    comm: np.ndarray,
-    comm_rank: np.ndarray,
-    nranks: np.ndarray,
+    calls: pa.Table, callers: dict[str, np.ndarray], ranks: pa.Table, communicators: pa.Table
 ) -> pa.Table:
-    columns = {name: calls[name] for name in TASKS.names if name in calls.column_names}
+    """`callers` has the columns `rank`, `comm` and `comm_rank`."""
+    rank = callers["rank"]
+    columns = {name: calls[name] for name in TASKS.names if name in calls.column_names} | callers
     columns |= {
-        "rank": rank,
-        "comm": comm,
-        "comm_rank": comm_rank,
-        "nranks": nranks,
-        "in_place": _in_place(calls, comm_rank),
+        "nranks": array(communicators, "nranks")[callers["comm"]],
+        "in_place": _in_place(calls, callers["comm_rank"]),
         "stream": number_within(calls["stream"].fill_null(0), rank),
         "group": number_within(calls["group"], rank),
         "host": ranks["host"].combine_chunks().dictionary_encode().take(rank),
@@ -112,11 +109,6 @@ def _ranks(logs: ParsedLogs, numbering: Numbering) -> pa.Table:
     return make_table(RANKS, columns)
 
 
-def _ranks_by_process(numbering: Numbering) -> dict[int, list[int]]:
-    by_process = group_by(numbering.rank_of, lambda logged: logged.process)
-    return {process: sorted(numbering.rank_of[r] for r in own) for process, own in by_process.items()}
-
-
 def _events(logs: ParsedLogs) -> pa.Table:
     """The events, with their process's host and pid where their own line shows none."""
     events, own = logs.events, logs.processes.take(logs.events["process"])
@@ -124,18 +116,12 @@ def _events(logs: ParsedLogs) -> pa.Table:
 
 
 def _with_ranks(
-    table: pa.Table,
-    schema: pa.Schema,
-    run: Run,
-    numbering: Numbering,
-    rank_of: np.ndarray,
-    comm_of: np.ndarray,
-) -> pa.Table:
+    table: pa.Table, run: Run, numbering: Numbering, rank_of: np.ndarray, comm_of: np.ndarray
+) -> list[dict[str, Any]]:
     """The run's losses or events, with ranks in place of processes and handles.
 
     A process with several ranks, or with none (a launcher), gives no rank: the row keeps any that it states.
     """
-    ranks = _ranks_by_process(numbering)
     rows: list[dict[str, Any]] = []
     for row in table.to_pylist():
         handle = row.get("handle")
@@ -144,14 +130,13 @@ def _with_ranks(
                 comm = int(comm_of[handle])
                 rows.append({**row, "rank": int(rank_of[handle]), "comm": comm if comm >= 0 else None})
         elif not run.excludes(row["process"], row["file"], row["line"]):
-            own = ranks.get(row["process"], [])
+            own = numbering.ranks_by_process.get(row["process"], [])
             rows.append({**row, "rank": own[0] if len(own) == 1 else row.get("rank")})
-    return pa.Table.from_pylist(rows, schema)
+    return rows
 
 
 def _reader_findings(logs: ParsedLogs, run: Run, numbering: Numbering) -> list[Finding]:
     """The reader's findings about this run, with the ranks of their locations."""
-    ranks = _ranks_by_process(numbering)
     columns = (logs.processes[name].to_pylist() for name in ("host", "pid", "file"))
     named = group_by(enumerate(zip(*columns, strict=True)), lambda item: item[1][:2])
     findings = []
@@ -163,7 +148,9 @@ def _reader_findings(logs: ParsedLogs, run: Run, numbering: Numbering) -> list[F
             same = [item for item in same if item[1][2] == place.file] or same
             process = same[0][0] if len(same) == 1 else None
             if not run.excludes(process, place.file, place.line):
-                own = [rank for candidate, _ in same for rank in ranks.get(candidate, [])]
+                own = [
+                    rank for candidate, _ in same for rank in numbering.ranks_by_process.get(candidate, [])
+                ]
                 known = place.rank is None and len(own) == 1
                 locations.append(dataclasses.replace(place, rank=own[0]) if known else place)
         if locations or not finding.locations:

@@ -27,7 +27,6 @@ from rayreplay.columns.arrays import (
 from rayreplay.columns.grouped import number_within
 from rayreplay.columns.tables import array, replace, text_in
 from rayreplay.findings import Finding, name_ranks, rank_ranges
-from rayreplay.match.describe import describe
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
 from rayreplay.units import plural
@@ -64,17 +63,14 @@ def fill_absent(plan: Plan) -> Plan:
             skipped=pc.if_else(filled, None, plan.group_calls["skipped"].cast(pa.string())),
             step=_steps(plan.group_calls, tasks),
         )
-        plan = dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, outline))
+        plan = editing.with_tasks(dataclasses.replace(plan, group_calls=outline), tasks)
         details = ["Calls that no logged rank takes part in are unknown, and are not replayed."]
         if guessed:
             details.append(f"The members of {plural(guessed, 'communicator')} are a guess.")
-        plan = editing.with_finding(
-            plan,
-            "filled-in",
-            f"The part of {name_ranks(distinct(array(added, 'rank')).tolist())} in "
-            f"{plural(int(filled.sum()), 'group call')} was filled in by symmetry with the logged ranks.",
-            *details,
-        )
+        ranks = name_ranks(distinct(array(added, "rank")).tolist())
+        group_calls = plural(int(filled.sum()), "group call")
+        message = f"The part of {ranks} in {group_calls} was filled in by symmetry with the logged ranks."
+        plan = editing.with_finding(plan, "filled-in", message, *details)
     numbers = array(plan.group_calls, "call")
     left = [_left_out(numbers[calls], why) for why, calls in unfillable.items() if calls.any()]
     return dataclasses.replace(plan, findings=(*plan.findings, *left))

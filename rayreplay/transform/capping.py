@@ -1,7 +1,5 @@
 """`--max-bytes`: make large operations smaller, alike on all their ranks."""
 
-import dataclasses
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +8,6 @@ from rayreplay.collectives import ITEM_BYTES, P2P, Func, size_bytes
 from rayreplay.columns.arrays import changes, distinct, largest, marked, runs_within, starts_within
 from rayreplay.columns.tables import array, list_column, list_values, replace, text_in
 from rayreplay.errors import InputError
-from rayreplay.match.describe import describe
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
 from rayreplay.units import format_size, plural
@@ -51,7 +48,7 @@ def cap_sizes(plan: Plan, max_bytes: int) -> Plan:
     tasks = replace(tasks, count=capped, recorded_us=recorded_us, **columns)
     calls = plural(len(distinct(call[changed])), "group call")
     return editing.with_finding(
-        dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, plan.group_calls)),
+        editing.with_tasks(plan, tasks),
         "capped-sizes",
         f"Sizes were capped at {format_size(max_bytes)} in {calls}"
         f" (the largest had {format_size(whole[changed].max())}), so their times are not the job's.",

@@ -10,6 +10,7 @@ from rayreplay.columns.tables import array, list_column
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Severity
 from rayreplay.limits import MAX_TASKS
+from rayreplay.match.describe import describe
 from rayreplay.model.plan import Plan
 from rayreplay.units import plural
 
@@ -27,6 +28,11 @@ def select(plan: Plan, calls: np.ndarray) -> Plan:
     tasks = plan.tasks.filter(np.isin(array(plan.tasks, "call"), calls))
     message = f"Selected {len(kept):,} of the trace's {plural(len(plan.group_calls), 'group call')}."
     return with_finding(dataclasses.replace(plan, tasks=tasks, group_calls=kept), "selected-calls", message)
+
+
+def with_tasks(plan: Plan, tasks: pa.Table) -> Plan:
+    """The plan with other tasks in the same group calls, whose names and sizes are worked out again."""
+    return dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, plan.group_calls))
 
 
 def with_finding(plan: Plan, rule: str, message: str, *details: str, severity: Severity = "note") -> Plan:

@@ -7,6 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from rayreplay.columns.relations import tuples
+
 
 @dataclass(frozen=True)
 class RankMapping:
@@ -76,17 +78,16 @@ def _shape(size: int, communicators: list[tuple[np.ndarray, int]], links: np.nda
             votes[gap := gaps.pop()] += tasks
             votes[gap * len(ranks)] += tasks
     # A distance that a quarter of all messages travel is the stride of a pipeline.
-    distances, messages = np.unique(np.abs(links[0] - links[1]), return_counts=True)
-    votes.update(
-        {int(d): int(n) for d, n in zip(distances, messages, strict=True) if d and n * 4 >= links.shape[1]}
-    )
+    travelled = np.abs(links[0] - links[1])
+    distances = dict(tuples(*np.unique(travelled, return_counts=True)))
+    votes.update({distance: n for distance, n in distances.items() if distance and n * 4 >= links.shape[1]})
     bounds = {1, size}
     for bound, _ in votes.most_common():
         if all(bound % other == 0 or other % bound == 0 for other in bounds) and bound < size:
             # A pipeline's links can be communicators of two. A bound that would cut it after two stages is
             # left out: messages cross it.
             inner = max(other for other in bounds if other <= bound)
-            along = np.abs(links[0] - links[1]) == inner
+            along = travelled == inner
             if inner == bound or not (links[0][along] // bound != links[1][along] // bound).any():
                 bounds.add(bound)
     return tuple(outer // inner for inner, outer in pairwise(sorted(bounds))) or (1,)
@@ -98,21 +99,16 @@ def _new_shape(shape: tuple[int, ...], size: int, data_axis: int, weight: list[i
     if size % others == 0 and size >= 2 * others:
         return (*shape[:data_axis], size // others, *shape[data_axis + 1 :])
     new = [1] * len(shape)
+
     # Each prime factor goes to an axis with room for it: one that still has a single rank, that carries
     # traffic, that it divides, that is shortest so far, that is busiest, in this order of preference.
+    def cost(axis: int, prime: int) -> tuple[int, ...]:
+        divides = shape[axis] % (new[axis] * prime) == 0
+        return new[axis] > 1, not weight[axis], not divides, new[axis], -weight[axis]
+
     for prime in _prime_factors(size):
         fitting = [axis for axis, length in enumerate(shape) if new[axis] * prime <= length]
-        costs = {
-            axis: (
-                new[axis] > 1,
-                not weight[axis],
-                shape[axis] % (new[axis] * prime) != 0,
-                new[axis],
-                -weight[axis],
-            )
-            for axis in fitting
-        }
-        new[min(costs, key=costs.__getitem__, default=data_axis)] *= prime
+        new[min(fitting, key=lambda axis: cost(axis, prime), default=data_axis)] *= prime
     return tuple(new)
 
 
@@ -123,6 +119,4 @@ def _prime_factors(number: int) -> list[int]:
         while number % prime == 0:
             factors.append(prime)
             number //= prime
-        if number == 1:
-            break
     return factors[::-1]

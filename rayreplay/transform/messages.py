@@ -1,5 +1,6 @@
 """A plan's Send and Recv calls as messages, and where they go on a communicator of another size."""
 
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -78,17 +79,15 @@ class Messages:
         """The messages of a communicator."""
         return self._on_comm.get(comm, self.send_row[:0])
 
-    def rebuild(self, picked: np.ndarray, originals: np.ndarray) -> list[NewMessages]:
+    def rebuild(self, picked: np.ndarray, originals: np.ndarray) -> Iterator[NewMessages]:
         """Rebuild these messages of patterns and rings for new members, which imitate these comm_ranks."""
-        rebuilt = []
         for shape, messages in by_key(self.shape[picked], picked):
             if shape == MessageShape.all_to_all:
-                rebuilt.append(self._all_to_all(messages, originals))
+                yield self._all_to_all(messages, originals)
             elif shape == MessageShape.ring:
-                rebuilt.append(self._ring(messages, originals))
+                yield self._ring(messages, originals)
             else:
-                rebuilt.append(self._rooted(messages, originals, MessageShape(shape)))
-        return rebuilt
+                yield self._rooted(messages, originals, MessageShape(shape))
 
     def _all_to_all(self, picked: np.ndarray, originals: np.ndarray) -> NewMessages:
         nranks, calls = self.nranks[picked[0]], distinct(self.call[picked])

@@ -1,14 +1,11 @@
 """`--native-patterns`: the library's own call in place of the Send/Recv group that does the same."""
 
-import dataclasses
-
 import numpy as np
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, distinct, pair, runs, sort_order
 from rayreplay.columns.tables import array, replace, text_in
-from rayreplay.match.describe import describe
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
 from rayreplay.units import plural
@@ -57,8 +54,6 @@ def use_native_patterns(plan: Plan) -> Plan:
         columns[name] = pc.if_else(lengths > 0, built, plan.tasks[name])
     tasks = replace(plan.tasks, **columns).filter(kept)
     names = ", ".join(Func(code).name for code in distinct(named[is_pattern]))
-    return editing.with_finding(
-        dataclasses.replace(plan, tasks=tasks, group_calls=describe(tasks, calls)),
-        "native-patterns",
-        f"{plural(int(is_pattern.sum()), 'group')} of Send and Recv calls became the library's own {names}.",
-    )
+    groups = plural(int(is_pattern.sum()), "group")
+    message = f"{groups} of Send and Recv calls became the library's own {names}."
+    return editing.with_finding(editing.with_tasks(plan, tasks), "native-patterns", message)

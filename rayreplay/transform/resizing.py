@@ -23,7 +23,7 @@ from rayreplay.findings import name_ranks
 from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.plan import Plan
 from rayreplay.transform import editing
-from rayreplay.transform.mesh import RankMapping, map_ranks
+from rayreplay.transform.mesh import map_ranks
 from rayreplay.transform.messages import Messages, MessageShape, NewMessages, new_root
 from rayreplay.units import plural
 
@@ -87,7 +87,7 @@ class _Resizer:
         self._imitators = dict(by_key(self._mapping.original, np.arange(ranks)))
         tasks_by_rank = np.bincount(self._rank, minlength=len(plan.ranks))
         editing.check_size(int(tasks_by_rank[self._mapping.original].sum()), "resizing")
-        self._copies = [copy for comm in used for copy in self._copies_of(comm, self._mapping)]
+        self._copies = [copy for comm in used for copy in self._copies_of(comm)]
         rows = np.flatnonzero(~P2P[self._func] & marked(self._mapping.original, len(plan.ranks))[self._rank])
         self._span = int(self._comm_rank.max()) + 1
         keys = self._comm[rows].astype(np.int64) * self._span + self._comm_rank[rows]
@@ -96,13 +96,13 @@ class _Resizer:
         self._dropped = 0
         self._used: list[_NewComm] = []
 
-    def _copies_of(self, comm: int, mapping: RankMapping) -> Iterator[_NewComm]:
+    def _copies_of(self, comm: int) -> Iterator[_NewComm]:
         """A communicator grows with the axes that it spans, and is repeated along the others.
 
         If the data-parallel axis doubles, each communicator along it gets twice the members, and there are
         twice as many tensor-parallel ones.
         """
-        members = self._members[comm]
+        members, mapping = self._members[comm], self._mapping
         kept = [comm_rank for comm_rank, rank in enumerate(members.tolist()) if rank in self._imitators]
         if not kept:
             return
@@ -140,7 +140,7 @@ class _Resizer:
             yield np.array([messages.recv_row[original], receiver, recvs, sender, order])
 
     def _direct(self, copy: _NewComm, picked: np.ndarray) -> NewMessages:
-        """Repeat each direct message in every block (see `RankMapping`) that imitates both its ends."""
+        """Repeat each direct message in every block (see `mesh.RankMapping`) that imitates both its ends."""
         found = []
         for _, members in by_key(self._block[copy.ranks], np.arange(len(copy.ranks))):
             imitator = np.full(len(self._members[copy.original]), -1)
