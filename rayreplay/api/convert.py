@@ -10,6 +10,7 @@ import numpy as np
 
 from rayreplay.api.trace import load
 from rayreplay.collectives import Func
+from rayreplay.columns.relations import number
 from rayreplay.columns.tables import array, replace
 from rayreplay.diagnose.plan import build_plan
 from rayreplay.errors import InputError
@@ -139,7 +140,8 @@ def _difference(plan: Plan, written: Plan, whole: bool) -> str | None:
         return "skipped calls"
     rank = array(plan.tasks, "rank").astype(np.int64)
     for name, scope in (("comm", 0), ("call", 0), ("group", rank << 32), ("stream", rank << 32)):
-        before, after = (_partition((array(each.tasks, name) + scope)[runs]) for each in (plan, written))
+        # Numbered by first appearance, the columns are equal if they put the same tasks together.
+        before, after = (number((array(each.tasks, name) + scope)[runs]) for each in (plan, written))
         if not np.array_equal(before, after):
             return f"tasks (column {name})"
     return None
@@ -152,12 +154,6 @@ def _blamed(plan: Plan) -> set[int | None]:
 
 def _replayable(plan: Plan) -> np.ndarray:
     return array(plan.group_calls, "skipped")[array(plan.tasks, "call")] < 0
-
-
-def _partition(labels: np.ndarray) -> np.ndarray:
-    """For each row, the first row with its label: equal for any two numberings of the same sets."""
-    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return first[inverse]
 
 
 def _left_out(job: Job) -> list[str]:

@@ -41,11 +41,6 @@ def wording(plan, rule):
     return " ".join(" ".join([f.message, *f.details]) for f in plan.findings if f.rule == rule)
 
 
-def says(plan, kind, words):
-    """Whether a finding of this kind has these words in its message or details."""
-    return any(words in " ".join([f.message, *f.details]) for f in plan.findings if f.kind == kind)
-
-
 def assert_same_tasks(plan, job, dialect=None):
     """Every rank makes the job's calls, in order, on communicators of the right members.
 

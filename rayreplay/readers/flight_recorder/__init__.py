@@ -1,16 +1,17 @@
 """PyTorch's Flight Recorder: a dump per rank, pickled or JSON, of the last calls that it enqueued."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rayreplay.collectives import Func
 from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.flight_recorder.calls import read_calls
 from rayreplay.readers.flight_recorder.dump import Dump, load_dump, rank_in_name
-from rayreplay.readers.flight_recorder.progress import Summaries, mark_progress, summarise
+from rayreplay.readers.flight_recorder.progress import mark_progress, summarise
 from rayreplay.readers.fragments import Format, Fragment
-from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups, integer
+from rayreplay.readers.pytorch.fields import Malformed, integer
+from rayreplay.readers.pytorch.model import ProcessGroups
 from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
 from rayreplay.readers.remarks import Remark, Remarks
 from rayreplay.readers.sources import Source
@@ -43,18 +44,19 @@ def select(sources: Sequence[Source]) -> Sequence[Source]:
     return [each for each in sources if each.named or rank_in_name(each.name) or holds_calls(each)] or sources
 
 
-def parse(source: Source) -> Fragment[tuple[Dump, Summaries]]:
+def parse(source: Source) -> Fragment[Dump]:
     try:
         dump, entries = load_dump(source)
         dump.calls = read_calls(dump, entries)
     except Malformed as error:
         raise InputError(f"{source.name}: cannot be read as a Flight Recorder dump: {error}.") from None
-    return Fragment(format=FORMAT, calls=(dump, summarise(dump, entries)))
+    dump.summaries = summarise(dump, entries)
+    return Fragment(format=FORMAT, calls=dump)
 
 
-def combine(fragments: Sequence[Fragment[tuple[Dump, Summaries]]]) -> ParsedLogs:
+def combine(fragments: Sequence[Fragment[Dump]]) -> ParsedLogs:
     """Find the groups' members and how far each rank got, then line the dumps up."""
-    dumps = dict(fragment.calls for fragment in fragments)
+    dumps = [fragment.calls for fragment in fragments]
     _find_members(dumps)
     remarks = Remarks()
     for dump in dumps:
@@ -62,12 +64,12 @@ def combine(fragments: Sequence[Fragment[tuple[Dump, Summaries]]]) -> ParsedLogs
         for call in dump.calls:
             if not call.finished:
                 remarks.count(_UNFINISHED, dump.file, call.line, call.group.label)
-    ordered = in_rank_order(list(dumps))
+    ordered = in_rank_order(dumps)
     mark_progress(dumps, remarks)
     return build_logs(FORMAT.name, ordered, remarks)
 
 
-def _find_members(dumps: Mapping[Dump, Summaries]) -> None:
+def _find_members(dumps: Sequence[Dump]) -> None:
     """Give each dump and each call its groups, with members. One dump alone may not list them."""
     listed = {members for dump in dumps for _, members in dump.config.values() if members}
     everyone = range(1 + max([*map(max, listed), *(dump.rank for dump in dumps)]))
@@ -78,10 +80,10 @@ def _find_members(dumps: Mapping[Dump, Summaries]) -> None:
                 dump.groups.append(group := known.get(name, description, members or everyone))
                 if dump.rank not in group.comm_ranks:
                     raise Malformed(f"its name says rank {dump.rank}, which is not in its {group.label}")
-        for dump, summaries in dumps.items():
+        for dump in dumps:
             # A rank that hung in a group's first call may not have listed the group yet.
-            for name in [name for name in summaries if name not in dump.config]:
-                first, other = summaries[name].first, known.holding(name, dump.rank)
+            for name in [name for name in dump.summaries if name not in dump.config]:
+                first, other = dump.summaries[name].first, known.holding(name, dump.rank)
                 if not other and first.process_group[1] != "default_pg":
                     raise Malformed(f"entry {first.line}: no dump lists the members of group {name}")
                 dump.groups.append(other or known.get(*first.process_group, everyone))
@@ -101,7 +103,7 @@ def _attach_groups(dump: Dump) -> None:
             call.root = call.group.comm_ranks[dump.rank]
 
 
-FORMAT: Format[tuple[Dump, Summaries]] = Format(
+FORMAT: Format[Dump] = Format(
     name="Flight Recorder",
     recognises=recognises,
     parse=parse,

@@ -17,8 +17,9 @@ from functools import cache
 from rayreplay import limits
 from rayreplay.collectives import Func
 from rayreplay.readers.flight_recorder.dump import Dump, Entry, StackFrame
-from rayreplay.readers.pytorch.fields import DATATYPES, UNKNOWN_CALL, function, integer, text, works_in_place
+from rayreplay.readers.pytorch.fields import integer, text
 from rayreplay.readers.pytorch.model import ProcessGroup, TorchCall
+from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
 from rayreplay.readers.remarks import Remark
 
 _MOST_FRAMES = 16

@@ -81,6 +81,22 @@ class _DumpFields(Struct):
     nccl_version: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class GroupEntries:
+    """A summary of one dump's entries for one process group."""
+
+    first: Entry
+    last_collective: int
+    last_p2p: int
+    all_p2p: bool
+    """The dump holds every Send and Recv that the rank made in the group."""
+    counts_batches: bool
+    """A batch of messages raised `collective_seq_id`, as it does in older PyTorch.
+
+    Ranks that sent different numbers of batches then give one collective different numbers.
+    """
+
+
 @dataclass(eq=False, kw_only=True)
 class Dump(RankFile):
     """What is kept of one dump once its entries have become calls."""
@@ -89,6 +105,8 @@ class Dump(RankFile):
     """Description and members by group name. The default group may list no members."""
     status: dict[int, GroupStatus]
     """By `pg_id`."""
+    summaries: dict[str, GroupEntries]
+    """By group name."""
     empty: bool
     gapless: bool
     """Its entries are consecutive, so it was not filtered down to the unfinished ones."""
@@ -97,7 +115,7 @@ class Dump(RankFile):
 
 
 def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
-    """The dump, still without calls, and its entries in the order in which they were made."""
+    """The dump, still without calls or summaries, and its entries in the order in which they were made."""
     with source.open() as stream:
         data = stream.read(limits.MAX_DUMP_BYTES + 1)
     if len(data) > limits.MAX_DUMP_BYTES:
@@ -123,6 +141,7 @@ def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
         library=library(top.comm_lib_version or top.nccl_version),
         config=config,
         status=top.pg_status,
+        summaries={},
         empty=not entries,
         gapless=gapless,
         whole=gapless and 0 in entries,

@@ -1,11 +1,10 @@
 """How far each rank got in each group, whether or not its dump still holds the calls."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 from rayreplay.columns.grouped import group_by
-from rayreplay.readers.flight_recorder.dump import Dump, Entry
+from rayreplay.readers.flight_recorder.dump import Dump, Entry, GroupEntries
 from rayreplay.readers.pytorch.align import last_joined
 from rayreplay.readers.pytorch.model import collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
@@ -19,27 +18,8 @@ _UNNUMBERED = Remark(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class GroupEntries:
-    """A summary of one dump's entries for one process group."""
-
-    first: Entry
-    last_collective: int
-    last_p2p: int
-    all_p2p: bool
-    """The dump holds every Send and Recv that the rank made in the group."""
-    counts_batches: bool
-    """A batch of messages raised `collective_seq_id`, as it does in older PyTorch.
-
-    Ranks that sent different numbers of batches then give one collective different numbers.
-    """
-
-
-Summaries = dict[str, GroupEntries]
-"""By group name."""
-
-
-def summarise(dump: Dump, entries: Sequence[Entry]) -> Summaries:
+def summarise(dump: Dump, entries: Sequence[Entry]) -> dict[str, GroupEntries]:
+    """The dump's `summaries`."""
     by_name = group_by([each for each in entries if each.uses_library], lambda each: each.process_group[0])
     # If the oldest entry is a message, it may be the rest of a batch whose start was overwritten.
     intact = dump.gapless and not entries[0].is_p2p
@@ -59,17 +39,17 @@ def summarise(dump: Dump, entries: Sequence[Entry]) -> Summaries:
     }
 
 
-def mark_progress(dumps: Mapping[Dump, Summaries], remarks: Remarks) -> None:
+def mark_progress(dumps: Sequence[Dump], remarks: Remarks) -> None:
     """Set each dump's `made` and `all_p2p`."""
     by_rank = {dump.rank: dump for dump in dumps}
     for group in {call.group for dump in dumps for call in dump.calls if call.p2p}:
         for dump in (by_rank[member] for member in group.members if member in by_rank):
-            if dump.whole or ((own := dumps[dump].get(group.name)) and own.all_p2p):
+            if dump.whole or ((own := dump.summaries.get(group.name)) and own.all_p2p):
                 dump.all_p2p.add(group)
 
-    ids = {dump: _pg_ids(dump, summaries) for dump, summaries in dumps.items()}
-    for group, members in collectives_by_group(list(dumps)).items():
-        entries = {dump: dumps[dump].get(group.name) for dump in members}
+    ids = {dump: _pg_ids(dump) for dump in dumps}
+    for group, members in collectives_by_group(dumps).items():
+        entries = {dump: dump.summaries.get(group.name) for dump in members}
         if all(dump.whole for dump in members):
             for dump, calls in members.items():
                 dump.made[group] = len(calls)
@@ -81,7 +61,7 @@ def mark_progress(dumps: Mapping[Dump, Summaries], remarks: Remarks) -> None:
                     remarks.count(_UNNUMBERED, dump.file, calls[0].line, group.label, calls=len(calls))
                 remove([dump], calls)
         else:
-            joined = last_joined([call for calls in members.values() for call in calls])
+            joined = last_joined(members.values())
             # Ranks whose `pg_status` has the same keys made their groups in the same order, so a rank
             # with no entry for this group can take the group's `pg_id` from the first such peer.
             knowing = [dump for dump in reversed(members) if group.name in ids[dump]]
@@ -95,9 +75,9 @@ def mark_progress(dumps: Mapping[Dump, Summaries], remarks: Remarks) -> None:
                     dump.made[group] = made
 
 
-def _pg_ids(dump: Dump, summaries: Summaries) -> dict[str, int]:
+def _pg_ids(dump: Dump) -> dict[str, int]:
     """The key in `pg_status` of each group name, as far as this dump shows it."""
-    stated = {name: own.first.pg_id for name, own in summaries.items()}
+    stated = {name: own.first.pg_id for name, own in dump.summaries.items()}
     # Names that are numbers rise as groups are made, and so do ids: "0", "2", "5" are ids 0, 1, 2.
     if len(dump.config) == len(dump.status) and all(name.isdecimal() for name in dump.config):
         in_order = dict(zip(sorted(dump.config, key=int), sorted(dump.status), strict=True))

@@ -9,7 +9,8 @@ from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.kineto.calls import ProfiledRank, RankReader
 from rayreplay.readers.kineto.events import Profile, read_profile
 from rayreplay.readers.kineto.windows import number_calls
-from rayreplay.readers.pytorch.fields import Malformed, ProcessGroups
+from rayreplay.readers.pytorch.fields import Malformed
+from rayreplay.readers.pytorch.model import ProcessGroups
 from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
 from rayreplay.readers.remarks import Remarks
 from rayreplay.readers.sources import Source
@@ -48,10 +49,7 @@ def combine(fragments: Sequence[Fragment[ProfiledRank]]) -> ParsedLogs:
 
 
 def _require_metadata(profile: Profile) -> None:
-    described = profile.calls or any(
-        "Collective name" in kernel.args for kernels in profile.kernels.values() for kernel in kernels
-    )
-    if not described and (profile.kernels or profile.annotations):
+    if not profile.described() and (profile.kernels or profile.annotations):
         raise Malformed(
             "its communication events have no metadata (function, size, group), so the trace is too old "
             "or was taken without CPU activities. Profile with PyTorch 2.4 or later, with CPU and CUDA "

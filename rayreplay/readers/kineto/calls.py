@@ -11,20 +11,9 @@ from msgspec import Struct
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
 from rayreplay.readers.kineto.events import Profile, TraceEvent
-from rayreplay.readers.pytorch.fields import (
-    DATATYPES,
-    UNKNOWN_CALL,
-    Malformed,
-    ProcessGroups,
-    checked,
-    function,
-    integer,
-    integers,
-    library,
-    text,
-    works_in_place,
-)
-from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall
+from rayreplay.readers.pytorch.fields import Malformed, checked, integer, integers, library, text
+from rayreplay.readers.pytorch.model import ProcessGroup, ProcessGroups, RankFile, TorchCall
+from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
 from rayreplay.readers.remarks import Remark
 
 # Recorded like collectives, but they move no data of their own.
@@ -80,16 +69,9 @@ class RankReader:
                 self._add_group(listed.pg_name, listed.pg_desc, members)
 
     def read(self) -> ProfiledRank:
-        """Each call once, although its metadata is on the CPU event and on each of its kernels."""
-        profile = self._profile
-        on_cpu = {event.external_id for event in profile.calls}
-        described = list(profile.calls)
-        for external_id, kernels in profile.kernels.items():
-            if external_id not in on_cpu:
-                kernels = [kernel for kernel in kernels if "Collective name" in kernel.args]
-                described += kernels if external_id is None else kernels[:1]
+        events = self._profile.described() + self._profile.annotations
         waiting: dict[int, list[TorchCall]] = defaultdict(list)  # by thread: Sends and Recvs not yet launched
-        for event in sorted(described + profile.annotations, key=lambda event: event.start_us):
+        for event in sorted(events, key=lambda event: event.start_us):
             try:
                 if "Collective name" not in event.args:
                     self._launch(waiting.pop(event.thread, []), event)
@@ -103,9 +85,6 @@ class RankReader:
             self._add_group("world", "", range(self._size))
         self._file.groups = list(self._groups.values())
         return self._file
-
-    def _remark(self, remark: Remark, line: int, detail: str = "") -> None:
-        self._file.remarks.count(remark, self._file.file, line, detail)
 
     def _launch(self, calls: list[TorchCall], annotation: TraceEvent) -> None:
         """`nccl:send` or `nccl:recv` follows an unbatched message, and `nccl:coalesced` ends a batch."""
@@ -125,7 +104,7 @@ class RankReader:
             return None
         func, dtype = function(name), text(args.get("dtype", ""), "dtype")
         if func is None or (dtype not in DATATYPES and name != "barrier"):
-            self._remark(UNKNOWN_CALL, event.line, f"{name} of {dtype}")
+            self._file.remarks.count(UNKNOWN_CALL, self._file.file, event.line, f"{name} of {dtype}")
             return None
         call = TorchCall(
             group=self._group(args),
@@ -141,7 +120,7 @@ class RankReader:
         if not event.on_gpu and self._profile.base_us + event.start_us > _YEAR_2001_US:
             call.time_us = self._profile.base_us + event.start_us
         if name == "barrier":
-            self._remark(_BARRIER, event.line)
+            self._file.remarks.count(_BARRIER, self._file.file, event.line)
         else:
             self._size_call(call, name, args)
         call.root = _root(call, args)
@@ -169,7 +148,7 @@ class RankReader:
         elif call.func in (Func.Gather, Func.Scatter):
             call.count = min(sent, received) or call.count
         if uneven or name.endswith("coalesced"):
-            self._remark(_SUMMED, call.line)
+            self._file.remarks.count(_SUMMED, self._file.file, call.line)
 
     def _group(self, args: dict[str, Any]) -> ProcessGroup:
         """The call's group. One made after the profiler began is not in `pg_config`, only in the event."""

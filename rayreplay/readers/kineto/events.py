@@ -56,6 +56,16 @@ class Profile:
     base_us: float = 0.0
     """Since the Unix epoch."""
 
+    def described(self) -> list[TraceEvent]:
+        """One event for each call, although its metadata is on the CPU event and on each of its kernels."""
+        on_cpu = {event.external_id for event in self.calls}
+        events = list(self.calls)
+        for external_id, kernels in self.kernels.items():
+            if external_id not in on_cpu:
+                kernels = [kernel for kernel in kernels if "Collective name" in kernel.args]
+                events += kernels if external_id is None else kernels[:1]
+        return events
+
 
 def read_profile(source: Source) -> Profile:
     """Memory use grows with the number of calls, not with the size of the trace."""

@@ -1,12 +1,11 @@
 """Numbers the collectives of traces whose profilers may have started and stopped at different calls."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 
-from rayreplay.collectives import Func
 from rayreplay.readers.kineto.calls import ProfiledRank
-from rayreplay.readers.pytorch.model import RankFile, TorchCall, collectives_by_group
+from rayreplay.readers.pytorch.align import message_flows
+from rayreplay.readers.pytorch.model import TorchCall, collectives_by_group
 
 
 def number_calls(ranks: Sequence[ProfiledRank]) -> None:
@@ -32,7 +31,7 @@ def number_calls(ranks: Sequence[ProfiledRank]) -> None:
             joined = min(stops)
             for call in chain.from_iterable(held.values()):
                 call.finished &= call.sequence <= joined
-    if not shifted and _messages_balance(ranks):
+    if not shifted and all(len(sends) == len(recvs) for sends, recvs in message_flows(ranks).values()):
         for rank in ranks:
             rank.all_p2p.update(rank.groups)
 
@@ -61,17 +60,3 @@ def _nearest(calls: Sequence[TorchCall], to: TorchCall) -> int:
 def _fits(longest: Sequence[TorchCall], calls: Sequence[TorchCall], shift: int) -> bool:
     pairs = zip(longest[max(shift, 0) :], calls[max(-shift, 0) :], strict=False)
     return all(one.signature == other.signature for one, other in pairs)
-
-
-def _messages_balance(ranks: Sequence[RankFile]) -> bool:
-    """Whether every pair of traces has as many Sends as Recvs."""
-    logged = {rank.rank for rank in ranks}
-    balance: Counter[object] = Counter()
-    for rank in ranks:
-        for call in rank.calls:
-            if call.p2p and call.root is not None and (peer := call.group.members[call.root]) in logged:
-                if call.func is Func.Send:
-                    balance[call.group, rank.rank, peer] += 1
-                else:
-                    balance[call.group, peer, rank.rank] -= 1
-    return not any(balance.values())

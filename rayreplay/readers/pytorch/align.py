@@ -7,7 +7,7 @@ diagnosis later reports it as missing.
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,14 +31,16 @@ _GUESSED_PAIRING = Remark(
     severity="warning",
 )
 
-_Held = dict[int, dict[RankFile, list[TorchCall]]]
-"""One group's collectives, by sequence number and rank."""
+_Flow = tuple[ProcessGroup, RankFile, RankFile]
+"""The messages of one group from one sender to one receiver."""
+_ByRank = dict[RankFile, list[TorchCall]]
+_Dropped = list[tuple[RankFile, TorchCall]]
 
 
 def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Trim the ranks' calls in place."""
-    groups = {group: (list(own), _by_sequence(own)) for group, own in collectives_by_group(ranks).items()}
-    early = {rank for group in groups for rank in _written_early(group, *groups[group])}
+    groups = collectives_by_group(ranks)
+    early = {rank for group, members in groups.items() for rank in _written_early(group, members)}
     if early:
         message = (
             f"The records of {name_ranks(rank.rank for rank in early)} end before calls that "
@@ -50,9 +52,9 @@ def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
         )
         remarks.others.append(finding)
     gone = _align_messages(ranks, early, remarks)
-    restored: dict[RankFile, list[TorchCall]] = defaultdict(list)
-    for group, (members, held) in groups.items():
-        gone += _align_collectives(group, members, held, early, restored, remarks)
+    restored: _ByRank = defaultdict(list)
+    for group, members in groups.items():
+        gone += _align_collectives(group, members, early, restored, remarks)
     for rank, call in gone:
         remarks.count(_DROPPED, rank.file, call.line)
     remove(ranks, (call for _, call in gone))
@@ -60,38 +62,30 @@ def align(ranks: Sequence[RankFile], remarks: Remarks) -> None:
         rank.calls[:0] = sorted(calls, key=lambda call: call.align_us)
 
 
-def _by_sequence(calls: Mapping[RankFile, list[TorchCall]]) -> _Held:
-    held: _Held = defaultdict(lambda: defaultdict(list))
-    for rank, own in calls.items():
-        for call in own:
-            held[call.sequence][rank].append(call)
-    return held
-
-
-def last_joined(calls: Sequence[TorchCall]) -> int:
-    """The last of these collectives that every member must have made, because it finished somewhere.
+def last_joined(by_member: Iterable[list[TorchCall]]) -> int:
+    """The last of a group's collectives that every member must have made, because it finished somewhere.
 
     Those with a root prove nothing: the root of a Broadcast can finish before the others have called it.
     """
+    calls = (call for own in by_member for call in own)
     return max((call.sequence for call in calls if call.finished and not FACTS[call.func].rooted), default=0)
 
 
-def _written_early(group: ProcessGroup, members: list[RankFile], held: _Held) -> list[RankFile]:
+def _written_early(group: ProcessGroup, members: _ByRank) -> list[RankFile]:
     """Members whose files stop before a collective that finished, and so were written before it ran."""
-    joined = last_joined([calls[0] for holders in held.values() for calls in holders.values()])
+    joined = last_joined(members.values())
     return [rank for rank in members if rank.made.get(group, joined) < joined]
 
 
 def _align_collectives(
-    group: ProcessGroup,
-    members: list[RankFile],
-    held: _Held,
-    early: set[RankFile],
-    restored: dict[RankFile, list[TorchCall]],
-    remarks: Remarks,
-) -> list[tuple[RankFile, TorchCall]]:
+    group: ProcessGroup, members: _ByRank, early: set[RankFile], restored: _ByRank, remarks: Remarks
+) -> _Dropped:
     """Returns the calls to drop, and adds to `restored` those to copy."""
-    gone: list[tuple[RankFile, TorchCall]] = []
+    held: dict[int, _ByRank] = defaultdict(lambda: defaultdict(list))  # by sequence number
+    for rank, calls in members.items():
+        for call in calls:
+            held[call.sequence][rank].append(call)
+    gone: _Dropped = []
     diverged = False
     for sequence, holders in sorted(held.items()):
         forms = {rank: tuple(call.signature for call in calls) for rank, calls in holders.items()}
@@ -149,29 +143,34 @@ def _describe(call: TorchCall) -> str:
     return f"{call.func.name} of {call.count:,} {call.datatype.name}{received}"
 
 
-def _align_messages(
-    ranks: Sequence[RankFile], early: set[RankFile], remarks: Remarks
-) -> list[tuple[RankFile, TorchCall]]:
+def message_flows(ranks: Sequence[RankFile]) -> dict[_Flow, tuple[list[int], list[int]]]:
+    """For each flow: the indices of the Sends in the sender's calls, and of the Recvs.
+
+    Messages to or from a rank that has no file are left out.
+    """
+    logged = {rank.rank: rank for rank in ranks}
+    flows: dict[_Flow, tuple[list[int], list[int]]] = {}
+    for rank in ranks:
+        for place, call in enumerate(rank.calls):
+            if call.p2p and call.root is not None and (peer := logged.get(call.group.members[call.root])):
+                receives = call.func is Func.Recv
+                ends = (peer, rank) if receives else (rank, peer)
+                flows.setdefault((call.group, *ends), ([], []))[receives].append(place)
+    return flows
+
+
+def _align_messages(ranks: Sequence[RankFile], early: set[RankFile], remarks: Remarks) -> _Dropped:
     """Returns the Sends and Recvs to drop because their other halves are outside the peer's file.
 
     A Send and its Recv share no sequence number, so each flow (one sender to one receiver) is lined up
     by itself. A shift of 2 means that the sender's file begins two messages before the receiver's.
     """
-    logged = {rank.rank: rank for rank in ranks}
-    # By group, sender and receiver: the indices of the Sends in the sender's calls, and of the Recvs.
-    flows: dict[tuple[ProcessGroup, RankFile, RankFile], tuple[list[int], list[int]]] = {}
-    collectives: dict[RankFile, dict[tuple[ProcessGroup, int], int]] = {rank: {} for rank in ranks}
-    for rank in ranks:
-        for place, call in enumerate(rank.calls):
-            if not call.p2p:
-                collectives[rank][call.group, call.sequence] = place
-            elif call.root is not None and (peer := logged.get(call.group.members[call.root])):
-                receives = call.func is Func.Recv
-                ends = (peer, rank) if receives else (rank, peer)
-                flows.setdefault((call.group, *ends), ([], []))[receives].append(place)
-
-    gone: list[tuple[RankFile, TorchCall]] = []
-    for (group, sender, receiver), (send_places, recv_places) in flows.items():
+    collectives = {
+        rank: {(call.group, call.sequence): place for place, call in enumerate(rank.calls) if not call.p2p}
+        for rank in ranks
+    }
+    gone: _Dropped = []
+    for (group, sender, receiver), (send_places, recv_places) in message_flows(ranks).items():
         sends = [sender.calls[place] for place in send_places]
         recvs = [receiver.calls[place] for place in recv_places]
         whole = group in sender.all_p2p and group in receiver.all_p2p

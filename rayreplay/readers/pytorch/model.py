@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
+from rayreplay.readers.pytorch.fields import Malformed
 from rayreplay.readers.remarks import Remarks
 
 
@@ -39,6 +41,27 @@ def compact(members: Sequence[int]) -> Sequence[int]:
         return members
     spaced = range(members[0], members[-1] + 1, max(members[1] - members[0], 1) if members[1:] else 1)
     return spaced if len(spaced) == len(members) and list(spaced) == list(members) else tuple(members)
+
+
+class ProcessGroups:
+    """Makes one object for each group, by name and members: the children of a split share a name."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, Sequence[int]], ProcessGroup] = {}
+
+    def get(self, name: str, description: str, members: Sequence[int]) -> ProcessGroup:
+        members = compact(members)
+        group = self._groups.get((name, members))
+        if group is None:
+            group = self._groups[name, members] = ProcessGroup(name, description, members)
+            if len(set(members)) < len(members) or max(members) >= limits.MAX_RANKS:
+                raise Malformed(f"{group.label} lists a rank twice, or one above {limits.MAX_RANKS - 1:,}")
+        return group
+
+    def holding(self, name: str, rank: int) -> ProcessGroup | None:
+        """The group of this name that has the rank as a member."""
+        named = (group for group in self._groups.values() if group.name == name)
+        return next((group for group in named if rank in group.comm_ranks), None)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

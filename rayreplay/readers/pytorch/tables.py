@@ -61,11 +61,10 @@ def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> Pars
             rows.append(shared | row | {"file": ranks[process[rank]].file})
         rows[-len(present)]["members"] = list(group.members)  # one handle of a group is enough to list them
     rows.sort(key=lambda row: row["rank"])
+    processes = [{"library": each.library, "file": each.file} for each in ranks]
     return ParsedLogs(
         calls=_calls(ranks, {(row["rank"], row["group"]): number for number, row in enumerate(rows)}),
-        processes=pa.Table.from_pylist(
-            [{"library": each.library, "file": each.file} for each in ranks], PROCESSES
-        ),
+        processes=pa.Table.from_pylist(processes, PROCESSES),
         handles=pa.Table.from_pylist(rows, HANDLES),
         findings=remarks.findings(),
     )

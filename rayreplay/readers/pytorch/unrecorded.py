@@ -58,9 +58,8 @@ def fill_unrecorded(ranks: Sequence[RankFile], remarks: Remarks) -> None:
                     if not diverged:
                         totals = {rank: (call.count, call.received) for rank, call in calls.items()}
                         problem = "is an all-to-all whose ranks send and receive different totals"
-                        remarks.others.append(
-                            disagreement(group, calls, totals, "all-to-all-totals", problem)
-                        )
+                        finding = disagreement(group, calls, totals, "all-to-all-totals", problem)
+                        remarks.others.append(finding)
                     diverged = True
         remove(held, impossible)
 

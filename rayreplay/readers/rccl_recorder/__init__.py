@@ -80,8 +80,7 @@ def combine(fragments: Sequence[Fragment[RecordedProcess]]) -> ParsedLogs:
 
 def _read_file(source: Source) -> RecorderFile:
     """Read either form, and refuse values that RCCL cannot have written."""
-    with source.open() as stream:
-        text = is_text(stream.read(4096))
+    text = is_text(source.head())
     with source.open() as stream:
         records = read_text(source.name, stream) if text else read_binary(source.name, stream.read())
     rows = records.rows

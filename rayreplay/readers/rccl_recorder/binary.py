@@ -30,10 +30,7 @@ _OLDER, _NEWER = _layout(acc=False), _layout(acc=True)
 
 
 class _WrongLayout(Exception):
-    """The data stops fitting a layout at this record."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        self.line, self.problem = line, problem
+    """The data stops fitting a layout. The arguments are the record's number and the problem."""
 
 
 def is_binary(head: bytes) -> bool:
@@ -63,9 +60,9 @@ def read_binary(file: str, data: bytes) -> RecorderFile:
         try:
             return _read(file, data, layout)
         except _WrongLayout as failure:
-            failures.append(failure)
-    furthest = max(failures, key=lambda failure: failure.line)
-    raise InputError(f"{file}: record {furthest.line} of this RCCL recording {furthest.problem}.")
+            failures.append(failure.args)
+    line, problem = max(failures, key=lambda failure: failure[0])  # of the layout that fitted for longest
+    raise InputError(f"{file}: record {line} of this RCCL recording {problem}.")
 
 
 def _read(file: str, data: bytes, layout: np.dtype) -> RecorderFile:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ class CommPointer:
     calls: int = 0
     first_collectives: list[tuple[int, ...]] = field(default_factory=list)
     """Its first collectives, which are the same on every member."""
-    messages: dict[tuple[int, int], list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    messages: dict[tuple[int, int], list[tuple[int, ...]]] = field(default_factory=dict)
     """The count and type of its first messages, by Send or Recv and peer."""
 
 
@@ -53,6 +52,10 @@ class CommSplit:
     identity: str = ""
     place: tuple[int, int] | None = None
     """The child's size and this process's rank in it, if every member of the parent has a file."""
+
+
+_FreeSplits = dict[int, list[CommSplit]]
+"""By process: the splits whose child has not been found yet."""
 
 
 def find_handles(records: RecorderFile) -> tuple[list[CommPointer], np.ndarray]:
@@ -117,7 +120,7 @@ def _describe(handle: CommPointer, rows: np.ndarray, own: np.ndarray) -> None:
     handle.first_collectives = rows[own[~p2p][:_FIRST_CALLS]][["type", "count", "datatype"]].tolist()
     messages = rows[own[p2p][: 2 * _FIRST_CALLS * int(first["nranks"])]]
     for kind, peer, count, datatype in messages[["type", "root", "count", "datatype"]].tolist():
-        handle.messages[kind, peer].append((count, datatype))
+        handle.messages.setdefault((kind, peer), []).append((count, datatype))
 
 
 def identify_children(handles: Sequence[CommPointer], remarks: Remarks) -> None:
@@ -130,7 +133,7 @@ def identify_children(handles: Sequence[CommPointer], remarks: Remarks) -> None:
     unknown = [handle for handle in handles if handle.identity is None]
     parents = [handle for handle in handles if handle.identity is not None]
     members: dict[str, dict[int | None, CommPointer]] = defaultdict(dict)
-    free: dict[int, list[CommSplit]] = defaultdict(list)
+    free: _FreeSplits = defaultdict(list)
 
     def assign(child: CommPointer, *, guess: bool) -> bool:
         scores = {split: _agreement(child, members[split.identity]) for split in _candidates(child, free)}
@@ -186,7 +189,7 @@ def _identify_splits(parents: Sequence[CommPointer]) -> list[CommSplit]:
     return made
 
 
-def _candidates(child: CommPointer, free: dict[int, list[CommSplit]]) -> list[CommSplit]:
+def _candidates(child: CommPointer, free: _FreeSplits) -> list[CommSplit]:
     place = None if child.nranks is None else (child.nranks, child.comm_rank)
     return [
         split
@@ -202,9 +205,7 @@ def _claim(child: CommPointer, split: CommSplit) -> tuple[object, ...]:
     return split.identity, *child.first_collectives[:1]
 
 
-def _lacking(
-    unknown: Sequence[CommPointer], free: dict[int, list[CommSplit]]
-) -> dict[tuple[object, ...], int]:
+def _lacking(unknown: Sequence[CommPointer], free: _FreeSplits) -> dict[tuple[object, ...], int]:
     """For each claim, how many of the split's members have no child that starts with the same collective.
 
     It breaks ties: a communicator is unlikely to start with an AllGather if only one member has one.
@@ -219,9 +220,7 @@ def _agreement(child: CommPointer, members: dict[int | None, CommPointer]) -> in
     """How many of the child's first calls agree with the members found so far. -1 if the first differ."""
     if not members or child.comm_rank is None:
         return 0
-    pairs: list[tuple[list[Any], list[Any]]] = [
-        (child.first_collectives, next(iter(members.values())).first_collectives)
-    ]
+    pairs = [(child.first_collectives, next(iter(members.values())).first_collectives)]
     for (kind, peer), own in child.messages.items():
         if peer in members:
             mirrored = CallType.Recv if kind == CallType.Send else CallType.Send

@@ -15,8 +15,8 @@ from rayreplay.model.logs import LOSSES, ParsedLogs
 from rayreplay.readers import text
 from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source
+from rayreplay.readers.stored.converted import check_version, decoding, only_fragment, only_source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
-from rayreplay.readers.stored.metadata import check_version, decoding, only_fragment, only_source
 
 
 class _ProcessNote(msgspec.Struct):

@@ -16,7 +16,7 @@ from rayreplay.collectives import P2P, Func, in_place_shift
 from rayreplay.columns.arrays import changes, spread
 from rayreplay.columns.tables import array, replace
 from rayreplay.model.job import Job
-from rayreplay.readers.stored.metadata import FORMAT_VERSION
+from rayreplay.readers.stored.converted import FORMAT_VERSION
 from rayreplay.units import printable
 
 HEADER = "# rayreplay log, format version "
@@ -66,7 +66,8 @@ class _Log:
         notes += [("warning", row) for row in self._job.events.to_pylist()]
         tasks = self._job.tasks
         order = _input_order(tasks, [row for _, row in notes])
-        calls = self._call_lines(order[order < len(tasks)])
+        batches = _printed_columns(self._job).take(order[order < len(tasks)]).to_batches(16384)
+        calls = (self._call(task) for batch in batches for task in batch.to_pylist())
         for row in order:
             yield next(calls) if row < len(tasks) else self._placed_note(*notes[row - len(tasks)])
 
@@ -98,13 +99,8 @@ class _Log:
             return _note(kind, {"host": host, "pid": pid, "comm": pointer, "records": row["records"]})
         return _note(kind, {"host": host, "pid": pid, "text": row["text"]})
 
-    def _call_lines(self, order: np.ndarray) -> Iterator[str]:
-        """The lines of each task, as one string."""
-        table = _printed_columns(self._job).take(order)
-        for batch in table.to_batches(16384):
-            yield from map(self._call, batch.to_pylist())
-
     def _call(self, task: dict[str, Any]) -> str:
+        """The lines of one task, as one string."""
         info, call = self._info[task["rank"]], f"{self._process[task['rank']]} NCCL CALL"
         name, send, pointer = _NAMES[task["func"]], task["sendbuff"], _pointer(task["comm"])
         count, datatype, op, root = task["count"], task["datatype"], task["op"], task["root"]

@@ -19,14 +19,8 @@ from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import Source
+from rayreplay.readers.stored import converted
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
-from rayreplay.readers.stored.metadata import (
-    FORMAT_VERSION,
-    check_version,
-    decoding,
-    only_fragment,
-    only_source,
-)
 from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
 _KEY = b"rayreplay.trace"
@@ -41,7 +35,7 @@ class _Metadata(msgspec.Struct):
     warnings: list[dict[str, Any]]
     guessed: bool
     findings: tuple[Finding, ...]
-    format_version: int = FORMAT_VERSION
+    format_version: int = converted.FORMAT_VERSION
 
 
 def write(job: Job, file: BinaryIO) -> None:
@@ -67,7 +61,8 @@ def recognises(head: bytes) -> bool:
 
 
 def select(sources: Sequence[Source]) -> Sequence[Source]:
-    return only_source([each for each in sources if each.named or holds_calls(each)] or sources[:1])
+    tables = [each for each in sources if each.named or holds_calls(each)]
+    return converted.only_source(tables or sources[:1])
 
 
 def parse(source: Source) -> Fragment[ParsedLogs]:
@@ -76,9 +71,9 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
     stored = (table.schema.metadata or {}).get(_KEY)
     if stored is None:
         return Fragment(format=FORMAT, calls=from_table(table, source.name))
-    with decoding(source.name):
+    with converted.decoding(source.name):
         content = json.loads(stored)
-        check_version(content["format_version"], source.name)
+        converted.check_version(content["format_version"], source.name)
         logs = to_logs(checked_tasks(table, source.name))
         if "task" in table.column_names:
             queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
@@ -162,7 +157,7 @@ FORMAT: Format[ParsedLogs] = Format(
     name="Parquet",
     recognises=recognises,
     parse=parse,
-    combine=only_fragment,
+    combine=converted.only_fragment,
     holds_calls=holds_calls,
     select=select,
 )

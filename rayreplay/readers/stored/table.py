@@ -85,9 +85,8 @@ def _identity(cells: UserTable) -> dict[str, np.ndarray]:
 
 
 def _refuse_outside(cells: UserTable, name: str, values: np.ndarray, nranks: np.ndarray) -> None:
-    cells.refuse(
-        name, values >= nranks, lambda row: f"{values[row]} is outside a communicator of {nranks[row]}"
-    )
+    outside = values >= nranks
+    cells.refuse(name, outside, lambda row: f"{values[row]} is outside a communicator of {nranks[row]}")
 
 
 def _refuse_variation(cells: UserTable, name: str, values: np.ndarray, key: np.ndarray, what: str) -> None:
