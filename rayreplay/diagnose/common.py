@@ -27,10 +27,8 @@ def transfer_mismatch(facts: JobFacts, ends: np.ndarray, message: str, details: 
     blamed, row = np.isin(facts.rows.rank[tasks], culprits), int(tasks[0])
     shown = [*tasks[blamed][: MOST_LINES // 2].tolist(), *tasks[~blamed][:MOST_LINES].tolist()]
     waiting, tie = set(facts.rows.ranks_of(tasks)), len(culprits) > 1
-    disputed = [int(facts.operations.of_row[row])] if tie else []
-    return Hypothesis(
-        "mismatch", message, shown, row, culprits, waiting, details=details, tie=tie, disputed=disputed
-    )
+    found = Hypothesis("mismatch", message, shown, row, culprits, waiting, details=details, tie=tie)
+    return replace(found, disputed=[int(facts.operations.of_row[row])]) if tie else found
 
 
 def never_made(facts: JobFacts, operation: int, culprits: list[int]) -> Hypothesis:

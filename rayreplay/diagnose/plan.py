@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from rayreplay.columns.arrays import marked, runs_within
 from rayreplay.columns.tables import replace
-from rayreplay.diagnose import diagnose
 from rayreplay.diagnose.facts import JobFacts
+from rayreplay.diagnose.ranking import rank_hypotheses
+from rayreplay.diagnose.rules import apply_rules
 from rayreplay.findings import FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
@@ -22,14 +23,14 @@ def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
     matching = match(job)
     facts = JobFacts(matching)
-    findings = [*diagnose(facts), *job.findings]
+    findings = [*map(facts.words.finding, rank_hypotheses(facts, apply_rules(facts))), *job.findings]
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
 
     # Operations that wait for each other go in one group call, so that a replay can reproduce the hang.
     pairs = [(each.operations[0], other) for each in facts.hang.deadlocks for other in each.operations[1:]]
     ties = np.array(pairs, np.int64).reshape(-1, 2).T
     rows, operations = matching.rows, matching.operations
-    order = order_calls(rows, operations, matching.logged, ties) if pairs else matching.order
+    order = order_calls(rows, operations, matching.order.logged, ties) if pairs else matching.order
 
     group = runs_within(~order.joined, rows.opens_rank)
     tasks = replace(job.tasks, group=group, operation=operations.of_row, call=order.call)

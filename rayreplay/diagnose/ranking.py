@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.revising import revise
@@ -83,8 +84,7 @@ def _merge_stops(faults: list[Hypothesis]) -> list[Hypothesis]:
 def _summarise(faults: list[Hypothesis]) -> list[Hypothesis]:
     """One `more-faults` hypothesis for all those of each kind and severity."""
     merged = []
-    for kind, severity in dict.fromkeys((fault.kind, fault.severity) for fault in faults):
-        alike = [fault for fault in faults if (fault.kind, fault.severity) == (kind, severity)]
+    for (kind, severity), alike in group_by(faults, lambda fault: (fault.kind, fault.severity)).items():
         culprits = {rank for fault in alike for rank in fault.culprits}
         message = f"{plural(len(alike), 'more fault')} of this kind, by {name_ranks(culprits)}."
         shown = [fault.shown[0] for fault in alike[:MOST_LINES]]

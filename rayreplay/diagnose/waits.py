@@ -51,13 +51,7 @@ class WaitGraph:
 
     def behind(self, nodes: Iterable[int]) -> set[int]:
         """The ranks that wait for these nodes, directly or not."""
-        seen, pending = set(), list(nodes)
-        while pending:
-            for waiter in self.awaited_by.get(pending.pop(), ()):
-                if waiter not in seen:
-                    seen.add(waiter)
-                    pending.append(waiter)
-        return {node for node in seen if node < self.ranks}
+        return {node for node in _search(self.awaited_by, nodes) if node < self.ranks}
 
     def operations_among(self, nodes: set[int]) -> list[int]:
         return sorted(node - self.ranks for node in nodes if node >= self.ranks)
@@ -69,15 +63,9 @@ class WaitGraph:
         cycle = cycles(len(nodes), numbered[0::2], numbered[1::2])
         return [set(members.tolist()) for _, members in by_key(cycle[cycle >= 0], nodes[cycle >= 0])]
 
-    def shortest_loop(self, nodes: set[int], start: int) -> list[tuple[int, int, int]]:
+    def shortest_loop(self, start: int) -> list[tuple[int, int, int]]:
         """A shortest cycle through one rank: each rank, its operation, and the rank that this waits for."""
-        came_from: dict[int, int] = {}
-        frontier = [start]
-        for node in frontier:
-            for other in self.waits_for[node]:
-                if other in nodes and other not in came_from:
-                    came_from[other] = node
-                    frontier.append(other)
+        came_from = _search(self.waits_for, [start])
         steps: list[tuple[int, int, int]] = []
         rank = start
         while not steps or rank != start:
@@ -85,6 +73,18 @@ class WaitGraph:
             steps.append((came_from[node], node - self.ranks, rank))
             rank = came_from[node]
         return steps[::-1]
+
+
+def _search(edges: dict[int, list[int]], starts: Iterable[int]) -> dict[int, int]:
+    """A breadth-first search: each node that the edges lead to, with the node before it on the way."""
+    came_from: dict[int, int] = {}
+    frontier = list(starts)
+    for node in frontier:
+        for other in edges.get(node, ()):
+            if other not in came_from:
+                came_from[other] = node
+                frontier.append(other)
+    return came_from
 
 
 class WaitCycle:
@@ -104,4 +104,4 @@ class WaitCycle:
         culprits = [rank for rank in self.ranks if rank in awaited and waits.side[rank] is not self.majority]
         self.tie = not culprits or len(self.majority) == len(others[0])
         self.culprits = self.ranks if self.tie else culprits
-        self.loop = waits.shortest_loop(nodes, self.culprits[0])
+        self.loop = waits.shortest_loop(self.culprits[0])

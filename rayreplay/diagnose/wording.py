@@ -1,11 +1,10 @@
 """How findings name ranks, calls and places, and the last step from a hypothesis to a `Finding`."""
 
 from collections.abc import Collection
-from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
-from rayreplay.collectives import DataType, Func, Op
 from rayreplay.columns.arrays import distinct
 from rayreplay.columns.tables import array
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
@@ -24,24 +23,17 @@ class Wording:
     def __init__(self, matching: Matching) -> None:
         self.rows, self.operations, self.order = matching.rows, matching.operations, matching.order
 
-    @cached_property
-    def _hosts(self) -> list[str | None]:
-        return self.rows.job.ranks["host"].to_pylist()
-
-    @cached_property
-    def _types(self) -> tuple[np.ndarray, np.ndarray]:
-        return array(self.rows.job.tasks, "datatype"), array(self.rows.job.tasks, "op")
-
     def who(self, ranks: Collection[int]) -> str:
         """`Ranks 8-15 (host n2)`, to start a sentence."""
-        hosts = list(dict.fromkeys(filter(None, (self._hosts[rank] for rank in sorted(ranks)))))
+        by_rank = self.rows.job.ranks["host"].take(np.array(sorted(ranks), np.int64)).to_pylist()
+        hosts = list(dict.fromkeys(filter(None, by_rank)))
         named = ", ".join(hosts[:3]) + (f" and {len(hosts) - 3:,} more" if len(hosts) > 3 else "")
         return name_ranks(ranks).capitalize() + (f" (host{'s' * (len(hosts) > 1)} {named})" if hosts else "")
 
     def communicator(self, row: int) -> str:
         """`communicator 2 "tp" (ranks 4-7)`."""
         comm = int(self.rows.comm[row])
-        listed = self.rows.job.communicators.slice(comm, 1).to_pylist()[0]
+        listed = _row_of(self.rows.job.communicators, comm)
         name = f' "{listed["name"]}"' if listed["name"] else ""
         ranks = listed["ranks"]
         members = plural(len(ranks), "rank")
@@ -51,16 +43,12 @@ class Wording:
 
     def arguments(self, row: int) -> dict[str, str]:
         """What the tasks of an operation have to agree on, as far as this one's function uses it."""
-        rows, (datatype, op) = self.rows, self._types
-        found = {
-            "function": Func(rows.func[row]).name,
-            "count": f"{rows.count[row]:,}",
-            "type": DataType(datatype[row]).name,
-        }
-        if op[row] >= 0:
-            found["operator"] = Op(op[row]).name
-        if rows.root[row] >= 0 and not rows.p2p[row]:
-            found["root"] = str(rows.root[row])
+        task = _row_of(self.rows.job.tasks.select(["func", "count", "datatype", "op"]), row)
+        found = {"function": task["func"], "count": f"{task['count']:,}", "type": task["datatype"]}
+        if task["op"]:
+            found["operator"] = task["op"]
+        if self.rows.root[row] >= 0 and not self.rows.p2p[row]:
+            found["root"] = str(self.rows.root[row])
         return found
 
     def operation(self, row: int) -> str:
@@ -128,11 +116,11 @@ class Wording:
         shown = list(dict.fromkeys(hypothesis.shown))[:MOST_LINES]
         names = ["rank", "host", "pid", "file", "line"]
         places = self.rows.job.tasks.select(names)
-        locations = [Location(**places.slice(row, 1).to_pylist()[0]) for row in shown]
+        locations = [Location(**_row_of(places, row)) for row in shown]
         # A culprit with no call to point at still has a host and a process.
         silent = [rank for rank in culprits if self.rows.last_row(rank) is None][: MOST_LINES // 2]
         processes = self.rows.job.ranks.select(names[:3])
-        locations[:0] = [Location(**processes.slice(rank, 1).to_pylist()[0]) for rank in silent]
+        locations[:0] = [Location(**_row_of(processes, rank)) for rank in silent]
         return Finding(
             rule=hypothesis.rule,
             kind=hypothesis.kind,
@@ -162,6 +150,10 @@ class Wording:
                 frames = [f"  {frame}" for frame in stack.splitlines()[:MOST_LINES]]
                 return [f"rank {self.rows.rank[row]} called {self.call(row)} from:", *frames]
         return []
+
+
+def _row_of(table: pa.Table, row: int) -> dict:
+    return table.slice(row, 1).to_pylist()[0]
 
 
 def verb(ranks: Collection[int], plain: str) -> str:

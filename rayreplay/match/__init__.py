@@ -19,11 +19,9 @@ from rayreplay.model.job import Job
 def match(job: Job) -> Matching:
     """Match the calls by order, correct that for skipped and lost calls, and order the operations."""
     rows = TaskColumns(job)
-    losses, logged, flows = Losses(rows), logged_groups(rows), Flows(rows)
-    operations = Operations(rows, flows)
-    alignment = realign(rows, losses, operations)
-    if alignment.gapped:
-        operations = Operations(rows, flows, alignment.gapped)
-    operations, order = relocate_gaps(rows, losses, logged, operations, order_calls(rows, operations, logged))
-    operations = check_lost_tails(rows, losses, operations, order, alignment.confidence)
-    return Matching(rows, losses, logged, operations, order, alignment.confidence)
+    losses = Losses(rows)
+    operations, confidence = realign(rows, losses, Operations(rows, Flows(rows)))
+    order = order_calls(rows, operations, logged_groups(rows))
+    operations, order = relocate_gaps(rows, losses, operations, order)
+    operations = check_lost_tails(rows, losses, operations, order, confidence)
+    return Matching(rows, losses, operations, order, confidence)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.match.flows import Flows, RankQueue
+from rayreplay.match.flows import RankQueue
 
 
 class Confidence(IntEnum):
@@ -51,11 +51,3 @@ def queue_positions(calls: int, gaps: Sequence[Gap]) -> np.ndarray:
     for gap in gaps:
         steps[gap.at] += gap.length
     return np.cumsum(steps[:-1]) - 1
-
-
-def positions(flows: Flows, gapped: Sequence[GappedQueue]) -> np.ndarray:
-    """The position, in its flow, of every task."""
-    position = flows.position.copy()
-    for _, queue, gaps in gapped:
-        position[queue.rows] = queue_positions(len(queue.rows), gaps)
-    return position

@@ -96,10 +96,11 @@ def _launches(rows: TaskColumns, usable: np.ndarray) -> np.ndarray:
 
     # Some versions do not move the counter for messages within a host. If a communicator is seen to do
     # other work too, a number that repeats after such a message may belong to a new launch.
-    local = _stays_on_host(rows)[order]
+    hosts = _hosts(rows)
+    local = p2p & (hosts[rows.rank] == hosts[rows.peer])[order]
     only_local = np.add.reduceat(local, starts, dtype=np.int64) == lengths
     mixed = (messages > 0) & (messages < lengths)
-    networked = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows)])
+    networked = np.concatenate([comm[p2p & ~local], comm[starts[mixed]], _spanning_hosts(rows, hosts)])
     stalls = marked(networked, len(rows.comm_sizes))
     stalls &= not ((ended & only_local & (messages > 0)).any() or _version_in(rows, _NEVER_STALLS))
     to_other = local & (rows.peer != rows.rank)[order]
@@ -120,14 +121,9 @@ def _hosts(rows: TaskColumns) -> np.ndarray:
     return np.append(codes.indices.to_numpy(), -1)
 
 
-def _stays_on_host(rows: TaskColumns) -> np.ndarray:
-    """The messages for which the counter of some versions does not move."""
-    hosts = _hosts(rows)
-    return rows.p2p & (hosts[rows.rank] == hosts[rows.peer])
-
-
-def _spanning_hosts(rows: TaskColumns) -> np.ndarray:
-    host = _hosts(rows)[rows.rank]
+def _spanning_hosts(rows: TaskColumns, hosts: np.ndarray) -> np.ndarray:
+    """The communicators that have calls on several hosts."""
+    host = hosts[rows.rank]
     one_host = np.zeros(len(rows.comm_sizes), np.int64)
     one_host[rows.comm] = host
     return rows.comm[host != one_host[rows.comm]]

@@ -3,12 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, marked, pair, sort_order, spread
+from rayreplay.columns.tables import list_values
 from rayreplay.match.gaps import Confidence
-from rayreplay.match.grouping import GroupLinks
 from rayreplay.match.losses import Losses
 from rayreplay.match.operations import Operations
 from rayreplay.match.ordering import Order, downstream
@@ -19,18 +18,11 @@ class Matching:
     """Arrays have a value per operation unless they say otherwise."""
 
     def __init__(
-        self,
-        rows: TaskColumns,
-        losses: Losses,
-        logged: GroupLinks,
-        operations: Operations,
-        order: Order,
-        flow_confidence: np.ndarray,
+        self, rows: TaskColumns, losses: Losses, operations: Operations, order: Order, by_flow: np.ndarray
     ) -> None:
+        """`by_flow` is each flow's `Confidence`."""
         self.rows, self.losses, self.operations, self.order = rows, losses, operations, order
-        self.logged = logged
-        """The groups that the log shows. `order.joined` adds the inferred ones."""
-        self.confidence = flow_confidence[operations.flow]
+        self.confidence = by_flow[operations.flow]
         """A `Confidence`: how far lost records may have put the wrong tasks together."""
         self.confidence[operations.damaged & (self.confidence == Confidence.EXACT)] = Confidence.APPROXIMATE
         self.confidence[operations.of_row[losses.unreliable[rows.rank]]] = Confidence.UNRELIABLE
@@ -77,11 +69,11 @@ def _count_conflicts(rows: TaskColumns, operations: Operations) -> np.ndarray:
         return np.zeros((4, 0), np.int64)
     ends = []
     for name in "send_counts", "recv_counts":
-        lists = rows.job.tasks[name].take(subset).combine_chunks()
-        owner, peer = spread(pc.list_value_length(lists).fill_null(0).to_numpy())
+        counts, lengths = list_values(rows.job.tasks.select([name]).take(subset), name)
+        owner, peer = spread(lengths)
         own = rows.comm_rank[subset[owner]]
         sender, receiver = (own, peer) if name == "send_counts" else (peer, own)
-        ends.append((subset[owner], sender, receiver, lists.flatten().to_numpy()))
+        ends.append((subset[owner], sender, receiver, counts))
     row, sender, receiver, count = (np.concatenate(column) for column in zip(*ends, strict=True))
     transfer = pair(pair(operations.of_row[row], sender), receiver)
     order = sort_order(transfer)

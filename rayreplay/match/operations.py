@@ -7,7 +7,7 @@ import numpy as np
 
 from rayreplay.columns.arrays import coverage, first_rows, largest, marked, sort_order, spread
 from rayreplay.match.flows import Flows
-from rayreplay.match.gaps import GappedQueue, positions
+from rayreplay.match.gaps import GappedQueue, queue_positions
 from rayreplay.match.rows import TaskColumns
 
 
@@ -20,7 +20,9 @@ class Operations:
     def __init__(self, rows: TaskColumns, flows: Flows, gapped: Sequence[GappedQueue] = ()) -> None:
         self._rows = rows
         self.flows, self.gapped = flows, gapped
-        place = positions(flows, gapped) if gapped else flows.position
+        place = flows.position.copy() if gapped else flows.position  # by row: its position in its flow
+        for each in gapped:
+            place[each.queue.rows] = queue_positions(len(each.queue.rows), each.gaps)
         lengths = largest(place + 1, flows.of_row, len(flows))
         flow, position = spread(lengths)
         first = np.cumsum(lengths) - lengths

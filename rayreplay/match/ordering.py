@@ -45,6 +45,8 @@ _MOST_ENQUEUED = 2048
 class Order:
     """Arrays have a value per row, except for `step`."""
 
+    logged: GroupLinks
+    """The groups that the log shows. `joined` adds the inferred ones."""
     joined: np.ndarray
     """The task is in one group with the one before it."""
     joinable: np.ndarray
@@ -96,7 +98,7 @@ def order_calls(
         call, step = _calls(rows, units, sequence)
         cycle = _deadlocks(rows, operations, joined, call, sequence)
         crossed = np.where(cycle < 0, crossed, -1)
-    return Order(joined, joinable, call, step, sequence, cycle, crossed)
+    return Order(logged, joined, joinable, call, step, sequence, cycle, crossed)
 
 
 def downstream(rows: TaskColumns, operations: Operations, order: Order, blocking: np.ndarray) -> np.ndarray:

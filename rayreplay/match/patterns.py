@@ -5,8 +5,6 @@ A *window* is a stretch of one rank's calls that has such a shape. It becomes a 
 its messages fit: in windows on the other ranks for an all-to-all, and in no window for a gather or scatter.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from rayreplay.columns.arrays import changes, distinct, marked, pair, previous_rows, spread
@@ -17,11 +15,6 @@ from rayreplay.match.rows import TaskColumns
 
 FEWEST_WITHOUT_SELF = 3
 """Between two ranks, messages form a pattern only if they include the transfer to self."""
-
-
-class _Windows(NamedTuple):
-    starts: np.ndarray
-    lengths: np.ndarray
 
 
 def recognise_patterns(rows: TaskColumns, operations: Operations, links: GroupLinks) -> np.ndarray:
@@ -35,13 +28,13 @@ def recognise_patterns(rows: TaskColumns, operations: Operations, links: GroupLi
     for ascending in (True, False):
         for shape, holds in (search.all_to_all, search.closed), (search.rooted, search.answered):
             for with_self in (True, False):
-                windows = search.choose(*shape(with_self=with_self), ascending=ascending)
-                if len(windows.starts):
-                    window, offset = spread(windows.lengths)
-                    subset = windows.starts[window] + offset
+                starts, lengths = search.choose(*shape(with_self=with_self), ascending=ascending)
+                if len(starts):
+                    window, offset = spread(lengths)
+                    subset = starts[window] + offset
                     keep = holds(window, subset)[window]
                     joined[subset[keep & (offset > 0)]] = True
-                    search.take(subset[keep])
+                    search.taken[subset[keep]] = True
     return joined
 
 
@@ -61,8 +54,8 @@ class _Search:
         self._selves = _totals(rows.p2p & (rows.root == rows.comm_rank))
         self._receipts = _totals(rows.receives)
         self._resized = _totals(changes(rows.signature))
-        self._taken = np.zeros(rows.size, bool)
-        self._taken_totals = _totals(self._taken)
+        self.taken = np.zeros(rows.size, bool)
+        """By row: it is part of a pattern already, so no later window may use it."""
 
     def _within(self, totals: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """By possible start: how many of the next `lengths` rows are set in the mask that gave `totals`."""
@@ -85,12 +78,12 @@ class _Search:
         return (
             (self._room[self._starts] >= lengths)
             & (self._within(self._selves, lengths) == 2 * with_self)
-            & (self._within(self._taken_totals, lengths) == 0)
+            & (self._within(_totals(self.taken), lengths) == 0)
             & (self._nranks >= (2 if with_self else FEWEST_WITHOUT_SELF))
         )
 
-    def choose(self, fits: np.ndarray, lengths: np.ndarray, *, ascending: bool) -> _Windows:
-        """The windows that fit, from first to last, without those that overlap an earlier one."""
+    def choose(self, fits: np.ndarray, lengths: np.ndarray, *, ascending: bool) -> tuple[np.ndarray, ...]:
+        """The starts and lengths of the windows that fit, without those that overlap an earlier one."""
         starts, lengths = self._starts[fits], lengths[fits]
         if ascending:
             peer, comm_rank = self._rows.root[starts], self._rows.comm_rank[starts]
@@ -101,12 +94,7 @@ class _Search:
         while at < len(following):
             chosen.append(at)
             at = following[at]
-        return _Windows(starts[chosen], lengths[chosen])
-
-    def take(self, subset: np.ndarray) -> None:
-        """Mark these rows as part of a pattern, so that no later window uses them."""
-        self._taken[subset] = True
-        self._taken_totals = _totals(self._taken)
+        return starts[chosen], lengths[chosen]
 
     def closed(self, window: np.ndarray, subset: np.ndarray) -> np.ndarray:
         """By window: it exchanges its messages with one window on each other member."""
@@ -129,7 +117,7 @@ class _Search:
     def answered(self, window: np.ndarray, subset: np.ndarray) -> np.ndarray:
         """By window: the other ends of its messages are in no window or pattern of their own."""
         operations, operation = self._operations, self._operations.of_row[subset]
-        claimed = self._taken | marked(subset, self._rows.size)
+        claimed = self.taken | marked(subset, self._rows.size)
         shared = np.bincount(operations.of_row[claimed], minlength=operations.size)[operation] > 1
         to_self = self._rows.root[subset] == self._rows.comm_rank[subset]
         return ~marked(window[shared & ~to_self], window[-1] + 1)

@@ -12,7 +12,6 @@ Among identical calls a gap shows only at the end: `A A A B` against `A A B` put
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -30,22 +29,20 @@ _MOST_REPAIRS = 2000
 """Besides those for losses. A log with more disagreements than this is matched by order from there on."""
 
 
-class Alignment(NamedTuple):
-    gapped: list[GappedQueue]
-    confidence: np.ndarray
-    """By flow: a `Confidence`."""
-
-
-def realign(rows: TaskColumns, losses: Losses, by_order: Operations) -> Alignment:
-    """The gaps in every flow that matching by order alone leaves in doubt."""
-    found = _read_flows(rows, losses, by_order)
+def realign(rows: TaskColumns, losses: Losses, by_order: Operations) -> tuple[Operations, np.ndarray]:
+    """The operations with gaps where matching by order leaves doubt, and each flow's `Confidence`."""
+    gapped, confidence = _read_flows(rows, losses, by_order)
     # Several queues of a rank may have used the same loss, but one record explains only one call.
-    reliable = found.confidence != Confidence.UNRELIABLE
-    settled = [losses.settle(gapped) for gapped in found.gapped if reliable[gapped.flow]]
-    return _read_flows(rows, losses, by_order) if any(settled) else found
+    settled = [losses.settle(queue) for queue in gapped if confidence[queue.flow] != Confidence.UNRELIABLE]
+    if any(settled):
+        gapped, confidence = _read_flows(rows, losses, by_order)
+    return Operations(rows, by_order.flows, gapped) if gapped else by_order, confidence
 
 
-def _read_flows(rows: TaskColumns, losses: Losses, by_order: Operations) -> Alignment:
+def _read_flows(
+    rows: TaskColumns, losses: Losses, by_order: Operations
+) -> tuple[list[GappedQueue], np.ndarray]:
+    """The queues that have gaps, and each flow's `Confidence`."""
     flows = by_order.flows
     suspect = marked(by_order.flow[by_order.differs], len(flows))
     if losses.size:
@@ -53,7 +50,8 @@ def _read_flows(rows: TaskColumns, losses: Losses, by_order: Operations) -> Alig
         # Queues that each lost a record are as long as each other, and out of step in between.
         losers = marked(losses.rank[losses.rank >= 0], len(rows.job.ranks))
         suspect |= np.bincount(flows.of_row[losers[rows.rank] & (flows.position == 0)], None, len(flows)) > 1
-    found = Alignment([], np.full(len(flows), Confidence.EXACT, np.int8))
+    gapped: list[GappedQueue] = []
+    confidence = np.full(len(flows), Confidence.EXACT, np.int8)
     repairs = _MOST_REPAIRS + 4 * losses.size
     for flow in np.flatnonzero(suspect).tolist():
         comm, queues = flows.comm[flow], flows.queues(flow)
@@ -61,10 +59,10 @@ def _read_flows(rows: TaskColumns, losses: Losses, by_order: Operations) -> Alig
         repairs -= aligner.line_up(max(repairs, 2))
         if aligner.unexplained_near_loss and losses.could_even_out(comm, queues):
             aligner.blame_losses()
-        found.confidence[flow] = aligner.confidence
+        confidence[flow] = aligner.confidence
         own = zip(queues, aligner.gaps, strict=True)
-        found.gapped.extend(GappedQueue(flow, queue, sorted(gaps)) for queue, gaps in own if gaps)
-    return found
+        gapped.extend(GappedQueue(flow, queue, sorted(gaps)) for queue, gaps in own if gaps)
+    return gapped, confidence
 
 
 class _Aligner:
@@ -353,8 +351,6 @@ class _Aligner:
             own = self._op_count[self._starts[queue] :][:calls][-1:]
             counted = own.tolist() == self._op_count[source[end - 1 : end]].tolist()
             counted &= self._op_count[source[end]] not in own
-            if (
-                self._explain(queue, calls, self._signature[source[end:]], counted=counted)
-                and self.gaps[queue]
-            ):
+            unexplained = self._explain(queue, calls, self._signature[source[end:]], counted=counted)
+            if unexplained and self.gaps[queue]:
                 self._note_unexplained([queue])

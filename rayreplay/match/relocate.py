@@ -15,7 +15,6 @@ import numpy as np
 
 from rayreplay.columns.arrays import distinct
 from rayreplay.match.gaps import Gap, GappedQueue
-from rayreplay.match.grouping import GroupLinks
 from rayreplay.match.losses import Losses
 from rayreplay.match.operations import Operations
 from rayreplay.match.ordering import Order, order_calls
@@ -26,7 +25,7 @@ _ROWS_TO_REORDER = 3_000_000
 
 
 def relocate_gaps(
-    rows: TaskColumns, losses: Losses, logged: GroupLinks, operations: Operations, order: Order
+    rows: TaskColumns, losses: Losses, operations: Operations, order: Order
 ) -> tuple[Operations, Order]:
     """The matching with the fewest tasks in cycles that moving gaps earlier can reach, and its order."""
     attempts = min(max(_ROWS_TO_REORDER // max(rows.size, 1), 3), 60)
@@ -41,7 +40,7 @@ def relocate_gaps(
             attempts -= 1
             queues = {_name(queue): queue for queue in (*operations.gapped, *moved)}
             tried = Operations(rows, operations.flows, list(queues.values()))
-            outcome = order_calls(rows, tried, logged)
+            outcome = order_calls(rows, tried, order.logged)
             if _in_cycles(outcome).sum() < cyclic.sum():
                 operations, order = tried, outcome
                 break
@@ -102,9 +101,8 @@ def _moves(
             gap, length = later[0], min(later[0].length, most)
             shifted = queue.rows[first : gap.at]
             partners = operations.first_row.take(operations.of_row[shifted] + length, mode="clip")
-            if flows.of_row[partners[-1]] == flow and np.array_equal(
-                rows.signature[shifted], rows.signature[partners]
-            ):
+            identical = np.array_equal(rows.signature[shifted], rows.signature[partners])
+            if identical and flows.of_row[partners[-1]] == flow:
                 if gap in gaps:
                     gaps.remove(gap)
                     gaps += [gap._replace(length=gap.length - length)] * (gap.length > length)

@@ -14,7 +14,7 @@ from rayreplay.diagnose.wording import SHOWS_GROUPS
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
-    if (tasks := facts.order.joined & ~facts.matching.logged.joined).any():
+    if (tasks := facts.order.joined & ~facts.order.logged.joined).any():
         message = (
             "The log does not show how calls were grouped. Groups were assumed for "
             f"{facts.words.group_calls(tasks)}: all-to-all, gather and scatter by their shape, and elsewhere "

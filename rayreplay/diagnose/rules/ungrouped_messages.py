@@ -16,7 +16,7 @@ from rayreplay.diagnose.wording import SHOWS_GROUPS
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
-    rows, logged = facts.rows, facts.matching.logged
+    rows, logged = facts.rows, facts.order.logged
     tasks = logged.unknown_p2p & ~changes(rows.comm, rows.op_count)
     if tasks.any() and not (facts.order.joined & ~logged.joined).any():
         message = (
