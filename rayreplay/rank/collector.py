@@ -51,9 +51,8 @@ class RowCollector:
         with self._lock:
             pending = self._pending[:]
             tickets = np.array([ticket for _, ticket, _ in pending], np.int64)
-            delivered = (tickets == 0) | (
-                self._check_results[tickets % TICKETS, 0] == tickets.astype(np.uint64)
-            )
+            published = self._check_results[tickets % TICKETS, 0].astype(np.int64)
+            delivered = (tickets == 0) | (published == tickets)
             complete = len(pending) if delivered.all() else int(delivered.argmin())
             if complete:
                 check_results = self._check_results[tickets[:complete] % TICKETS, 1:]

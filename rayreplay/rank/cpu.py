@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import psutil
 
 from rayreplay.collectives import Func
 from rayreplay.errors import InputError, ReplayError
@@ -20,7 +21,6 @@ from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
 from rayreplay.rank.contract import Membership, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from rayreplay.rank.data import CHECK_RESULT_WORDS, Regions
-from rayreplay.rank.host import free_host_bytes
 from rayreplay.units import format_size
 
 _GATE_PATIENCE_S = 60.0
@@ -45,7 +45,7 @@ class CpuBackend:
             "gpu": None,
             "library": None,
             "versions": {"python": platform.python_version(), "numpy": np.__version__},
-            "free_bytes": free_host_bytes() + len(self.pool),
+            "free_bytes": psutil.virtual_memory().available + len(self.pool),
         }
 
     def unique_id(self) -> bytes:

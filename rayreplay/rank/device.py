@@ -7,11 +7,11 @@ from ctypes import POINTER, c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.model.options import Memory
 from rayreplay.rank.data import Fp8
-from rayreplay.rank.host import free_host_bytes
 from rayreplay.units import format_size
 
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
@@ -89,7 +89,7 @@ class Device:
         if memory == "fine" and not self.rocm:
             raise InputError("--memory fine is AMD's fine-grained memory, which NVIDIA GPUs lack")
         # Asking for more managed memory than is free would succeed, and then thrash or hang the GPU.
-        free = free_host_bytes() if memory == "host" else self.free_bytes()
+        free = psutil.virtual_memory().available if memory == "host" else self.free_bytes()
         try:
             if size_bytes <= free:
                 return Allocation(self._allocate(size_bytes, memory), size_bytes, memory)

@@ -23,8 +23,7 @@ _START, _END = 0, 1
 def warm_up(replay: RankReplay) -> None:
     """Run each shape untimed, which makes its connections and loads its kernels."""
     settings, schedule = replay.settings, replay.schedule
-    steps = np.flatnonzero(array(schedule.steps, "warms"))
-    rows = _rows(replay, steps, array(schedule.calls, "warms"))
+    rows = _rows(replay, array(schedule.steps, "warms"), array(schedule.calls, "warms"))
     passes = [False] * settings.warmup
     if passes and settings.graph and settings.mode == "lockstep":
         passes.append(True)
@@ -48,9 +47,9 @@ def run(replay: RankReplay) -> None:
     if not replay.barrier.tight:
         replay.backend.line_up()  # its first use connects, which must not happen behind a gate
         replay.finish()
-    calls = array(replay.schedule.calls, "call")
+    calls, last_calls = array(replay.schedule.calls, "call"), array(replay.schedule.steps, "last_call")
     for repeat, first in replay.rounds():
-        for row in _rows(replay, replay.steps_from(first), calls >= first):
+        for row in _rows(replay, last_calls >= first, calls >= first):
             if row >= 0:
                 _take_part(replay, repeat, row)
             else:
@@ -58,7 +57,7 @@ def run(replay: RankReplay) -> None:
 
 
 def _rows(replay: RankReplay, steps: np.ndarray, wanted: np.ndarray) -> list[int]:
-    """For each of the steps, the row of this rank's call in it, or -1."""
+    """For each step in the mask `steps`, the row of this rank's `wanted` call in it, or -1."""
     rows = np.full(len(replay.schedule.steps), -1)
     rows[array(replay.schedule.calls, "step")[wanted]] = np.flatnonzero(wanted)
     return rows[steps].tolist()

@@ -26,28 +26,6 @@ class _DlInfo(ctypes.Structure):
     _fields_ = (("file", c_char_p), ("base", c_void_p), ("symbol", c_char_p), ("address", c_void_p))
 
 
-_SIZES = POINTER(c_size_t)
-_PLAIN = (c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p)
-_WITH_INT = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
-_TRANSFER = (c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
-
-# Newer RCCL keeps the spellings with a capital T, but logs a warning on each use: they come second.
-_COLLECTIVES: dict[Func, tuple[tuple[str, ...], tuple[Any, ...]]] = {
-    Func.Broadcast: (("ncclBroadcast",), _WITH_INT),
-    Func.Reduce: (("ncclReduce",), (c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_void_p, c_void_p)),
-    Func.AllGather: (("ncclAllGather",), _PLAIN),
-    Func.ReduceScatter: (("ncclReduceScatter",), _WITH_INT),
-    Func.AllReduce: (("ncclAllReduce",), _WITH_INT),
-    Func.Gather: (("ncclGather",), _WITH_INT),
-    Func.Scatter: (("ncclScatter",), _WITH_INT),
-    Func.AllToAll: (("ncclAlltoAll", "ncclAllToAll"), _PLAIN),
-    Func.AllToAllv: (
-        ("ncclAlltoAllv", "ncclAllToAllv"),
-        (c_void_p, _SIZES, _SIZES, c_void_p, _SIZES, _SIZES, c_int, c_void_p, c_void_p),
-    ),
-    Func.Send: (("ncclSend",), _TRANSFER),
-    Func.Recv: (("ncclRecv",), _TRANSFER),
-}
 _MADE_OF_TRANSFERS = (Func.Gather, Func.Scatter, Func.AllToAll, Func.AllToAllv)
 _OTHERS: dict[str, tuple[Any, ...]] = {
     "ncclGetVersion": (POINTER(c_int),),
@@ -64,11 +42,33 @@ _OTHERS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _symbols(func: Func) -> tuple[str, str]:
+    """The names to look for, such as `ncclAlltoAll` and `ncclAllToAll`. For most functions both are the same.
+
+    Newer RCCL keeps the spellings with a capital T, but logs a warning on each use: they come second.
+    """
+    return f"nccl{func.name.replace('AllToAll', 'AlltoAll')}", f"nccl{func.name}"
+
+
+def _argument_types(func: Func) -> tuple[Any, ...]:
+    """Buffers, count, data type, then operator and root or peer if it has them, communicator and stream."""
+    if func == Func.AllToAllv:
+        side = (c_void_p, POINTER(c_size_t), POINTER(c_size_t))  # a buffer, its counts and its displacements
+        return (*side, *side, c_int, c_void_p, c_void_p)
+    buffers = [c_void_p] if FACTS[func].p2p else [c_void_p, c_void_p]
+    return (*buffers, c_size_t, c_int, *_op_and_root(func, c_int, c_int), c_void_p, c_void_p)
+
+
+def _op_and_root(func: Func, op: Any, root: Any) -> list[Any]:
+    """Those of the two that the function takes."""
+    return [op] * FACTS[func].reduces + [root] * (FACTS[func].rooted or FACTS[func].p2p)
+
+
 class Library:
     def __init__(self, path: str | None, *, rocm: bool) -> None:
         self.name = "RCCL" if rocm else "NCCL"
         self._dll = _load(path, rocm)
-        signatures = _OTHERS | {name: types for names, types in _COLLECTIVES.values() for name in names}
+        signatures = _OTHERS | {name: _argument_types(func) for func in Func for name in _symbols(func)}
         self._functions = {name: self._dll[name] for name in signatures if hasattr(self._dll, name)}
         for name, function in self._functions.items():
             function.argtypes = signatures[name]
@@ -108,19 +108,13 @@ class Library:
 
     def bind(self, task: Task, comm: int, op: int) -> LibraryCall:
         """The task, with all that does not change from call to call worked out."""
-        names, _ = _COLLECTIVES[task.func]
-        name = next((name for name in names if name in self._functions), names[0])
+        newer, older = _symbols(task.func)
+        name = newer if newer in self._functions else older
         if name not in self._functions and task.func in _MADE_OF_TRANSFERS:
             return self.group([self.bind(transfer, comm, op) for transfer in as_transfers(task)])
         function, facts = self._function(name), FACTS[task.func]
         send, recv, datatype = task.send, task.recv, int(task.datatype)
-        middle = (
-            task.count,
-            datatype,
-            *[op] * facts.reduces,
-            *[task.root] * (facts.rooted or facts.p2p),
-            comm,
-        )
+        middle = (task.count, datatype, *_op_and_root(task.func, op, task.root), comm)
         sizes = [(c_size_t * task.nranks)(*values) for values in task.uneven or ()]
 
         def call(pool: int, stream: int) -> None:

@@ -3,8 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-
-import numpy as np
+from dataclasses import dataclass
 
 from rayreplay.columns.tables import array
 from rayreplay.rank.backend import MAIN, Backend
@@ -27,24 +26,19 @@ class RankState:
         self.stop = threading.Event()
 
 
+@dataclass
 class RankReplay:
-    def __init__(
-        self,
-        schedule: RankSchedule,
-        settings: Settings,
-        backend: Backend,
-        barrier: Barrier,
-        collector: RowCollector,
-        state: RankState,
-    ) -> None:
-        self.schedule = schedule
-        self.settings = settings
-        self.backend = backend
-        self.barrier = barrier
-        self.collector = collector
-        self.state = state
+    schedule: RankSchedule
+    settings: Settings
+    backend: Backend
+    barrier: Barrier
+    collector: RowCollector
+    state: RankState
+
+    def __post_init__(self) -> None:
+        schedule, settings = self.schedule, self.settings
         self.pool_bytes = schedule.pool_bytes(settings)
-        self.program = programs(schedule.tasks, backend)
+        self.program = programs(schedule.tasks, self.backend)
         self.calls: list[int] = array(schedule.calls, "call").tolist()
         self.shapes: list[int] = array(schedule.calls, "shape").tolist()
         self.operations = schedule.calls["operations"].combine_chunks()
@@ -56,9 +50,6 @@ class RankReplay:
         """Each repetition that is left, with the first call to run in it."""
         first, call = self.settings.start
         return [(repeat, call if repeat == first else 0) for repeat in range(first, self.settings.repeat)]
-
-    def steps_from(self, call: int) -> np.ndarray:
-        return np.flatnonzero(array(self.schedule.steps, "last_call") >= call)
 
     def meet(self) -> float:
         """Pass the barrier, and return how many microseconds that took."""

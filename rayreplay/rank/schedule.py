@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.collectives import Func
-from rayreplay.columns.arrays import changes, largest, runs, runs_within, scramble
+from rayreplay.columns.arrays import changes, largest, marked, runs, runs_within, scramble
+from rayreplay.columns.relations import group_rows
 from rayreplay.columns.tables import array, take_rows
 from rayreplay.model.plan import Plan
 from rayreplay.model.task import Uneven
@@ -89,9 +90,8 @@ class Schedule:
         window = array(self._steps, "window")[self._step[self._call]]
         windows = np.flatnonzero(changes(self._rank, window))
         self._call_bytes = largest(part_bytes, self._rank, len(plan.ranks))
-        self._window_bytes = largest(
-            np.add.reduceat(part_bytes, windows), self._rank[windows], len(plan.ranks)
-        )
+        window_bytes = np.add.reduceat(part_bytes, windows)
+        self._window_bytes = largest(window_bytes, self._rank[windows], len(plan.ranks))
 
     def for_rank(self, rank: int) -> RankSchedule:
         parts = np.arange(*np.searchsorted(self._rank, [rank, rank + 1]))
@@ -188,6 +188,5 @@ def _classes(digests: np.ndarray, owner: np.ndarray, owners: int) -> tuple[np.nd
     """
     totals = np.zeros(owners, np.uint64)
     np.add.at(totals, owner, digests)
-    _, firsts, inverse = np.unique(totals, return_index=True, return_inverse=True)
-    first = firsts[inverse] == np.arange(owners)
-    return (np.cumsum(first) - 1)[firsts[inverse]], first
+    numbers, firsts = group_rows(totals)
+    return numbers.astype(np.int64), marked(firsts, owners)

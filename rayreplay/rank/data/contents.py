@@ -23,7 +23,7 @@ class BufferContents(NamedTuple):
 
 
 class _Streams:
-    """Places stretches of a task's streams. Each rank derives a stream's key from its two ends alone."""
+    """Places parts of a task's streams of data. Each rank derives a stream's key from its two ends alone."""
 
     def __init__(self, task: Task) -> None:
         self._item_bytes = int(ITEM_BYTES[task.datatype])
@@ -31,20 +31,12 @@ class _Streams:
         self._key = mix(ALL_BITS ^ (int(task.comm) % (1 << 32) << 32 | int(task.tag)))
 
     def region(
-        self,
-        buffer: int,
-        count: int,
-        source: int,
-        target: int = _EVERYONE,
-        *,
-        at: int = 0,
-        start: int = 0,
-        pattern: Pattern = _NOISE,
+        self, buffer: int, count: int, source: int, target: int = _EVERYONE, *, at: int = 0, start: int = 0
     ) -> Region:
         """`count` elements of the stream, from its element `start`, put `at` elements into a buffer."""
         item = self._item_bytes
         key = self._key ^ (source << 32 | target)
-        return Region(buffer + at * item, count * item, start * item, key, item, 0, pattern)
+        return Region(buffer + at * item, count * item, start * item, key, item, 0, _NOISE)
 
 
 class _Parts(NamedTuple):
@@ -77,14 +69,13 @@ def _reduced(task: Task, streams: _Streams, fp8: Fp8) -> _Parts:
     facts, count, rank = FACTS[task.func], task.count, task.comm_rank
     own, result, enough = reduction(task.datatype, task.op, rank, task.nranks, fp8)
     blocks, start = (task.nranks, rank * count) if facts.wide_send else (1, 0)
-    sent = streams.region(task.send, blocks * count, _EVERYONE, pattern=own)
+    sent = streams.region(task.send, blocks * count, _EVERYONE)._replace(pattern=own)
     weak = 0 < count < enough
     if facts.root_receives and rank != task.root:
         bystander = sent if task.in_place else streams.region(task.recv, count, _NOBODY, rank)
         return _Parts([sent], [], [bystander], weak)
-    return _Parts(
-        [sent], [streams.region(task.recv, count, _EVERYONE, start=start, pattern=result)], [], weak
-    )
+    received = streams.region(task.recv, count, _EVERYONE, start=start)._replace(pattern=result)
+    return _Parts([sent], [received], [], weak)
 
 
 def _copied(task: Task, streams: _Streams) -> _Parts:

@@ -15,12 +15,9 @@ WORD_BYTES = 8
 ALL_BITS = (1 << 64) - 1
 
 _ML_TYPES = {
-    (DataType.bfloat16, "ocp"): "bfloat16",
-    (DataType.bfloat16, "fnuz"): "bfloat16",
-    (DataType.fp8_e4m3, "ocp"): "float8_e4m3fn",
-    (DataType.fp8_e5m2, "ocp"): "float8_e5m2",
-    (DataType.fp8_e4m3, "fnuz"): "float8_e4m3fnuz",
-    (DataType.fp8_e5m2, "fnuz"): "float8_e5m2fnuz",
+    DataType.bfloat16: {"ocp": "bfloat16", "fnuz": "bfloat16"},
+    DataType.fp8_e4m3: {"ocp": "float8_e4m3fn", "fnuz": "float8_e4m3fnuz"},
+    DataType.fp8_e5m2: {"ocp": "float8_e5m2", "fnuz": "float8_e5m2fnuz"},
 }
 
 
@@ -32,8 +29,8 @@ def _ml_dtypes() -> ModuleType:
 
 
 def numpy_dtype(datatype: DataType, fp8: Fp8) -> np.dtype:
-    name = _ML_TYPES.get((datatype, fp8))
-    return np.dtype(getattr(_ml_dtypes(), name) if name else DataType(datatype).name)
+    names = _ML_TYPES.get(datatype)
+    return np.dtype(getattr(_ml_dtypes(), names[fp8]) if names else DataType(datatype).name)
 
 
 def float_info(dtype: np.dtype) -> np.finfo:
