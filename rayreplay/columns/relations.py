@@ -1,6 +1,6 @@
 """Tables held as dataclasses of NumPy columns, and grouping and joining on several columns at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +31,7 @@ class Columns:
 
 
 _Table = TypeVar("_Table", bound=Columns)
+_Key = TypeVar("_Key")
 
 
 class ColumnsBuilder(Generic[_Table]):
@@ -54,6 +55,11 @@ def encode(values: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Each value's number, and the distinct values: `b a b` gives `0 1 0` and `b a`."""
     encoded = values.dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary
+
+
+def number_keys(keys: Iterable[_Key], known: dict[_Key, int]) -> np.ndarray:
+    """Each key's number in `known`, to which new keys are added. An extra last entry maps -1 to -1."""
+    return np.array([*(known.setdefault(key, len(known)) for key in keys), -1], np.int32)
 
 
 def number(*columns: np.ndarray) -> np.ndarray:
@@ -93,10 +99,8 @@ def latest(
     entries = len(entry_at)
     if not entries or not len(at):
         return np.full(len(at), -1)
-    both = (
-        np.concatenate([theirs.astype(ours.dtype), ours])
-        for theirs, ours in zip(entry_keys, keys, strict=True)
-    )
+    pairs = zip(entry_keys, keys, strict=True)
+    both = (np.concatenate([theirs.astype(ours.dtype), ours]) for theirs, ours in pairs)
     numbers = number(*both).astype(np.int64)
     span = max(at.max(), entry_at.max()) + 1
     places = numbers[:entries] * span + entry_at

@@ -1,6 +1,5 @@
 """What a reader has to provide (`Format`), what it makes of one file (`Fragment`), and the one `merge`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreplay.columns.grouped import group_by
 from rayreplay.model.events import EVENTS, PROCESS_EVENTS
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.sources import Source
@@ -53,9 +53,7 @@ class Format(Generic[_Calls]):
 
 def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
     """Fragments of any formats, given in the order of the input, as one `ParsedLogs`."""
-    by_format: dict[Format[Any], list[Fragment[Any]]] = defaultdict(list)
-    for fragment in fragments:
-        by_format[fragment.format].append(fragment)
+    by_format = group_by(fragments, lambda fragment: fragment.format)
     logs, *others = (format.combine(own) for format, own in by_format.items())
     if not others:
         return logs

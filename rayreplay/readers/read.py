@@ -10,7 +10,7 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers import flight_recorder, kineto, rccl_recorder, text
-from rayreplay.readers.fragments import Format, Fragment, merge
+from rayreplay.readers.fragments import Format, merge
 from rayreplay.readers.sources import Source, expand
 from rayreplay.readers.stored import log_reader, parquet
 
@@ -30,7 +30,8 @@ def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
     sources = expand(inputs)
     format, chosen = _choose(sources)
     try:
-        logs = merge(_parse(format, format.select(chosen)))
+        files = format.select(chosen)
+        logs = merge([format.parse_run(files)] if format.parse_run else list(map(format.parse, files)))
         if not len(logs.calls):
             raise InputError(logs.why_no_calls or f"no calls in {chosen[0].name}")
     except InputError as error:
@@ -49,10 +50,6 @@ def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
         if source.broken
     ]
     return dataclasses.replace(logs, findings=(*cut, *logs.findings))
-
-
-def _parse(format: Format[Any], sources: Sequence[Source]) -> list[Fragment[Any]]:
-    return [format.parse_run(sources)] if format.parse_run else [format.parse(source) for source in sources]
 
 
 def _describe_break(source: Source) -> str:

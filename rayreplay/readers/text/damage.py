@@ -67,9 +67,8 @@ def lose_calls(calls: _Calls, which: np.ndarray, damage: Damage, *, torn: bool) 
 def _is_cut_short(damaged: DamagedLine, files: LogFiles) -> bool:
     """Whether a torn record is on a last line that has no line break."""
     file = int(files.index(damaged.line))
-    return (
-        damaged.cause == TORN and damaged.line == files.starts[file + 1] - 1 and files.each[file].unfinished
-    )
+    is_last = damaged.line == files.starts[file + 1] - 1
+    return damaged.cause == TORN and is_last and files.each[file].unfinished
 
 
 def loss_table(
@@ -92,11 +91,9 @@ def loss_table(
                 last_call = np.searchsorted(calls.line, end) - 1
                 losses.append(LostRecords(calls.position[last_call] + 1, end - 1, process))
     losses.sort(key=lambda loss: loss.position)
-    position, line, process, records = (
-        np.array([getattr(loss, name) for loss in losses], np.int64)
-        for name in ("position", "line", "process", "records")
-    )
-    pointer = np.array([loss.pointer for loss in losses], np.uint64)
+    position, line, process, pointer, records = np.array(losses, object).reshape(-1, 5).T
+    position, line, process, records = np.array([position, line, process, records], np.int64)
+    pointer = pointer.astype(np.uint64)
     handle = latest([process, pointer], position, [handles.process, handles.pointer], handles.position)
     file, line = files.locate(line)
     columns = {
@@ -114,9 +111,8 @@ def damage_findings(damage: Damage, processes: Processes) -> list[Finding]:
     """One finding for all the damaged lines, if there are any."""
     if not damage.lines:
         return []
-    causes = Counter(
-        CUT_SHORT if _is_cut_short(each, processes.files) else each.cause for each in damage.lines
-    )
+    files = processes.files
+    causes = Counter(CUT_SHORT if _is_cut_short(each, files) else each.cause for each in damage.lines)
     counted = ", ".join(f"{cause} ({count:,})" for cause, count in causes.items())
     advice = dict.fromkeys(_ADVICE[cause] for cause in causes if cause in _ADVICE)
     places = sorted({(each.line, each.process) for each in damage.lines})[:MOST_LOCATIONS]

@@ -89,11 +89,8 @@ def _settle_rank(digits: str, rest: str, known: set[str], nranks: int) -> int | 
     if could_go_on and rest.startswith((CUT, HOLE)):
         return None
     # With nranks=4, `3100%` can only be rank 3. With nranks=64 it could be 3 or 31, and stays invalid.
-    if (
-        int(digits) >= nranks
-        and rest[:1].strip(CUT + HOLE)
-        and (int(digits[:2]) >= nranks or digits[0] == "0")
-    ):
+    text_follows = rest[:1].strip(CUT + HOLE)
+    if int(digits) >= nranks and text_follows and (int(digits[:2]) >= nranks or digits[0] == "0"):
         digits = digits[0]
     return min(int(digits), nranks)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.columns.arrays import first_rows
-from rayreplay.columns.relations import encode
+from rayreplay.columns.relations import encode, number_keys
 from rayreplay.readers.text.records import CallArguments
 from rayreplay.readers.text.segments import Segments, matches
 
@@ -40,15 +40,13 @@ IRREGULAR = (
 ).replace(" +", r"\s+")
 """A COLL line that was written by hand, quoted, or followed by other text."""
 
-CALL_LINE = r"^NCCL (?:CALL|TRACE) nccl(?P<name>[A-Za-z][\w-]*)\({}\)".format(
-    ", ?".join(
-        [
-            *(rf"(?:0x)?(?P<{name}>[0-9a-f]{{1,16}})" for name in ("sendbuff", "recvbuff")),
-            *(rf"(?P<{name}>-?\d+)" for name in ("count", "datatype", "op", "root")),
-            *(rf"(?P<{name}>{_POINTER})" for name in ("pointer", "stream")),
-        ]
-    )
-)
+CALL_LINE = (
+    r"^NCCL (?:CALL|TRACE) nccl(?P<name>[A-Za-z][\w-]*)\((?P<sendbuff>(?:0x)?[0-9a-f]{1,16}),"
+    r"(?P<recvbuff>(?:0x)?[0-9a-f]{1,16}),(?P<count>-?\d+),(?P<datatype>-?\d+),(?P<op>-?\d+),(?P<root>-?\d+),"
+    rf"(?P<pointer>{_POINTER}),(?P<stream>{_POINTER})\)"
+    r"(?P<op_count>)(?P<acc>)(?P<nranks>)(?P<task>)(?P<comm_rank>)"
+).replace("),", "), ?")
+"""A CALL line. The empty groups at the end are the values that only a COLL line has."""
 
 
 def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray, CallArguments]:
@@ -72,9 +70,8 @@ def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray,
     task, comm_rank = np.full((2, len(at)), -1, np.int32)
     task[has_task], comm_rank[has_task] = _small(word(at[has_task] + 13)), _small(word(at[has_task] + 15))
 
-    which, front, has_acc, count, back = (
-        column[regular[back]] for column in (which, front, has_acc, count, back)
-    )
+    kept = regular[back]
+    which, front, has_acc, count, back = (column[kept] for column in (which, front, has_acc, count, back))
     parsed = (np.cumsum(regular) - 1)[back]  # each line's index in `at`
     bias = has_acc.copy()
     bias[has_acc] = _pointers(word(front[has_acc] + 10)) != 0
@@ -96,30 +93,17 @@ def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray,
     )
 
 
-def read_irregular(found: pa.StructArray, names: dict[str, int]) -> CallArguments:
-    """The values that `IRREGULAR` has extracted."""
+def read_extracted(found: pa.StructArray, names: dict[str, int]) -> CallArguments:
+    """The values that `IRREGULAR` or `CALL_LINE` has extracted."""
+    op_count = _hexadecimal(pc.utf8_lpad(found.field("op_count"), 1, "0")).astype(np.int64)
     small = ("datatype", "op", "root", "nranks", "task", "comm_rank")
     return CallArguments(
         name=_name_codes(found.field("name"), names),
-        op_count=_hexadecimal(found.field("op_count")).astype(np.int64),
+        op_count=np.where(matches(found.field("op_count"), "."), op_count, -1),
         bias=_labels(found.field("acc")) != 0,
         count=decimal(found.field("count")),
         **{name: _labels(found.field(name)) for name in ("sendbuff", "recvbuff", "pointer", "stream")},
         **{name: _small(found.field(name)) for name in small},
-    )
-
-
-def read_call_lines(found: pa.StructArray, names: dict[str, int]) -> CallArguments:
-    """The values that `CALL_LINE` has extracted."""
-    return CallArguments(
-        name=_name_codes(found.field("name"), names),
-        op_count=np.full(len(found), -1),
-        bias=np.zeros(len(found), bool),
-        count=decimal(found.field("count")),
-        **{name: _hexadecimal(found.field(name)) for name in ("sendbuff", "recvbuff")},
-        **{name: _pointers(found.field(name)) for name in ("pointer", "stream")},
-        **{name: _small(found.field(name)) for name in ("datatype", "op", "root")},
-        **{name: np.full(len(found), -1, np.int32) for name in ("nranks", "task", "comm_rank")},
     )
 
 
@@ -130,7 +114,7 @@ def _small(text: pa.Array) -> np.ndarray:
 
 def _name_codes(text: pa.Array, names: dict[str, int]) -> np.ndarray:
     codes, distinct = encode(text)
-    return np.array([names.setdefault(name, len(names)) for name in distinct.to_pylist()], np.int32)[codes]
+    return number_keys(distinct.to_pylist(), names)[codes]
 
 
 def _integers(text: pa.Array) -> np.ndarray:
@@ -159,9 +143,9 @@ def decimal(text: pa.Array) -> np.ndarray:
 
 def _labels(text: pa.Array) -> np.ndarray:
     codes, distinct = encode(text)
-    usual = matches(distinct, f"^{_POINTER}$")
+    usual = matches(distinct, "^(?:0x)?[0-9a-f]{1,16}$")
     values = np.zeros(len(distinct), np.uint64)
-    values[usual] = _pointers(distinct.filter(usual))
+    values[usual] = _hexadecimal(pc.replace_substring(distinct.filter(usual), "0x", ""))
     values[~usual] = [address(word) for word in distinct.filter(~usual).to_pylist()]
     return values[codes]
 

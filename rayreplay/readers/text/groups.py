@@ -33,9 +33,8 @@ def find_groups(
     simulated = np.zeros(outermost[-1] + 1, bool)
     simulated[outermost[(brackets.kind == MessageKind.GROUP_SIMULATED) & (depth == 0) & ~unmatched]] = True
 
-    last = latest(
-        [calls.process, calls.tid], calls.position, [brackets.process, brackets.tid], brackets.position
-    )
+    threads = [brackets.process, brackets.tid]
+    last = latest([calls.process, calls.tid], calls.position, threads, brackets.position)
     inside = (last >= 0) & (depth[last] > 0)
     group[inside] = brackets.position[opens][outermost[last[inside]] - 1]
     if damaged:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.collectives import P2P
-from rayreplay.columns.arrays import changes, sort_order
+from rayreplay.columns.arrays import changes, pair, previous_rows, sort_order
 from rayreplay.columns.relations import distinct_rows, group_rows, latest, number, tuples
 from rayreplay.columns.tables import make_table
 from rayreplay.model.logs import HANDLES
@@ -51,11 +51,7 @@ def match_to_inits(
         init_keys = [handles.process, handles.pointer, handles.comm_rank][:width]
         found = latest(keys, rows.position, init_keys, handles.position)
         fits = (found >= 0) & (rows.position < ended[found])
-        for ours, theirs in (
-            (rows.comm_rank, handles.comm_rank[found]),
-            (rows.nranks, handles.nranks[found]),
-        ):
-            fits &= (ours < 0) | (theirs < 0) | (ours == theirs)
+        fits &= _agree(rows.comm_rank, handles.comm_rank[found]) & _agree(rows.nranks, handles.nranks[found])
         handle[unmatched[fits]] = found[fits]
         rows, unmatched = rows.take(~fits), unmatched[~fits]
 
@@ -67,6 +63,11 @@ def match_to_inits(
     return replace(calls, comm_rank=comm_rank, nranks=nranks), handle
 
 
+def _agree(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Where two values are equal, or one of them is not given."""
+    return (ours < 0) | (theirs < 0) | np.equal(ours, theirs)
+
+
 def add_handles_without_init(
     calls: ResolvedCalls, known: HandleColumns
 ) -> tuple[ResolvedCalls, HandleColumns]:
@@ -74,9 +75,8 @@ def add_handles_without_init(
     unmatched = calls.handle < 0
     rows = calls.take(unmatched)
     # Calls before and after an Init line for the same address cannot share a handle.
-    last_init = latest(
-        [rows.process, rows.pointer], rows.position, [known.process, known.pointer], known.position
-    )
+    keys, init_keys = [rows.process, rows.pointer], [known.process, known.pointer]
+    last_init = latest(keys, rows.position, init_keys, known.position)
     address = number(rows.process, rows.pointer, rows.nranks, last_init)
     rows = replace(rows, comm_rank=_spread_rank(address, rows.comm_rank))
     member = number(address, rows.comm_rank)
@@ -102,16 +102,12 @@ def _spread_rank(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
 def _reuses(member: np.ndarray, calls: ResolvedCalls) -> np.ndarray:
     """A number that rises each time `opCount` falls back to 0: `0 1 2 0 1` is two handles at one address."""
     order = sort_order(member)
-    op_count, p2p = calls.op_count[order], P2P[calls.func[order]]
-    reset = np.zeros(len(order), bool)
-    reset[1:] = (op_count[1:] == 0) & (op_count[:-1] > 0) & ~changes(member[order])[1:]
+    member, op_count = member[order], calls.op_count[order]
+    reset = (op_count == 0) & (np.roll(op_count, 1) > 0) & ~changes(member)
     # Some RCCL versions count Send and Recv apart from the collectives, so a first Send with opCount 0
     # after AllReduce 5 is no reset. The previous call of the same kind has to be above 0 too.
-    for kind in (p2p, ~p2p):
-        alike = np.flatnonzero(kind)
-        fell = np.zeros(len(alike), bool)
-        fell[1:] = (op_count[alike[:-1]] > 0) & ~changes(member[order[alike]])[1:]
-        reset[alike] &= fell
+    previous = previous_rows(pair(member, P2P[calls.func[order]]))
+    reset &= (previous >= 0) & (op_count[previous] > 0)
     reuses = np.empty(len(order), np.int64)
     reuses[order] = np.cumsum(reset)
     return reuses
@@ -137,10 +133,8 @@ def late_starts(calls: ResolvedCalls, first_uses: np.ndarray, damage: Damage) ->
     # An overwritten stretch, or lines that Ray folded, already explain a process that starts after them.
     if bulk := [loss.position for loss in damage.losses if not loss.process and loss.records != 1]:
         late &= calls.position < min(bulk)
-    losses = [
-        LostRecords(*row) for row in tuples(calls.position[late], calls.line[late], calls.process[late])
-    ]
-    return late, replace(damage, losses=damage.losses + losses)
+    places = tuples(calls.position[late], calls.line[late], calls.process[late])
+    return late, replace(damage, losses=damage.losses + [LostRecords(*place) for place in places])
 
 
 def _start_together(calls: ResolvedCalls) -> bool:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rayreplay.columns.arrays import largest
+from rayreplay.columns.grouped import group_by
 from rayreplay.columns.relations import distinct_rows
-from rayreplay.readers.text.inits import parse_init
-from rayreplay.readers.text.messages import MessageKind, MessageTable
+from rayreplay.readers.text.inits import init_lines
+from rayreplay.readers.text.messages import MessageTable
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName
 from rayreplay.readers.text.records import CallRecords
 
@@ -37,9 +39,7 @@ def real_hosts(names: list[PrintedName], calls: CallRecords, messages: MessageTa
     if not any(suffixes.values()):
         return hosts
     usage = _usage(len(names), calls, messages)
-    by_name: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for index, name in enumerate(names):
-        by_name[name.host, name.pid].append(index)
+    by_name = group_by(range(len(names)), lambda index: (names[index].host, names[index].pid))
     seen_separated = {host for host, used in zip(hosts, usage, strict=True) if used.separated and host}
 
     # Names of one process get one number. Shorter ones go first, so that `sumnode1` can take that of `node1`.
@@ -64,9 +64,7 @@ def real_hosts(names: list[PrintedName], calls: CallRecords, messages: MessageTa
         common = usage[index].separated * 2 >= most[process[index]]
         return not names[index].stamped and usage[index].separated > 0, common, -len(hosts[index])
 
-    most: dict[int, int] = defaultdict(int)
-    for index, number in enumerate(process):
-        most[number] = max(most[number], usage[index].separated)
+    most = largest(np.array([used.separated for used in usage]), np.array(process), len(names))
     best = {process[index]: hosts[index] for index in sorted(range(len(names)), key=preference)}
     return [best[number] for number in process]
 
@@ -82,9 +80,7 @@ def _usage(names: int, calls: CallRecords, messages: MessageTable) -> list[_Name
     counts = (np.bincount(values, minlength=names).tolist() for values in (name, name[separated]))
     usage = [_NameUsage(*pair) for pair in zip(*counts, strict=True)]
     ranks = distinct_rows(calls.process, calls.pointer, calls.comm_rank)
-    for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT):
-        if init := parse_init(message.text):
-            ranks.append((message.process, init.pointer, init.comm_rank))
+    ranks += [(message.process, line.pointer, line.comm_rank) for message, line in init_lines(messages)]
     for index, pointer, rank in ranks:
         usage[index].ranks[pointer].update([rank] if rank >= 0 else [])
     return usage
@@ -92,9 +88,7 @@ def _usage(names: int, calls: CallRecords, messages: MessageTable) -> list[_Name
 
 def _same_process(short: _NameUsage, long: _NameUsage) -> bool:
     """Whether two names with one pid, such as `node1` and `sumnode1`, are one process."""
-    shared = [
-        (short.ranks[pointer], ranks) for pointer, ranks in long.ranks.items() if pointer in short.ranks
-    ]
+    shared = [(short.ranks[pointer], long.ranks[pointer]) for pointer in short.ranks.keys() & long.ranks]
     if any(ours and theirs and not ours & theirs for ours, theirs in shared):
         return False  # they have different ranks at one address
     if short.separated and not long.separated:
@@ -103,6 +97,5 @@ def _same_process(short: _NameUsage, long: _NameUsage) -> bool:
         return False  # they use different communicators
     # Two processes would each state a rank. If neither name does, two would print about equally much.
     rank_stated = any(ours or theirs for ours, theirs in shared)
-    return (
-        rank_stated or not shared or 2 * min(short.records, long.records) <= max(short.records, long.records)
-    )
+    fewer, more = sorted([short.records, long.records])
+    return rank_stated or not shared or 2 * fewer <= more

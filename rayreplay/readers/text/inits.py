@@ -8,12 +8,13 @@ One creation prints up to three lines:
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rayreplay import limits
 from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.messages import MessageKind, MessageTable
+from rayreplay.readers.text.messages import LogMessage, MessageKind, MessageTable
 
 _INFO = re.compile(
     r"(?:(nccl\w+) )?comm (0x[0-9a-f]+) rank (\d{1,18}) n[rR]anks (\d{1,18}) (.*?)- "
@@ -28,13 +29,15 @@ _ARGUMENTS = {
     "Grow": ("parent", "nranks", "comm"),
 }
 _NUMBER = re.compile(r"-?\d{1,18}")
+_Phase = Literal["start", "call", "complete", "end"]
+_PHASES: dict[str, _Phase] = {"Init START": "start", "Init COMPLETE": "complete"}
 
 
 @dataclass(frozen=True)
 class InitLine:
     """One line about a communicator. The rank is -1 where the line does not give it."""
 
-    phase: Literal["start", "call", "complete", "end"]
+    phase: _Phase
     api: str
     pointer: int
     comm_rank: int
@@ -54,8 +57,8 @@ class CommInit:
     position: int
     line: int
     api: str
-    values: dict[str, str]
-    phases: set[str]
+    values: dict[str, str] = field(default_factory=dict)
+    phases: set[str] = field(default_factory=set)
     parent: int = -1
     """The index of the handle that it was split from."""
     ended: int | None = None
@@ -66,13 +69,18 @@ class CommInit:
         return int(text) if re.fullmatch(r"\d{1,9}", text := self.values.get("cudaDev", "")) else -1
 
 
-def parse_init(text: str) -> InitLine | None:
+def init_lines(messages: MessageTable) -> Iterator[tuple[LogMessage, InitLine]]:
+    """The messages that create or destroy a communicator, each with what it says."""
+    for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT):
+        if line := _parse(message.text):
+            yield message, line
+
+
+def _parse(text: str) -> InitLine | None:
     """None for a line that is torn, or that names no communicator."""
     if found := _INFO.search(text):
         api, pointer, rank, nranks, middle, ending = found.groups("")
-        phase: Literal["start", "complete", "end"] = (
-            "start" if ending == "Init START" else "complete" if ending == "Init COMPLETE" else "end"
-        )
+        phase = _PHASES.get(ending, "end")
         return InitLine(phase, api, address(pointer), int(rank), int(nranks), dict(_VALUE.findall(middle)))
     if not (found := _CALLED.search(text)):
         return None
@@ -92,9 +100,7 @@ def read_inits(messages: MessageTable) -> tuple[list[CommInit], list[int]]:
     invalid = []
     # The newest handle by process and address, and also by rank: containers can have equal hosts and pids.
     newest: dict[tuple[int, ...], int] = {}
-    for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT):
-        if not (line := parse_init(message.text)):
-            continue
+    for message, line in init_lines(messages):
         if not -1 <= line.comm_rank < line.nranks or not 0 < line.nranks <= limits.MAX_RANKS:
             invalid.append(message.position)
             continue
@@ -106,19 +112,16 @@ def read_inits(messages: MessageTable) -> tuple[list[CommInit], list[int]]:
             continue
         if index < 0 or not _continues(inits[index], line):
             index = len(inits)
-            inits.append(
-                CommInit(
-                    process=message.process,
-                    pointer=line.pointer,
-                    comm_rank=line.comm_rank,
-                    nranks=line.nranks,
-                    position=message.position,
-                    line=message.line,
-                    api=line.api,
-                    values={},
-                    phases=set(),
-                )
+            created = CommInit(
+                process=message.process,
+                pointer=line.pointer,
+                comm_rank=line.comm_rank,
+                nranks=line.nranks,
+                position=message.position,
+                line=message.line,
+                api=line.api,
             )
+            inits.append(created)
         init = inits[index]
         if "parent" in line.values and init.parent < 0:
             parent = newest.get((message.process, address(line.values["parent"])), -1)

@@ -61,9 +61,8 @@ class LogFiles:
     def locate(self, line: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """The `file` and `line` columns of a table."""
         file = self.index(line)
-        return pa.DictionaryArray.from_arrays(file.astype(np.int32), self._names), line - self.starts[
-            file
-        ] + 1
+        names = pa.DictionaryArray.from_arrays(file.astype(np.int32), self._names)
+        return names, line - (self.starts - 1)[file]
 
 
 def chunks(sources: Sequence[Source]) -> Iterator[tuple[bytes, list[LogFile]]]:
@@ -90,47 +89,43 @@ def chunks(sources: Sequence[Source]) -> Iterator[tuple[bytes, list[LogFile]]]:
 
 def mentions(source: Source, *signs: str) -> bool:
     """Whether any of some short texts is anywhere in a file."""
-    with _open_text(source) as stream:
-        window = ""
-        while block := _read(stream, source):
-            window = window[-max(map(len, signs)) :] + block
-            if any(sign in window for sign in signs):
-                return True
+    window = ""
+    for block in _decode(source):
+        window = window[-max(map(len, signs)) :] + block
+        if any(sign in window for sign in signs):
+            return True
     return False
 
 
-def _open_text(source: Source) -> io.TextIOWrapper:
-    return io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="")
+def _decode(source: Source) -> Iterator[str]:
+    with io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="") as stream:
+        try:
+            while block := stream.read(CHUNK_BYTES):
+                yield block
+        except OSError as error:
+            raise InputError(f"cannot read {source.name}: {error.strerror or error}") from None
 
 
 def _blocks(source: Source) -> Iterator[bytes]:
-    with _open_text(source) as stream:
-        unfinished, length = "", 0
-        while block := _read(stream, source):
-            # Where a whole block has no line feed, carriage returns are what ends its lines.
-            if "\n" not in block and len(block) > limits.MAX_RECORD_BYTES:
-                block = block[:-1].replace("\r", "\n") + block[-1]
-            end = block.rfind("\n") + 1
-            length += block.find("\n") if end else len(block)
-            if length > limits.MAX_LINE_BYTES:
-                raise InputError(
-                    f"{source.name} has a line longer than the limit of "
-                    f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
-                )
-            if end:
-                yield _shorten_holes(unfinished + block[:end]).encode()
-                unfinished, length = "", len(block) - end
-            unfinished = _shorten_holes(unfinished + block[end:])
-        if unfinished:
-            yield f"{unfinished}{CUT}\n".encode()
+    unfinished, length = "", 0
+    for block in _decode(source):
+        # Where a whole block has no line feed, carriage returns are what ends its lines.
+        if "\n" not in block and len(block) > limits.MAX_RECORD_BYTES:
+            block = block[:-1].replace("\r", "\n") + block[-1]
+        end = block.rfind("\n") + 1
+        length += block.find("\n") if end else len(block)
+        if length > limits.MAX_LINE_BYTES:
+            raise InputError(
+                f"{source.name} has a line longer than the limit of "
+                f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
+            )
+        if end:
+            yield _shorten_holes(unfinished + block[:end]).encode()
+            unfinished, length = "", len(block) - end
+        unfinished = _shorten_holes(unfinished + block[end:])
+    if unfinished:
+        yield f"{unfinished}{CUT}\n".encode()
 
 
 def _shorten_holes(text: str) -> str:
     return _HOLES.sub(HOLE, text) if HOLE in text else text
-
-
-def _read(stream: io.TextIOWrapper, source: Source) -> str:
-    try:
-        return stream.read(CHUNK_BYTES)
-    except OSError as error:
-        raise InputError(f"cannot read {source.name}: {error.strerror or error}") from None

@@ -13,6 +13,7 @@ after `#` then tells them apart: see `_name_siblings`.
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
+from rayreplay.columns.grouped import group_by
 from rayreplay.readers.text.fields import address
 from rayreplay.readers.text.inits import CommInit
 
@@ -24,18 +25,16 @@ def name_communicators(inits: list[CommInit]) -> tuple[list[str | None], list[Co
     """The identity for each of `inits`, or None if its lines give none, and those that are guesses."""
     identities: dict[CommInit, str] = {}
     guessed: list[CommInit] = []
-    depths: list[int] = []
-    by_depth: dict[int, list[CommInit]] = defaultdict(list)
+    depths: dict[CommInit, int] = {}
     for init in inits:
-        depths.append(depths[init.parent] + 1 if init.parent >= 0 else 0)
-        by_depth[depths[-1]].append(init)
+        depths[init] = depths[inits[init.parent]] + 1 if init.parent >= 0 else 0
+
+    def origin(init: CommInit) -> tuple[str | None, bool]:
+        return identities.get(inits[init.parent]) if init.parent >= 0 else None, "Shrink" in init.api
+
     # Parents come first, because a child's identity contains its parent's.
-    for level in by_depth.values():
-        by_parent: dict[tuple[str | None, bool], list[CommInit]] = defaultdict(list)
-        for init in level:
-            parent = identities.get(inits[init.parent]) if init.parent >= 0 else None
-            by_parent[parent, "Shrink" in init.api].append(init)
-        for (parent, _), siblings in by_parent.items():
+    for level in group_by(inits, depths.get).values():
+        for (parent, _), siblings in group_by(level, origin).items():
             size = inits[siblings[0].parent].nranks if parent else max(init.nranks for init in siblings)
             named, unsure = _name_siblings(siblings, parent, size)
             identities |= named

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreplay.columns.relations import encode
+from rayreplay.columns.relations import encode, group_rows, number_keys, tuples
 from rayreplay.readers.text.fields import decimal
 from rayreplay.readers.text.records import Prefixes
 from rayreplay.readers.text.segments import Segments, matches
@@ -74,16 +74,10 @@ def _parse(prefixes: pa.Array, pattern: str, names: dict[PrintedName, int]) -> n
     stamped = pc.binary_length(parts.field("stamp")).to_numpy() > 0
     host, hosts = encode(parts.field("host"))
     pid = decimal(parts.field("pid"))
-    _, first, codes = np.unique(
-        (pid * len(hosts) + host) * 2 + stamped, return_index=True, return_inverse=True
-    )
-    texts = hosts.to_pylist()
-    printed = (PrintedName(texts[host[row]], int(pid[row]), bool(stamped[row])) for row in first.tolist())
-    process = np.array([names.setdefault(name, len(names)) for name in printed], np.int64)[codes]
+    name, first = group_rows(host, pid, stamped.astype(np.int8))
+    printed = tuples(hosts.to_numpy(zero_copy_only=False)[host[first]], pid[first], stamped[first])
+    process = number_keys(map(PrintedName._make, printed), names)[name]
+    tid, device = decimal(parts.field("tid")), decimal(parts.field("device"))
     values = np.tile([[0], [-1], [-1]], len(prefixes))
-    values[:, np.asarray(found.is_valid())] = (
-        process,
-        decimal(parts.field("tid")),
-        decimal(parts.field("device")),
-    )
+    values[:, np.asarray(found.is_valid())] = process, tid, device
     return values

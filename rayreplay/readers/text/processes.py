@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.arrays import largest
-from rayreplay.columns.relations import distinct_rows, group_rows, latest, tuples
+from rayreplay.columns.relations import distinct_rows, group_rows, latest, number_keys, tuples
 from rayreplay.columns.tables import make_table
 from rayreplay.findings import Location
 from rayreplay.model.logs import PROCESSES
 from rayreplay.readers.text.hosts import real_hosts
-from rayreplay.readers.text.inits import parse_init
+from rayreplay.readers.text.inits import init_lines
 from rayreplay.readers.text.lines import LogFiles
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords, Places
@@ -36,10 +36,9 @@ class Processes:
     def location(self, process: int, line: int) -> Location:
         """A line that a process printed."""
         host, pid = self.names[process]
-        file, within = self.files.locate(np.array([line]))
-        return Location(
-            host=host or None, pid=pid if pid >= 0 else None, file=file[0].as_py(), line=int(within[0])
-        )
+        files, lines = self.files.locate(np.array([line]))
+        file, line = files[0].as_py(), int(lines[0])
+        return Location(host=host or None, pid=pid if pid >= 0 else None, file=file, line=line)
 
 
 def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, MessageTable]:
@@ -49,13 +48,11 @@ def assign_processes(scan: Scan) -> tuple[Processes, CallRecords, MessageTable]:
     real = {(name.host, name.pid): host for name, host in zip(scan.printed_names, hosts, strict=True)}
     numbers: dict[tuple[str, int], int] = {}
     keys = [(host, name.pid) for host, name in zip(hosts, scan.printed_names, strict=True)]
-    process = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)
+    process = number_keys(keys, numbers)
     names, calls, rows = list(numbers), scan.calls, scan.messages
     if len(names) < len(keys):
-        calls, rows = (
-            replace(calls, process=process[calls.process]),
-            replace(rows, process=process[rows.process]),
-        )
+        calls = replace(calls, process=process[calls.process])
+        rows = replace(rows, process=process[rows.process])
     for find_restarts in (_restarts_in_another_file, _restarts_by_banner):
         if restarts := find_restarts(calls, MessageTable(rows, scan.texts), files):
             calls = replace(calls, process=_after_restarts(calls, restarts, len(names)))
@@ -82,10 +79,8 @@ def _restarts_by_banner(calls: CallRecords, messages: MessageTable, _: LogFiles)
         return []
     inits = messages.of(MessageKind.LIFECYCLE)
     inits = inits.take(np.array(["START" not in messages.texts[text] for text in inits.text], bool))
-    worker, work_line = (
-        np.concatenate([calls.process, inits.process]),
-        np.concatenate([calls.line, inits.line]),
-    )
+    worker = np.concatenate([calls.process, inits.process])
+    work_line = np.concatenate([calls.line, inits.line])
     printers, _texts, lines = zip(*once, strict=True)
     last_work = np.append(work_line, -1)[latest([np.array(printers)], np.array(lines), [worker], work_line)]
     seen: dict[int, dict[str, int]] = defaultdict(dict)
@@ -116,8 +111,8 @@ def _restarts_in_another_file(
         return []
     created = {
         (message.process, int(files.index(message.line)), init.pointer)
-        for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT)
-        if (init := parse_init(message.text)) and init.phase != "end"
+        for message, init in init_lines(messages)
+        if init.phase != "end"
     }
     use, rows = group_rows(calls.process, file, calls.pointer)
     first, highest = calls.take(rows), largest(calls.op_count, use, len(rows))

@@ -67,10 +67,13 @@ class CallArguments(Columns):
 class CallRecords(LogRecords, CallArguments):
     """Calls as they were printed."""
 
-    from_call_line: np.ndarray
-    """It is a CALL line, `NCCL CALL ncclAllReduce(...)`, and not a COLL line, `NCCL INFO AllReduce: ...`."""
     ending: np.ndarray
     """If its last value may be cut short or run into other text, an index into `Scan.texts`."""
+
+    @property
+    def from_call_line(self) -> np.ndarray:
+        """It is a CALL line, `NCCL CALL ncclAllReduce(...)`. Unlike a COLL line, that has no `opCount`."""
+        return self.op_count < 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rayreplay import limits
 from rayreplay.columns.arrays import sort_order
-from rayreplay.columns.relations import ColumnsBuilder, encode
+from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
 from rayreplay.readers.sources import Source
 from rayreplay.readers.text import fields, messages
 from rayreplay.readers.text.lines import CUT, HOLE, LogFile, chunks, count_lines
@@ -25,7 +25,6 @@ _THREADS = 2
 _WARNINGS_KEPT = 25
 _SIGNS = [sign.encode() for sign in ("CCL ", "opCount", "] stream", " nranks ", HOLE, CUT)]
 """A chunk that has none of these holds nothing but other programs' output."""
-_Key = TypeVar("_Key")
 _Records = TypeVar("_Records", bound=LogRecords)
 
 
@@ -61,13 +60,12 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
     files: list[LogFile] = []
     positions = lines = 0
     for part in parts:
-        process, text = _renumber(part.printed_names, printed_names), _renumber(part.texts, texts)
-        name = _renumber(part.function_names, function_names)
-        own = replace(part.calls, name=name[part.calls.name], ending=text[part.calls.ending])
-        calls.append(_moved(own, positions, lines, process))
-        others.append(
-            _moved(replace(part.messages, text=text[part.messages.text]), positions, lines, process)
-        )
+        process, text = number_keys(part.printed_names, printed_names), number_keys(part.texts, texts)
+        name = number_keys(part.function_names, function_names)
+        part_calls = replace(part.calls, name=name[part.calls.name], ending=text[part.calls.ending])
+        part_messages = replace(part.messages, text=text[part.messages.text])
+        calls.append(_moved(part_calls, positions, lines, process))
+        others.append(_moved(part_messages, positions, lines, process))
         timestamps.append(replace(part.timestamps, position=part.timestamps.position + positions))
         files += part.files
         positions += part.positions
@@ -86,14 +84,8 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
 
 
 def _moved(rows: _Records, positions: int, lines: int, process: np.ndarray) -> _Records:
-    return replace(
-        rows, position=rows.position + positions, line=rows.line + lines, process=process[rows.process]
-    )
-
-
-def _renumber(local: list[_Key], known: dict[_Key, int]) -> np.ndarray:
-    """Each key's number in `known`, to which new keys are added. An extra last entry maps -1 to -1."""
-    return np.array([*(known.setdefault(key, len(known)) for key in local), -1], np.int32)
+    position, line = rows.position + positions, rows.line + lines
+    return replace(rows, position=position, line=line, process=process[rows.process])
 
 
 def _scan_chunks(sources: Sequence[Source]) -> Iterator[Scan]:
@@ -143,7 +135,7 @@ class _ChunkScanner:
         self._record_of_segment[kept] = np.arange(len(kept))
         self._calls: list[CallRecords] = []
         self._messages: list[MessageRecords] = []
-        self._add_calls(regular, arguments)
+        self._add_calls(regular, arguments, ending=-1)
         others = self._thin_warnings(others)
         self._add_messages(others, segments.take(others))
 
@@ -186,7 +178,7 @@ class _ChunkScanner:
         needed = ~np.isin(process, self._calls[0].process)
         needed[np.unique(process, return_index=True)[1]] = True
         found = pc.extract_regex(self._segments.take(which[needed]), fields.CALL_LINE)
-        self._add_calls(which[needed], fields.read_call_lines(found, self._function_names), call_lines=True)
+        self._add_calls(which[needed], fields.read_extracted(found, self._function_names), ending=-1)
 
     def _read_irregular(self, which: np.ndarray) -> None:
         found = pc.extract_regex(self._segments.take(which), fields.IRREGULAR)
@@ -194,8 +186,8 @@ class _ChunkScanner:
         unsure = ~matches(rest, messages.CLOSES_RECORD) | ~matches(found.field("stream"), ".")
         ending = np.full(len(which), -1, np.int32)
         codes, endings = self._encode_texts(found.field("ending").filter(unsure))
-        ending[unsure] = _renumber(endings, self._texts)[codes]
-        self._add_calls(which, fields.read_irregular(found, self._function_names), ending=ending)
+        ending[unsure] = number_keys(endings, self._texts)[codes]
+        self._add_calls(which, fields.read_extracted(found, self._function_names), ending=ending)
         # The text after a whole call can be a piece of a torn one, or Ray's `[repeated 3x across cluster]`.
         damaged = matches(rest, messages.DAMAGE)
         text = pc.binary_replace_slice(rest.filter(damaged), 0, 0, messages.AFTER_CALL)
@@ -207,24 +199,14 @@ class _ChunkScanner:
     def _records_at(self, which: np.ndarray) -> LogRecords:
         return self._records.take(self._record_of_segment[which])
 
-    def _add_calls(
-        self,
-        which: np.ndarray,
-        arguments: CallArguments,
-        *,
-        call_lines: bool = False,
-        ending: np.ndarray | int = -1,
-    ) -> None:
-        extra = {
-            "from_call_line": np.full(len(which), call_lines),
-            "ending": np.full(len(which), ending, np.int32),
-        }
-        self._calls.append(CallRecords(**vars(self._records_at(which)), **vars(arguments), **extra))
+    def _add_calls(self, which: np.ndarray, arguments: CallArguments, ending: np.ndarray | int) -> None:
+        endings = np.full(len(which), ending, np.int32)
+        self._calls.append(CallRecords(**vars(self._records_at(which)), **vars(arguments), ending=endings))
 
     def _add_messages(self, which: np.ndarray, text: pa.Array) -> None:
         codes, texts = self._encode_texts(text)
         kinds = np.array([messages.classify(text) for text in texts], np.int8)
-        numbers = _renumber(texts, self._texts)
+        numbers = number_keys(texts, self._texts)
         records = vars(self._records_at(which))
         self._messages.append(MessageRecords(**records, text=numbers[codes], kind=kinds[codes]))
 

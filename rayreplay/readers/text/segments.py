@@ -48,11 +48,11 @@ class Segments:
         self.starts, self.ends = cuts[:-1] >> 1, cuts[1:] >> 1
         self.starts_record = (cuts[:-1] & 1).astype(bool)
         """Whether the segment starts with `NCCL INFO` or its like."""
-        self.last_byte = self.bytes[self.ends - 1]
-        ends_line = self.last_byte == ord("\n")
+        last_byte = self.bytes[self.ends - 1]
+        ends_line = last_byte == ord("\n")
         self.line = np.cumsum(ends_line) - ends_line
         self.lines = int(ends_line.sum())
-        self.prefixed = self.starts_record & ~np.roll(ends_line | (self.last_byte == 0), 1)
+        self.prefixed = self.starts_record & ~np.roll(ends_line | (last_byte == 0), 1)
         """Whether the segment before is this record's prefix."""
         self.text = self._strings(cuts >> 1)
 

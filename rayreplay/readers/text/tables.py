@@ -39,7 +39,8 @@ def call_table(
         calls = replace(calls, sendbuff=sendbuff, recvbuff=np.where(misplaced, 0, calls.recvbuff))
     columns = {
         "handle": handle_row[calls.handle],
-        **{name: getattr(calls, name) for name in _COPIED},
+        # A column that is left out takes no memory, and most logs give no group or task.
+        **{name: column for name in _COPIED if ((column := getattr(calls, name)) >= 0).any()},
         "op": np.where(REDUCES[calls.func], np.minimum(calls.op, Op.premulsum), -1),
         "root": np.where((ROOTED | P2P)[calls.func], calls.root, -1),
         "scalar_on_device": _scalar_on_device(calls, messages),
@@ -91,6 +92,5 @@ def with_processes(
     process = messages.of(MessageKind.WARNING).process
     hosts = pa.array([host or None for host, _ in processes.names], pa.string())
     columns = dict(zip(events.column_names, events.columns, strict=True))
-    return make_table(
-        PROCESS_EVENTS, columns | {"host": hosts.take(process), "process": process_row[process]}
-    )
+    columns |= {"host": hosts.take(process), "process": process_row[process]}
+    return make_table(PROCESS_EVENTS, columns)

@@ -24,10 +24,6 @@ from rayreplay.readers.text.records import CallRecords
 
 _DAMAGE = re.compile(f"{patterns.DAMAGE}|{CUT}")
 _STARTS_WITH_CALL = re.compile(r"^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s")
-_FIRST_HALF = re.compile(patterns.FIRST_HALF)
-_SECOND_HALF = re.compile(patterns.SECOND_HALF)
-_TORN_CALL_LINE = re.compile(patterns.TORN_CALL_LINE)
-_FOLDED = re.compile(patterns.FOLDED)
 _POINTER = re.compile(r"comm (0x[0-9a-f]+) \[")
 _STREAM = re.compile(r"stream (0x[0-9a-f]+)")
 # A file that ends too early for `FIRST_HALF` to match: in `NCCL INFO AllRe`, or in the prefix `n1:41:4`.
@@ -43,10 +39,8 @@ def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
     lines: list[DamagedLine] = []
     if not (damaged := messages.matching(_DAMAGE)):
         return Damage(losses, lines)
-    by_pointer, by_stream = (
-        _sole_users(calls.pointer, calls.process),
-        _sole_users(calls.stream, calls.process),
-    )
+    by_pointer = _sole_users(calls.pointer, calls.process)
+    by_stream = _sole_users(calls.stream, calls.process)
     only_call_lines = set(np.unique(calls.process[calls.from_call_line]).tolist())
     first_halves: Counter[int] = Counter()  # by process: those whose second half has not come yet
     for text, kind, position, line, process in damaged:
@@ -54,7 +48,7 @@ def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
             losses.append(LostRecords(position, line))
             lines.append(DamagedLine(OVERWRITTEN, line))
         is_call = text.startswith((patterns.AFTER_CALL, "NCCL CALL"))
-        if (found := _FOLDED.search(text)) and (is_call or kind == MessageKind.LIFECYCLE):
+        if (found := re.search(patterns.FOLDED, text)) and (is_call or kind == MessageKind.LIFECYCLE):
             lines.append(DamagedLine(FOLDED, line))
             if is_call:
                 # The line that Ray prints is one of the repeats. The others came from any process.
@@ -62,12 +56,12 @@ def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
         if kind in (MessageKind.WARNING, MessageKind.OBSOLETE_CALL):
             continue
 
-        first, second = _FIRST_HALF.search(text), _SECOND_HALF.search(text)
+        first, second = re.search(patterns.FIRST_HALF, text), re.search(patterns.SECOND_HALF, text)
         pointer = address(found[1]) if (found := _POINTER.search(text)) else 0
         stream = address(found[1]) if (found := _STREAM.search(text)) else 0
         # A second half has no prefix, but its addresses may show whose it is.
         owner = by_pointer.get(pointer) or by_stream.get(stream, 0)
-        if _TORN_CALL_LINE.match(text) and not second:
+        if re.match(patterns.TORN_CALL_LINE, text) and not second:
             lines.append(DamagedLine(TORN, line, process))
             if process in only_call_lines:
                 losses.append(LostRecords(position, line, process))

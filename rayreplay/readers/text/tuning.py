@@ -48,9 +48,8 @@ def tuning_columns(calls: ResolvedCalls, messages: MessageTable) -> dict[str, pa
         if some.any():
             call, line = _pair(tuned, call_keys, lines.take(some), [key[some] for key in line_keys])
             chosen[rows[call]] = text[some][line]
-    algorithm = [
-        _ALGORITHMS.get(name, name) or kernel for name, kernel in zip(algorithms, kernels, strict=True)
-    ]
+    named = [_ALGORITHMS.get(name, name) for name in algorithms]
+    algorithm = [name or kernel for name, kernel in zip(named, kernels, strict=True)]
     protocol = [_PROTOCOLS.get(name, name) for name in protocols]
     index = pa.array(chosen, mask=chosen < 0)
     return {
