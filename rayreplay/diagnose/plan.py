@@ -10,7 +10,7 @@ from rayreplay.columns.tables import replace
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.ranking import rank_hypotheses
 from rayreplay.diagnose.rules import apply_rules
-from rayreplay.findings import FindingKind, Severity, without_repeats
+from rayreplay.findings import Finding, FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
 from rayreplay.match.matching import Matching
@@ -21,6 +21,21 @@ from rayreplay.model.plan import Plan
 
 def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
+    tasks, outline, findings = _match_and_diagnose(job)
+    return Plan(
+        tasks=tasks,
+        communicators=job.communicators,
+        ranks=job.ranks,
+        group_calls=describe(tasks, outline),
+        findings=without_repeats(findings),
+    )
+
+
+def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, list[Finding]]:
+    """The tasks with their group, operation and call; each call's `step` and `skipped`; and the findings.
+
+    The matching's arrays are freed on return, before `describe` makes its own. That lowers the peak memory.
+    """
     matching = match(job)
     facts = JobFacts(matching)
     findings = [*map(facts.words.finding, rank_hypotheses(facts, apply_rules(facts))), *job.findings]
@@ -36,13 +51,7 @@ def build_plan(job: Job) -> Plan:
     tasks = replace(job.tasks, group=group, operation=operations.of_row, call=order.call)
     skipped = _reasons_to_skip(matching, order, ties)
     outline = pa.table({"call": np.arange(len(order.step)), "step": order.step, "skipped": skipped})
-    return Plan(
-        tasks=tasks,
-        communicators=job.communicators,
-        ranks=job.ranks,
-        group_calls=describe(tasks, outline),
-        findings=without_repeats(findings),
-    )
+    return tasks, outline, findings
 
 
 def _reasons_to_skip(matching: Matching, order: Order, ties: np.ndarray) -> pa.Array:
