@@ -1,6 +1,7 @@
 """Sizes, times and untrusted text, as people write and read them."""
 
 import re
+from collections.abc import Sequence
 
 from rayreplay.errors import InputError
 
@@ -28,6 +29,11 @@ def format_size(size_bytes: float) -> str:
 def plural(number: int, noun: str) -> str:
     """`1 rank`, `1,024 ranks`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(items: Sequence[str], limit: int) -> str:
+    """`a, b and 3 more`."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 
 def printable(text: str) -> str:

@@ -148,8 +148,9 @@ def _difference(plan: Plan, written: Plan, whole: bool) -> str | None:
 
 
 def _blamed(plan: Plan) -> set[int | None]:
+    """The culprits of all errors. Any error adds None, so that one without culprits counts too."""
     errors = [finding for finding in plan.findings if finding.severity == "error"]
-    return {rank for finding in errors for rank in (None, *finding.culprits)}  # None: that there is a fault
+    return {rank for finding in errors for rank in (None, *finding.culprits)}
 
 
 def _replayable(plan: Plan) -> np.ndarray:

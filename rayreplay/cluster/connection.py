@@ -23,7 +23,7 @@ import ray
 from rayreplay.cluster import internals
 from rayreplay.cluster.environment import library_settings
 from rayreplay.cluster.interrupts import deferred
-from rayreplay.cluster.serialization import send_tables_as_ipc
+from rayreplay.cluster.serialization import send_tables_without_pandas
 from rayreplay.errors import InputError, ReplayError
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -86,7 +86,7 @@ class Connection:
                     address = address or os.environ.get("RAY_ADDRESS") or internals.local_cluster()
                     connection._open(address or "local", workers)
                 connection._driver = _this_driver()
-                send_tables_as_ipc()
+                send_tables_without_pandas()
                 internals.node_mask()  # if the ranks will lack this, the note should appear on the driver
             except BaseException:
                 connection._cleanup.close()

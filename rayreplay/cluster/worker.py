@@ -15,7 +15,7 @@ import ray
 from rayreplay.cluster import environment, internals
 from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier
 from rayreplay.cluster.rendezvous import RayTransport
-from rayreplay.cluster.serialization import send_tables_as_ipc
+from rayreplay.cluster.serialization import send_tables_without_pandas
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
 from rayreplay.model.options import Options
@@ -70,7 +70,7 @@ class RankActor:
     """`open`, `unique_ids`, `connect`, `run` and `close` return at once; `poll` tells how they went."""
 
     def __init__(self) -> None:
-        send_tables_as_ipc()
+        send_tables_without_pandas()
         leave_pandas_unloaded()
         # The selected device and an open ncclGroupStart belong to a thread, so all work uses the same one.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")

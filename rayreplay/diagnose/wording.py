@@ -10,7 +10,7 @@ from rayreplay.columns.tables import array
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.findings import Finding, Location, name_ranks, rank_ranges
 from rayreplay.match.matching import Matching
-from rayreplay.units import plural
+from rayreplay.units import first_few, plural
 
 SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
 NO_MAJORITY = "There is no majority, so the log does not show which is right."
@@ -27,8 +27,8 @@ class Wording:
         """`Ranks 8-15 (host n2)`, to start a sentence."""
         by_rank = self.rows.job.ranks["host"].take(np.array(sorted(ranks), np.int64)).to_pylist()
         hosts = list(dict.fromkeys(filter(None, by_rank)))
-        named = ", ".join(hosts[:3]) + (f" and {len(hosts) - 3:,} more" if len(hosts) > 3 else "")
-        return name_ranks(ranks).capitalize() + (f" (host{'s' * (len(hosts) > 1)} {named})" if hosts else "")
+        where = f" (host{'s' * (len(hosts) > 1)} {first_few(hosts, 3)})" if hosts else ""
+        return name_ranks(ranks).capitalize() + where
 
     def communicator(self, row: int) -> str:
         """`communicator 2 "tp" (ranks 4-7)`."""

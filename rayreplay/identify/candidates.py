@@ -79,7 +79,7 @@ def _merge_similar(sets: list[Candidates], sequences: Sequences) -> list[Candida
     merged: list[tuple[set[int], Candidates]] = []
     sets_with: dict[int, list[int]] = defaultdict(list)
     for handles in sorted(sets, key=lambda handles: (not handles[0].calls, -len(handles))):
-        # One handle speaks for a set with collectives. With only Sends and Recvs, each may have its own.
+        # With collectives, one handle's calls stand for the set. With only messages, each may differ.
         sample = handles[:1] if sequences.digest(handles[0]) else handles
         calls = {signature for handle in sample for signature in sequences.signatures(handle)}
         others = sorted({index for signature in calls for index in sets_with[signature][-_MOST_COMPARED:]})

@@ -30,7 +30,8 @@ def relocate_gaps(
     """The matching with the fewest tasks in cycles that moving gaps earlier can reach, and its order."""
     attempts = min(max(_ROWS_TO_REORDER // max(rows.size, 1), 3), 60)
     while attempts and (cyclic := _in_cycles(order)).any():
-        # In turn: add a gap for a loss; move the gaps of all flows; of one flow; move one call of a gap.
+        # Try these in order: add a gap where a record was lost, move the gaps of all flows, move those
+        # of one flow, and move a single call out of a gap.
         whole, single = (_moves(rows, operations, cyclic, most) for most in (rows.size, 1))
         trials = [[queue for move in whole for queue in move], *whole[: attempts * (len(whole) > 1)]]
         known = [_places(move) for move in whole[:attempts]]

@@ -45,7 +45,7 @@ def warm_up(replay: RankReplay) -> None:
 
 def run(replay: RankReplay) -> None:
     if not replay.barrier.tight:
-        replay.backend.line_up()  # its first use connects, which must not happen behind a gate
+        replay.backend.line_up()  # its first use opens connections, so do that before any gate is closed
         replay.finish()
     calls, last_calls = array(replay.schedule.calls, "call"), array(replay.schedule.steps, "last_call")
     for repeat, first in replay.rounds():

@@ -32,7 +32,7 @@ def run(replay: RankReplay) -> None:
         for _, members in itertools.groupby(np.flatnonzero(calls >= first).tolist(), windows.__getitem__):
             rows = list(members)
             window = _Window(replay, repeat, rows, wait_us)
-            # A round that starts late has a window cut short, which must not be kept as a graph.
+            # A repetition that is resumed in the middle runs only part of a window: keep no graph of it.
             shape = None if first else window_shapes[rows[0]]
             window.run(sorted(range(len(rows)), key=[logged[row] for row in rows].__getitem__), shape)
             wait_us = 0.0

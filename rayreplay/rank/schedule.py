@@ -141,7 +141,7 @@ def _pool_bytes(
 ) -> np.ndarray:
     if settings.mode == "overlap":
         return np.maximum(window_bytes, ALIGNMENT)
-    # A burst moves through the pool, so that caches do not flatter it.
+    # Each call of a burst uses other addresses, so that cache hits do not shorten its time.
     rotating = np.minimum(np.multiply(call_bytes, settings.burst), WINDOW_BYTES)
     return np.maximum(np.maximum(call_bytes, rotating), ALIGNMENT)
 

@@ -16,7 +16,7 @@ from rayreplay.findings import Severity, name_ranks, rank_ranges
 from rayreplay.model.plan import Plan
 from rayreplay.report.findings import file_and_line
 from rayreplay.report.text_table import TextTable, column, one_line
-from rayreplay.units import format_size, plural
+from rayreplay.units import first_few, format_size, plural
 
 _MAX_COMMUNICATORS = 12
 _MAX_HOSTS = 4
@@ -54,10 +54,9 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
     """The job's size, hosts and libraries, then tables of its communicators and traffic."""
     console.print(Text(headline(plan), "bold"))
     if hosts := _ranks_by(plan, "host"):
-        shown = list(hosts.items())[: None if verbose else _MAX_HOSTS]
-        listed = ", ".join(f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in shown)
-        more = f" and {len(hosts) - len(shown):,} more" if len(shown) < len(hosts) else ""
-        console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}{more}"))
+        each = [f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in hosts.items()]
+        listed = first_few(each, len(each) if verbose else _MAX_HOSTS)
+        console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}"))
     if libraries := _ranks_by(plan, "library"):
         named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
         console.print(one_line(", ".join(named if len(libraries) > 1 else libraries)))

@@ -16,10 +16,11 @@ from rayreplay.report import overview
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
 from rayreplay.report.text_table import format_time, left_out, one_line
-from rayreplay.results.differences import first_few, settings
+from rayreplay.results.differences import settings
 from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
+from rayreplay.units import first_few
 
 _MAX_FINDINGS, _MAX_ROWS, _MAX_SIZES, _MAX_NODES, _MAX_INPUTS = 40, 12, 200, 512, 3
 _LONGEST_TEXT = 2000

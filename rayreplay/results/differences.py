@@ -1,13 +1,13 @@
 """What differed between two runs, and what makes comparing them doubtful."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayreplay.columns.tables import array
 from rayreplay.results.result import RunResult
-from rayreplay.units import plural
+from rayreplay.units import first_few, plural
 
 _MAX_VALUES = 4
 # These options do not change how long a call takes.
@@ -43,12 +43,6 @@ def settings(result: RunResult) -> dict[str, str]:
         **{f"{key} version": value for key, value in info.versions.items()},
     }
     return {key: str(value) for key, value in found.items() if value not in (None, "")}
-
-
-def first_few(items: Sequence[str], limit: int) -> str:
-    """`a, b and 3 more`."""
-    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + more
 
 
 def _listed(values: Iterable[Any]) -> str:

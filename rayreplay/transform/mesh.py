@@ -100,8 +100,8 @@ def _new_shape(shape: tuple[int, ...], size: int, data_axis: int, weight: list[i
         return (*shape[:data_axis], size // others, *shape[data_axis + 1 :])
     new = [1] * len(shape)
 
-    # Each prime factor goes to an axis with room for it: one that still has a single rank, that carries
-    # traffic, that it divides, that is shortest so far, that is busiest, in this order of preference.
+    # Each prime factor goes to an axis with room for it. Prefer one with a single rank so far, then one
+    # with traffic, then one whose old length the factor divides, then the shortest, then the busiest.
     def cost(axis: int, prime: int) -> tuple[int, ...]:
         divides = shape[axis] % (new[axis] * prime) == 0
         return new[axis] > 1, not weight[axis], not divides, new[axis], -weight[axis]

@@ -39,3 +39,11 @@ def test_a_notebook_shows_findings_with_names_as_text(tmp_path):
     page = load(path)._repr_html_()
     assert "mismatch" in page and "AllReduce" in page
     assert "&lt;img src=x&gt;" in page and "<img" not in page
+
+
+def test_a_finding_survives_to_dict_and_from_dict_with_or_without_its_rule():
+    finding = rayreplay.load(TRACES / "fault_count" / "logs").findings[0]
+    stored = finding.to_dict()
+    assert type(finding).from_dict(stored).to_dict() == stored
+    del stored["rule"]
+    assert type(finding).from_dict(stored).to_dict() == stored | {"rule": "unknown"}

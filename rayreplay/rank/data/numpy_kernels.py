@@ -93,7 +93,8 @@ def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
 
 
 def _extreme(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
-    # As unsigned numbers, clearing bits can only lose. `flip` turns that order into the operator's.
+    # Clearing bits makes an unsigned number smaller, so the rank that keeps them all has the maximum.
+    # `flip` adapts that order to the operator.
     value = words.noise | lane.ones
     if p.nranks > 1:
         worse = words.noise & words.variant(p.rank) & (ALL_BITS ^ lane.ones)

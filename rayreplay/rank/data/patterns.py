@@ -163,7 +163,8 @@ def _integer_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     if dtype.kind == "i" and free_bits:
         result = result._replace(base=signs - (ones << (free_bits - 1)), flip=signs)
     own = result._replace(rank=rank, nranks=nranks, span=nranks % (1 << bits))
-    # Up to 2 * nranks totals share a quotient, so each element hides a lost rank with some chance.
+    # Division rounds: up to 2 * nranks totals give one quotient. So a single element may look right
+    # although a rank's input was left out.
     telling_bits = bits - math.log2(2 * nranks)
     enough = (_MISS_BITS + math.log2(nranks)) / telling_bits if telling_bits > 0 else math.inf
     return Reduction(own, result, enough if nranks > 1 else 1)

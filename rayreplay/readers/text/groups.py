@@ -51,7 +51,7 @@ def _depths(steps: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarra
     A step is 1 for a start and -1 for an end, and `first` marks each thread's first bracket.
     `End Start Start End` has the depths 0 1 2 1, and its first End closes nothing.
     """
-    # Each thread starts far below the one before it, so that one running minimum serves them all.
+    # Subtract a large offset at each new thread, so that the running minimum starts afresh there.
     level = np.cumsum(steps) - np.cumsum(first) * (len(steps) + 1)
     start = (level - steps)[first][np.cumsum(first) - 1]
     floor = np.minimum(np.minimum.accumulate(level), start)
