@@ -42,7 +42,7 @@ def test_a_notebook_shows_findings_with_names_as_text(tmp_path):
 
 
 def test_a_finding_survives_to_dict_and_from_dict_with_or_without_its_rule():
-    finding = rayreplay.load(TRACES / "fault_count" / "logs").findings[0]
+    finding = load(TRACES / "fault_count" / "logs").findings[0]
     stored = finding.to_dict()
     assert type(finding).from_dict(stored).to_dict() == stored
     del stored["rule"]
