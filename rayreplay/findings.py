@@ -8,7 +8,20 @@ import msgspec
 from typing_extensions import Self
 
 FindingKind = Literal[
-    "missing", "mismatch", "deadlock", "damaged", "partial", "assumed", "unsupported", "stuck", "wrong_data"
+    "missing",
+    "mismatch",
+    "deadlock",
+    "damaged",
+    "partial",
+    "assumed",
+    "unsupported",
+    "stuck",
+    "wrong_data",
+    "crashed",
+    "network",
+    "setup",
+    "slow",
+    "stopped",
 ]
 Severity = Literal["error", "warning", "note"]
 UNKNOWN_RULE = "unknown"
@@ -38,6 +51,8 @@ class Finding:
     culprits: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()
     """Ranks that are held up by the culprits and did nothing wrong."""
+    suspects: tuple[int, ...] = ()
+    """Where there is no culprit, the ranks among which the cause lies."""
     locations: tuple[Location, ...] = ()
     details: tuple[str, ...] = ()
     """Evidence, a line of plain text each: the differing calls, a cycle, warnings, stack frames."""

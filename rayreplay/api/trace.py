@@ -12,6 +12,7 @@ from rayreplay.findings import Finding
 from rayreplay.identify import identify
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.model.plan import Plan
+from rayreplay.model.verdict import Verdict
 from rayreplay.readers.read import read
 from rayreplay.readers.stored.table import from_table
 from rayreplay.report.diagnosis import headline
@@ -46,6 +47,21 @@ class Trace:
     def findings(self) -> tuple[Finding, ...]:
         """What is wrong or was assumed, root causes first."""
         return Findings(self._plan.findings)
+
+    @property
+    def verdict(self) -> Verdict:
+        """How the run ended, who is at fault, and what to do."""
+        return self._plan.verdict
+
+    @property
+    def runs(self) -> tuple[Verdict, ...]:
+        """The verdict on each run in the input. A job that was restarted twice has three."""
+        return self._plan.runs
+
+    @property
+    def events(self) -> pa.Table:
+        """A row for each thing that the run printed besides its calls, such as an error or a timeout."""
+        return self._plan.events
 
     def __repr__(self) -> str:
         return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"

@@ -10,6 +10,7 @@ from rayreplay.columns.tables import replace
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.ranking import rank_hypotheses
 from rayreplay.diagnose.rules import apply_rules
+from rayreplay.diagnose.verdict import reach_verdict
 from rayreplay.findings import Finding, FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
@@ -22,12 +23,16 @@ from rayreplay.model.plan import Plan
 def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
     tasks, outline, findings = _match_and_diagnose(job)
+    verdict = reach_verdict(job, findings)
     return Plan(
         tasks=tasks,
         communicators=job.communicators,
         ranks=job.ranks,
         group_calls=describe(tasks, outline),
         findings=without_repeats(findings),
+        events=job.events,
+        verdict=verdict,
+        runs=(verdict,),
     )
 
 
@@ -38,7 +43,7 @@ def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, list[Finding]]:
     """
     matching = match(job)
     facts = JobFacts(matching)
-    findings = [*map(facts.words.finding, rank_hypotheses(facts, apply_rules(facts))), *job.findings]
+    findings = [*map(facts.words.finding, rank_hypotheses(facts, apply_rules("check", facts))), *job.findings]
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
 
     # Operations that wait for each other go in one group call, so that a replay can reproduce the hang.

@@ -1,11 +1,13 @@
 """A `Plan`: a job's tasks in group calls, with what is wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from rayreplay.columns.tables import CODE, TEXT
 from rayreplay.findings import Finding
+from rayreplay.model.events import EVENTS
+from rayreplay.model.verdict import Verdict
 
 GROUP_CALLS = pa.schema(
     [
@@ -48,5 +50,9 @@ class Plan:
     group_calls: pa.Table
     findings: tuple[Finding, ...] = ()
     """Root causes first."""
+    events: pa.Table = field(default_factory=EVENTS.empty_table)
+    verdict: Verdict = field(default_factory=Verdict)
+    runs: tuple[Verdict, ...] = ()
+    """The verdict on each run in the input, this one included."""
     left_out: int = 0
     """Group calls that cannot be replayed and have no row here, because the plan was resized."""
