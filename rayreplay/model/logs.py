@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from rayreplay.columns.tables import CODE, TEXT
+from rayreplay.columns.tables import CODE, ENUMS, TEXT
 from rayreplay.findings import Finding
 from rayreplay.model.events import PROCESS_EVENTS
 
@@ -112,3 +112,15 @@ class ParsedLogs:
     """The ranks that it states are an earlier reading's guess, which a converted file keeps."""
     why_no_calls: str = ""
     """If `calls` is empty, a message for the user: why that is, and how to capture some."""
+
+    def __post_init__(self) -> None:
+        # Later stages read only the indices, so `["AllReduce"]` as a dictionary would mean function 0.
+        for name, enum in ENUMS.items():
+            whole = [member.name for member in enum]
+            for chunk in self.calls[name].chunks:
+                used = chunk.null_count < len(chunk)
+                if used and (chunk.type != CODE or chunk.dictionary.to_pylist() != whole):
+                    raise TypeError(
+                        f"the dictionary of the column `{name}` must be all of {enum.__name__}, in order: "
+                        "build the table with make_table"
+                    )
