@@ -11,7 +11,7 @@ from rayreplay.identify.handles import read_handles
 from rayreplay.identify.inference import pairings
 from rayreplay.identify.logged_ranks import find_logged_ranks
 from rayreplay.identify.numbering import number_ranks
-from rayreplay.identify.runs import choose_run
+from rayreplay.identify.runs import choose_run, count_runs
 from rayreplay.identify.sequences import Sequences
 from rayreplay.identify.tables import make_job
 from rayreplay.match import match
@@ -21,30 +21,48 @@ from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
 
 
-def identify(logs: ParsedLogs, *, run: int | None = None) -> Job:
-    """One run in the logs, by default the last, with its global ranks and communicators.
+class Runs:
+    """The runs in an input, oldest first. There is at least one, and each becomes a `Job` when asked for."""
 
-    Without Init lines, several pairings of handles into communicators may fit. The one that leaves the
-    fewest ranks in trouble wins, because a fault that another pairing avoids is unlikely to be real.
-    """
-    handles = read_handles(logs)
-    sequences = Sequences(logs.calls, handles)
-    chosen = choose_run(logs, find_logged_ranks(logs, handles, sequences), run)
-    # With Init lines there is exactly one option. Otherwise the likeliest comes first, and it usually fits.
-    options = pairings(chosen.logged_ranks, stated_communicators(logs, chosen.logged_ranks), sequences)
-    guessed = logs.guessed or options[0].guessed
-    tried = []
-    for option in options:
-        numbering = number_ranks(chosen.logged_ranks, option.communicators)
-        findings = (*chosen.findings, *option.findings, *numbering.findings)
-        job = make_job(logs, chosen, option.communicators, numbering, findings)
-        # A converted file holds the findings of its first reading, and some have just been made again.
-        job = dataclasses.replace(job, findings=without_repeats(job.findings), guessed=guessed)
-        score = _ranks_in_trouble(match(job)) if len(options) > 1 else 0
-        if not score:
-            return job
-        tried.append((score, job))
-    return min(tried, key=lambda attempt: attempt[0])[1]
+    def __init__(self, logs: ParsedLogs) -> None:
+        self._logs = logs
+        handles = read_handles(logs)
+        self._sequences = Sequences(logs.calls, handles)
+        self._logged_ranks = find_logged_ranks(logs, handles, self._sequences)
+
+    def __len__(self) -> int:
+        return count_runs(self._logs, self._logged_ranks)
+
+    def job(self, run: int | None = None) -> Job:
+        """Run number `run`, from 1, or the last one.
+
+        Without Init lines, several pairings of handles into communicators may fit. The one that leaves the
+        fewest ranks in trouble wins, because a fault that another pairing avoids is unlikely to be real.
+        """
+        logs, sequences = self._logs, self._sequences
+        chosen = choose_run(logs, self._logged_ranks, run)
+        # With Init lines there is exactly one option. Otherwise the likeliest comes first.
+        options = pairings(chosen.logged_ranks, stated_communicators(logs, chosen.logged_ranks), sequences)
+        guessed = logs.guessed or options[0].guessed
+        tried = []
+        for option in options:
+            numbering = number_ranks(chosen.logged_ranks, option.communicators)
+            findings = (*chosen.findings, *option.findings, *numbering.findings)
+            job = make_job(logs, chosen, option.communicators, numbering, findings)
+            # A converted file holds the findings of its first reading, and some have just been made again.
+            job = dataclasses.replace(
+                job, findings=without_repeats(job.findings), guessed=guessed, why_no_calls=logs.why_no_calls
+            )
+            score = _ranks_in_trouble(match(job)) if len(options) > 1 else 0
+            if not score:
+                return job
+            tried.append((score, job))
+        return min(tried, key=lambda attempt: attempt[0])[1]
+
+
+def identify(logs: ParsedLogs, *, run: int | None = None) -> Job:
+    """One run in the logs, by default the last, with its global ranks and communicators."""
+    return Runs(logs).job(run)
 
 
 def _ranks_in_trouble(matching: Matching) -> int:

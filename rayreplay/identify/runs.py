@@ -101,12 +101,21 @@ class _RunPart:
         return same_gpu and self.full and later.full
 
 
-def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None) -> Run:
-    """Run number `run`, from 1, or the last one. Runs without calls count only if no run has any."""
+def count_runs(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> int:
+    return len(_runs(logs, logged_ranks)[0])
+
+
+def _runs(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> tuple[list[list[LoggedRank]], dict[int, Span]]:
     columns = (logs.processes[name].to_pylist() for name in ("file", "first_line", "last_line"))
     spans = {process: span for process, span in enumerate(zip(*columns, strict=True)) if None not in span}
     runs = _separate(logged_ranks, spans) or [[]]
     runs = [found for found in runs if _calls(found)] or runs
+    return runs, spans
+
+
+def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None) -> Run:
+    """Run number `run`, from 1, or the last one. Runs without calls count only if no run has any."""
+    runs, spans = _runs(logs, logged_ranks)
     if run is not None and not 1 <= run <= len(runs):
         choice = f": choose from 1 to {len(runs)}" if len(runs) > 1 else ""
         raise InputError(f"there is no run {run}: the input holds {plural(len(runs), 'run')}{choice}")

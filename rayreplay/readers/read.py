@@ -26,13 +26,13 @@ FORMATS: list[Format[Any]] = [
 
 
 def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
-    """Read files, folders, globs, URIs or `-`. They must be in one format, and hold at least one call."""
+    """Read files, folders, globs, URIs or `-`. They must hold something of a distributed job."""
     sources = expand(inputs)
     format, chosen = _choose(sources)
     try:
         files = format.select(chosen)
         logs = merge([format.parse_run(files)] if format.parse_run else list(map(format.parse, files)))
-        if not len(logs.calls):
+        if not any(map(len, (logs.calls, logs.processes, logs.events))):
             raise InputError(logs.why_no_calls or f"no calls in {chosen[0].name}")
     except InputError as error:
         causes = "".join(f" ({_describe_break(source)})" for source in chosen if source.broken)

@@ -208,11 +208,10 @@ def test_a_log_may_start_after_pages_of_other_output(tmp_path):
         (random.Random(0).randbytes(5000), "input is a binary file"),
         (bytes(5000), "input is a binary file|no NCCL or RCCL calls"),
         (b"hello\n", "no NCCL or RCCL calls in .*input.*NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL"),
-        ((info("Using network IB") + init()).encode(), "not its COLL lines"),
         (b"\x1f\x8b\x08", "truncated or corrupt archive"),
         (b"PK\x03\x04" + call().encode(), "unpack it"),
     ],
-    ids=["missing", "empty", "binary", "zeros", "text", "no COLL", "stub of an archive", "zip"],
+    ids=["missing", "empty", "binary", "zeros", "text", "stub of an archive", "zip"],
 )
 def test_unusable_files_get_a_short_error(tmp_path, data, words):
     if data is not None:
@@ -234,6 +233,11 @@ def test_inside_a_ray_job_a_missing_file_explains_the_upload(monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     with pytest.raises(InputError, match=r"--working-dir.*\.gitignore.*RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1"):
         read(["absent.log"])
+
+
+def test_a_log_without_calls_is_read_and_says_why_it_has_none(tmp_path):
+    (tmp_path / "input").write_text(info("Using network IB") + init())
+    assert "not its COLL lines" in read([tmp_path / "input"]).why_no_calls
 
 
 def test_formats_are_not_mixed():
