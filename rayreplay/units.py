@@ -38,4 +38,6 @@ def first_few(items: Sequence[str], limit: int) -> str:
 
 def printable(text: str) -> str:
     """Text from a log with its control characters spelt out, so that a terminal only displays it."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

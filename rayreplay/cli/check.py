@@ -5,9 +5,6 @@ import click
 from rayreplay.cli.allocator import reuse_freed_memory
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
-from rayreplay.report.console import console
-from rayreplay.report.diagnosis import print_overview, print_tasks, print_verdict, summary_json
-from rayreplay.report.findings import print_findings
 
 
 @click.command("check")
@@ -16,25 +13,24 @@ from rayreplay.report.findings import print_findings
 @run_option
 @click.option("--verbose", "-v", is_flag=True, help="List each group call's tasks, and cut no list short.")
 def command(inputs: tuple[str, ...], as_json: bool, run: int | None, verbose: bool) -> None:
-    """Find the rank and the call that hung a job. Needs no GPU.
+    """Say why a job failed, which rank and host are at fault, and what to do. Needs no GPU.
 
-    INPUT is files, folders, globs, or - for standard input. The format is recognised from the content.
+    INPUT is files, folders, globs, or - for standard input: the job's output, such as slurm-123.out, and
+    any NCCL logs, Flight Recorder dumps, RAS reports or dmesg output. Formats are recognised from the content.
 
-    Exits with 0 if no fault is found, 1 if one is, and 2 if the input cannot be used.
+    Exits with 1 if the job failed, 2 if the input cannot be used, and otherwise 0.
     """
     leave_pandas_unloaded()
     reuse_freed_memory()
-    from rayreplay.api.trace import load  # after those two, since importing the readers creates arrays
+    # Imported after those two, since importing the readers and the model creates arrays.
+    from rayreplay.api.trace import load
+    from rayreplay.report.check import check_json, print_check
+    from rayreplay.report.console import console
 
     plan = load(inputs, run=run)._plan
     if as_json:
-        print_json(summary_json(plan))
+        print_json(check_json(plan))
     else:
-        terminal = console()
-        print_overview(terminal, plan, verbose=verbose)
-        if verbose:
-            print_tasks(terminal, plan)
-        print_findings(terminal, plan.findings, verbose=verbose)
-        print_verdict(terminal, plan)
-    if any(finding.severity == "error" for finding in plan.findings):
+        print_check(console(), plan, verbose=verbose)
+    if plan.verdict.outcome == "failed":
         raise SystemExit(1)

@@ -1,8 +1,7 @@
-"""What `check` says about a plan: its size, communicators, traffic and verdict."""
+"""What `check` says about a plan: its size, hosts, communicators and traffic."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,9 +11,9 @@ from rich.text import Text
 from rayreplay.collectives import FACTS, Func
 from rayreplay.columns.grouped import group_by
 from rayreplay.columns.tables import array
-from rayreplay.findings import Severity, name_ranks, rank_ranges
+from rayreplay.findings import name_ranks, rank_ranges
 from rayreplay.model.plan import Plan
-from rayreplay.report.findings import file_and_line
+from rayreplay.report.findings import file_and_line, print_paragraph
 from rayreplay.report.text_table import TextTable, column, one_line
 from rayreplay.units import first_few, format_size, plural
 
@@ -43,6 +42,8 @@ def headline(plan: Plan) -> str:
     ranks = plural(len(plan.ranks), "rank")
     if counts["ranks"] < len(plan.ranks):
         ranks = f"{counts['ranks']:,} of {ranks}"
+    if not counts["tasks"]:
+        return f"{ranks if len(plan.ranks) else 'No rank is named'}, {plural(len(plan.events), 'event')}, no calls"
     text = (
         f"{ranks}, {plural(counts['communicators'], 'communicator')}, {plural(counts['tasks'], 'task')}, "
         f"{plural(counts['group_calls'], 'group call')}"
@@ -56,28 +57,18 @@ def print_overview(console: Console, plan: Plan, *, verbose: bool = False) -> No
     if hosts := _ranks_by(plan, "host"):
         each = [f"{host} ({rank_ranges(ranks, most=3)})" for host, ranks in hosts.items()]
         listed = first_few(each, len(each) if verbose else _MAX_HOSTS)
-        console.print(one_line(f"{plural(len(hosts), 'host')}: {listed}"))
+        print_paragraph(console, Text(f"{plural(len(hosts), 'host')}: "), listed, indent=4)
     if libraries := _ranks_by(plan, "library"):
         named = [f"{name} ({name_ranks(ranks)})" for name, ranks in libraries.items()]
-        console.print(one_line(", ".join(named if len(libraries) > 1 else libraries)))
+        print_paragraph(console, Text(), ", ".join(named if len(libraries) > 1 else libraries), indent=4)
     console.print()
-    _communicators(plan, verbose).print(console)
-    _traffic(plan).print(console)
+    for table in traffic_tables(plan, verbose=verbose):
+        table.print(console)
 
 
-def print_verdict(console: Console, plan: Plan) -> None:
-    """The last line of `check`. It says so if some of the input could not be read."""
-    severities = Counter(finding.severity for finding in plan.findings)
-    counts = ", ".join(plural(severities[name], name) for name in get_args(Severity) if severities[name])
-    if severities["error"]:
-        first = next(finding for finding in plan.findings if finding.severity == "error")
-        blamed = f", {name_ranks(first.culprits)}" if first.culprits else ""
-        console.print(Text.assemble((f"Fault found: {first.kind}{blamed}", "bold red"), f" ({counts})."))
-        return
-    incomplete = {"partial", "damaged", "unsupported"} & {finding.kind for finding in plan.findings}
-    verdict = "No fault found in what could be read" if incomplete else "No fault found"
-    style = "bold yellow" if severities["warning"] else "bold green"
-    console.print(Text.assemble((verdict, style), f" ({counts})." if counts else "."))
+def traffic_tables(plan: Plan, *, verbose: bool = False) -> list[TextTable]:
+    """The communicators, and the group calls by name. There are none if the input has no calls."""
+    return [_communicators(plan, verbose), _traffic(plan)] if len(plan.tasks) else []
 
 
 def print_tasks(console: Console, plan: Plan) -> None:
