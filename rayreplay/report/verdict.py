@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rayreplay.findings import Finding, name_ranks, rank_ranges
 from rayreplay.model.plan import Plan
 from rayreplay.model.verdict import Cause, Evidence, Verdict
+from rayreplay.report.findings import place
 from rayreplay.report.text_table import TextTable, column, left_out
 from rayreplay.units import first_few, plural
 
@@ -76,6 +77,8 @@ def explain(plan: Plan) -> Explanation:
         message = deciding.message if deciding.message.startswith(message) else message
         quoted = [evidence.text for evidence in verdict.evidence]
         details = [line for line in deciding.details if not any(text in line for text in quoted)]
+        if not verdict.evidence:
+            details += [f"at {place(location)}" for location in deciding.locations[:2]]
     return Explanation(
         message="" if message == f"{title(plan)}." or message == Verdict().message else message,
         evidence=verdict.evidence,
@@ -145,7 +148,9 @@ def _blamed(plan: Plan, complete: bool) -> str:
     parts = [ranks_and_hosts(plan, verdict.culprits, complete=complete)] if verdict.culprits else []
     with_culprit = _by_host(plan, verdict.culprits)
     if hosts := [host for host in verdict.hosts if host not in with_culprit]:
-        parts.append(f"host{'s' * (len(hosts) > 1)} {first_few(hosts, len(hosts) if complete else _MAX_HOSTS)}")
+        parts.append(
+            f"host{'s' * (len(hosts) > 1)} {first_few(hosts, len(hosts) if complete else _MAX_HOSTS)}"
+        )
     if parts:
         return ", ".join(parts)
     return f"no culprit; suspect {name_ranks(verdict.suspects)}" if verdict.suspects else "no culprit"

@@ -21,27 +21,35 @@ def check(*arguments, **options):
 def test_a_healthy_log_gets_a_summary_and_status_0():
     result = check(TRACES / "fsdp_tp" / "logs")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert lines[:3] == [
+    start = lines.index("4 ranks, 5 communicators, 228 tasks, 111 group calls")
+    assert lines[start : start + 3] == [
         "4 ranks, 5 communicators, 228 tasks, 111 group calls",
         "1 host: vm (0-3)",
         "NCCL 2.28.9",
     ]
     assert any(line.startswith("ReduceScatter 18 ") for line in lines)
-    assert (result.exit_code, lines[-1]) == (0, "No fault found.")
+    assert (result.exit_code, lines[0], lines[-1]) == (0, "No fault found.", "No fault found.")
 
 
 def test_a_fault_is_shown_with_its_culprit_and_place():
     result = check(FAULTY)
     assert result.exit_code == 1
-    assert "error [mismatch]" in result.stdout
-    assert "culprit: rank 1\n" in result.stdout
+    first, *_, last = result.stdout.splitlines()
+    assert first == "Fault found: mismatch, rank 1 on vm."
+    assert last.startswith("Fault found: mismatch, rank 1 on vm (1 error")
     assert f"at {FAULTY}:" in result.stdout
-    assert result.stdout.splitlines()[-1].startswith("Fault found: mismatch, rank 1")
 
 
 def test_json_has_the_documented_keys_and_points_at_the_line():
     report = json.loads(check("--json", "--verbose", FAULTY).stdout)
-    assert set(report) == {"ranks", "communicators", "tasks", "group_calls", "skipped", "findings"}
+    assert set(report) == {"ranks", "communicators", "tasks", "group_calls", "skipped", "findings"} | {
+        "verdict",
+        "runs",
+    }
+    assert {"outcome", "cause", "culprits", "hosts", "suspects", "action", "message"} <= set(
+        report["verdict"]
+    )
+    assert report["runs"] == [report["verdict"]]
     finding = report["findings"][0]
     assert {"kind", "severity", "culprits", "message", "locations"} <= set(finding)
     place = finding["locations"][0]
@@ -58,7 +66,7 @@ def test_verbose_lists_every_task_under_its_group_call():
 
 def test_absent_ranks_qualify_the_verdict():
     result = check(*sorted((TRACES / "fsdp_tp" / "logs").iterdir())[:2])
-    assert result.stdout.startswith("2 of 4 ranks")
+    assert "\n2 of 4 ranks" in result.stdout
     assert (result.exit_code, "No fault found in what could be read" in result.stdout) == (0, True)
 
 
@@ -73,7 +81,7 @@ def test_the_report_of_a_thousand_ranks_fits_a_screen(tmp_path):
     path = tmp_path / "job.log"
     path.write_text(log_text(job, DIALECTS["nccl-2.16"]))
     lines = check(path).stdout.splitlines()
-    assert f"    culprit: rank {job.fault.culprit}" in lines
+    assert lines[0].startswith(f"Fault found: deadlock, rank {job.fault.culprit} on ")
     assert len(lines) < 50
 
 
