@@ -1,4 +1,8 @@
-"""The actor where ranks meet through Ray: for the barrier between nodes, and the cpu backend's data."""
+"""The actor where ranks meet through Ray.
+
+Nodes learn each other's addresses here. It also carries the cpu backend's data, and the barrier when that
+goes through Ray. It runs on one of the replay's own nodes, so that no other node's links affect the replay.
+"""
 
 import asyncio
 import threading
@@ -60,6 +64,14 @@ class RayTransport:
             [self._get(payload) if isinstance(payload, ray.ObjectRef) else payload for payload in payloads]
             for payloads in self._get(self._rendezvous.exchange.remote(packed))
         ]
+
+    def all_gather(self, key: Hashable, party: int, parties: int, value: Any) -> list[Any]:
+        """Every party's small value, by party."""
+        return self._get(self._rendezvous.exchange.remote([Post(key, None, parties, party, value)]))[0]
+
+    def node_address(self) -> str:
+        """The address by which Ray knows this node."""
+        return ray.util.get_node_ip_address()
 
     def _get(self, reference: Any) -> Any:
         while not self._stop.is_set():

@@ -1,7 +1,7 @@
 """Explains a replay that hangs: from each rank's position, which call is stuck and who has not entered it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -10,6 +10,7 @@ from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import LINE_UP_COMM, Position
+from rayreplay.units import plural
 
 _MOST_FINDINGS, _MOST_LOCATIONS, _MOST_CLAUSES = 5, 64, 4
 _LOCATION = ("rank", "host", "pid", "file", "line")
@@ -28,12 +29,27 @@ class WatchdogTimeout(Exception):
     unresponsive: frozenset[int]
     """Ranks whose process no longer answers. Their position is the last one that they gave."""
     hosts: list[str]
+    silent_peers: Sequence[Sequence[int]] = ()
+    """For each rank, the ranks on other nodes whose host has stopped answering its connections."""
+
+    def cut_links(self) -> list[str]:
+        """Such as `between a (rank 0) and b (rank 8)`, once for each link that has stopped carrying data."""
+        pairs = {
+            (min(rank, peer), max(rank, peer))
+            for rank, peers in enumerate(self.silent_peers)
+            for peer in peers
+        }
+        return [
+            f"between {self.hosts[one]} (rank {one}) and {self.hosts[other]} (rank {other})"
+            for one, other in sorted(pairs)
+        ]
 
     def describe_set_up(self, doing: str) -> str:
         return "\n".join(
             [
                 f"{doing} made no progress for {self.waited_s:g} s (--setup-timeout):",
                 *(f"  {line}" for line in self.describe_ranks(self.busy)),
+                *(f"  the network is down {link}" for link in self.cut_links()[:_MOST_CLAUSES]),
                 "If the nodes cannot reach each other, name the network with --env NCCL_SOCKET_IFNAME=...; "
                 "--env NCCL_DEBUG=INFO shows what the library tries.",
             ]
@@ -81,11 +97,33 @@ def hang_findings(plan: Plan, timeout: WatchdogTimeout) -> list[Finding]:
         if not members & explained and len(found) < _MOST_FINDINGS:
             found.append(finding)
         explained |= members
-    return found or [_hung_barrier(timeout)]
+    found = found or [_hung_barrier(timeout)]
+    return [_cut_link(timeout, found[0])] if timeout.cut_links() else found
+
+
+def _cut_link(timeout: WatchdogTimeout, hang: Finding) -> Finding:
+    """The hang, put down to the network.
+
+    A rank that waits behind a cut link looks late, but is not to blame. If the driver cannot reach it either,
+    then its own node is cut off or dead.
+    """
+    links = timeout.cut_links()
+    more = f", and on {plural(len(links) - _MOST_CLAUSES, 'more link')}" if links[_MOST_CLAUSES:] else ""
+    return replace(
+        hang,
+        rule="cut-link",
+        message=(
+            f"The replay made no progress for {timeout.waited_s:g} s: "
+            f"the network is down {', '.join(links[:_MOST_CLAUSES])}{more}."
+        ),
+        culprits=tuple(sorted(timeout.unresponsive)),
+        waiting=tuple(sorted(timeout.busy - timeout.unresponsive)),
+        details=tuple(timeout.describe_ranks(timeout.busy)),
+    )
 
 
 class _IncompleteOperation(NamedTuple):
-    """An operation that some of its ranks never_call call, because the log has no such call for them."""
+    """An operation that some of its ranks never call, because the log has no such call for them."""
 
     name: str
     callers: set[int]

@@ -54,7 +54,7 @@ class Barrier(Protocol):
     """All ranks of the replay call `wait` equally often."""
 
     tight: bool
-    """True if the ranks leave within microseconds of each other, as they do on one node."""
+    """True if the ranks leave within microseconds of each other. They do unless they meet through Ray."""
 
     def wait(self) -> None:
         """Return when every rank has arrived; raise `Stopped` if the replay is stopped first."""
