@@ -43,7 +43,7 @@ def headline(plan: Plan) -> str:
     if counts["ranks"] < len(plan.ranks):
         ranks = f"{counts['ranks']:,} of {ranks}"
     if not counts["tasks"]:
-        return f"{ranks if len(plan.ranks) else 'No rank is named'}, {plural(len(plan.events), 'event')}, no calls"
+        return f"{ranks}, {plural(len(plan.events), 'event')}, no calls"
     text = (
         f"{ranks}, {plural(counts['communicators'], 'communicator')}, {plural(counts['tasks'], 'task')}, "
         f"{plural(counts['group_calls'], 'group call')}"
