@@ -95,11 +95,12 @@ def job_dumps(job, healthy):
     for group_call in job.group_calls:
         done = group_call in healthy.group_calls
         for rank, calls in group_call.groups.items():
-            _dump_group(dumps[rank], group_call.name, calls, done)
+            dump_group(dumps[rank], group_call.name, calls, done)
     return dumps
 
 
-def _dump_group(dump, name, calls, done):
+def dump_group(dump, name, calls, done):
+    """Add the entries of one operation, which is called `name` and makes these calls."""
     call = calls[0]
     common = {"group": str(call.comm), "done": done, "dtype": _TORCH_TYPES.get(call.datatype.name, "Char")}
     members = dump.groups[common["group"]]
