@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from rayreplay.api.outputs import check_not_an_input
 from rayreplay.api.trace import load
 from rayreplay.collectives import Func
 from rayreplay.columns.relations import number
@@ -19,7 +20,6 @@ from rayreplay.identify import identify
 from rayreplay.model.job import Job
 from rayreplay.model.plan import Plan
 from rayreplay.readers.read import read
-from rayreplay.readers.sources import expand
 from rayreplay.readers.stored import log_writer, parquet
 from rayreplay.transform.anonymize import anonymize as anonymized
 from rayreplay.units import plural
@@ -79,20 +79,9 @@ def convert(
 
 
 def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
-    if not os.path.lexists(output):
-        return
-    if output.exists() and any(output.samefile(name) for name in _local_files(inputs)):
-        raise InputError(f"{output} is one of the inputs: name another file")
-    if not force:
+    check_not_an_input(output, inputs)
+    if os.path.lexists(output) and not force:
         raise InputError(f"{output} exists: name another file, or pass --force to replace it")
-
-
-def _local_files(inputs: Sequence[str]) -> Iterator[str]:
-    for name in inputs:
-        name = "/dev/stdin" if name == "-" else name.removeprefix("file://")
-        # Expanding a pipe would use it up, and what is not a local name cannot be the output.
-        if os.path.isfile(name) or os.path.isdir(name) or not (os.path.lexists(name) or "://" in name):
-            yield from filter(os.path.isfile, (source.name for source in expand([name])))
 
 
 def _with_groups(job: Job, plan: Plan, added: list[Finding]) -> Job:

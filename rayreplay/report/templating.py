@@ -24,6 +24,7 @@ def environment(inputs: Iterable[str]) -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters["text"] = partial(_text, folders=_private_folders(inputs))
+    templates.filters["tooltip"] = one_line
     return templates
 
 

@@ -12,7 +12,6 @@ from rayreplay.findings import name_ranks
 from rayreplay.model.events import EventKind
 from rayreplay.model.plan import Plan
 from rayreplay.report.findings import file_and_line
-from rayreplay.report.roles import most_serious
 from rayreplay.units import first_few
 
 _ROUTINE = [
@@ -65,7 +64,7 @@ def timeline(plan: Plan, roles: dict[int, str]) -> tuple[list[TimelineEntry], in
     first_error = verdict.first_error and (verdict.first_error.file, verdict.first_error.line)
     entries: dict[tuple[object, ...], TimelineEntry] = {}
     for event in _in_order(plan.events):
-        place, role = (event["file"], event["line"]), most_serious([roles.get(event["rank"], "other")])
+        place, role = (event["file"], event["line"]), roles.get(event["rank"], "other")
         # A culprit's line is never counted among those of its victims.
         key = (event["kind"], role, _NUMBER.sub("", event["text"] or ""))
         entry = entries.setdefault(key, TimelineEntry(event, role))

@@ -148,9 +148,8 @@ def _blamed(plan: Plan, complete: bool) -> str:
     parts = [ranks_and_hosts(plan, verdict.culprits, complete=complete)] if verdict.culprits else []
     with_culprit = _by_host(plan, verdict.culprits)
     if hosts := [host for host in verdict.hosts if host not in with_culprit]:
-        parts.append(
-            f"host{'s' * (len(hosts) > 1)} {first_few(hosts, len(hosts) if complete else _MAX_HOSTS)}"
-        )
+        listed = first_few(hosts, len(hosts) if complete else _MAX_HOSTS)
+        parts.append(f"host{'s' * (len(hosts) > 1)} {listed}")
     if parts:
         return ", ".join(parts)
     return f"no culprit; suspect {name_ranks(verdict.suspects)}" if verdict.suspects else "no culprit"

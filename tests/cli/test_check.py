@@ -42,13 +42,10 @@ def test_a_fault_is_shown_with_its_culprit_and_place():
 
 def test_json_has_the_documented_keys_and_points_at_the_line():
     report = json.loads(check("--json", "--verbose", FAULTY).stdout)
-    assert set(report) == {"ranks", "communicators", "tasks", "group_calls", "skipped", "findings"} | {
-        "verdict",
-        "runs",
-    }
-    assert {"outcome", "cause", "culprits", "hosts", "suspects", "action", "message"} <= set(
-        report["verdict"]
-    )
+    counts = {"ranks", "communicators", "tasks", "group_calls", "skipped"}
+    assert set(report) == counts | {"findings", "verdict", "runs"}
+    contract = {"outcome", "cause", "culprits", "hosts", "suspects", "action", "message"}
+    assert contract <= set(report["verdict"])
     assert report["runs"] == [report["verdict"]]
     finding = report["findings"][0]
     assert {"kind", "severity", "culprits", "message", "locations"} <= set(finding)
