@@ -137,7 +137,11 @@ class Connection:
         self._cleanup.enter_context(internals.loopback_head())
         scratch = self._cleanup.enter_context(_scratch())
         withheld = dict.fromkeys([*library_settings(os.environ), "RAY_ADDRESS"])
-        with _environment({**withheld, **quiet_environment(scratch)}):
+        masks = {}
+        if Path("/dev/kfd").exists() and (mask := os.environ.get("CUDA_VISIBLE_DEVICES")):
+            # HIP obeys this variable too, but on AMD GPUs Ray reads only HIP's own.
+            masks["HIP_VISIBLE_DEVICES"] = os.environ.get("HIP_VISIBLE_DEVICES") or mask
+        with _environment({**withheld, **masks, **quiet_environment(scratch)}):
             self._init(
                 "cannot start Ray",
                 address="local",

@@ -7,6 +7,7 @@ is lost. The one exception is a private Ray, which is not started unless it can 
 import contextlib
 import importlib
 import logging
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,6 +82,20 @@ def node_mask() -> tuple[str, str | None] | None:
         vendor = _private("accelerators").get_accelerator_manager_for_resource("GPU")
         mask = _private("worker").global_worker.original_visible_accelerator_ids.get("GPU")
         return vendor.get_visible_accelerator_ids_env_var(), None if mask is None else ",".join(mask)
+    return None
+
+
+def log_folder() -> str:
+    """In a worker: the folder of Ray's logs on this node, or else the one for temporary files."""
+    with contextlib.suppress(*_MISSING):
+        return str(_private("worker")._global_node.get_logs_dir_path())
+    return tempfile.gettempdir()
+
+
+def death_time_ms(actor: Any) -> float | None:
+    """When Ray's head learned that an actor had died."""
+    with contextlib.suppress(*_MISSING, KeyError, ray.exceptions.RayError):
+        return float(_private("state").actors(actor._actor_id.hex())["EndTime"]) or None
     return None
 
 
