@@ -27,10 +27,10 @@ from rayreplay.cluster.worker import RankActor
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 RAYREPLAY = [sys.executable, "-m", "rayreplay"]
 PATIENCE_S = 180
+STORE_BYTES = 1 << 30
 
 _ACTORS = (RankActor.__name__, Rendezvous.__name__)
 _ACTOR_TITLES = tuple(f"ray::{name}" for name in _ACTORS)
-_STORE_BYTES = 1 << 30
 _PORTS = iter(random.SystemRandom().sample(range(20000, 32000), 1000))
 _ROOT = Path(__file__).parent.parent
 _TOKEN = secrets.token_hex(32)  # one for all clusters, since a process keeps the first that it reads
@@ -118,7 +118,7 @@ def _kill_tree(pid):
         eventually(lambda: not living(family), "killed processes to go")
 
 
-class _Cluster:
+class BaseCluster:
     """What tests do with a cluster, however it was started."""
 
     def __init__(self, env=None):
@@ -183,7 +183,7 @@ class _Cluster:
             assert leftovers == []
 
 
-class LocalCluster(_Cluster):
+class LocalCluster(BaseCluster):
     """A head from `ray start`. `arguments(cluster)` returns more flags for that command."""
 
     def __init__(self, *, cpus=2, dashboard=False, arguments=lambda cluster: (), env=None):
@@ -202,7 +202,7 @@ class LocalCluster(_Cluster):
             *(f"--{name.replace('_', '-')}={number}" for name, number in agents.items()),
             *(f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"),
             *([f"--ray-client-server-port={client_port}"] if dashboard else []),
-            *("--disable-usage-stats", f"--object-store-memory={_STORE_BYTES}", *arguments(self)),
+            *("--disable-usage-stats", f"--object-store-memory={STORE_BYTES}", *arguments(self)),
         ]
 
     def _start(self):
@@ -231,7 +231,7 @@ class LocalCluster(_Cluster):
             self._head.wait()
 
 
-class ManyNodes(_Cluster):
+class ManyNodes(BaseCluster):
     """A head without CPUs, and nodes that come and go. `ray start` adds no nodes on loopback."""
 
     def add_node(self, *, cpus=1, gpus=0, env=None, **more):
@@ -240,7 +240,7 @@ class ManyNodes(_Cluster):
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         ):
             self._cluster.add_node(
-                num_cpus=cpus, num_gpus=gpus, object_store_memory=_STORE_BYTES, **_agent_ports(), **more
+                num_cpus=cpus, num_gpus=gpus, object_store_memory=STORE_BYTES, **_agent_ports(), **more
             )
 
     def kill_node_of(self, pid):
