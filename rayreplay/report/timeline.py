@@ -9,17 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.findings import name_ranks
-from rayreplay.model.events import EventKind
 from rayreplay.model.plan import Plan
+from rayreplay.model.routine import is_routine
 from rayreplay.report.findings import file_and_line
 from rayreplay.units import first_few
 
-_ROUTINE = [
-    *(EventKind.OUTPUT, EventKind.INIT_START, EventKind.INIT_COMPLETE, EventKind.COMM_LAYOUT),
-    *(EventKind.COMM_END, EventKind.ADDRESS, EventKind.TRANSPORT, EventKind.TRANSPORT_MISSING),
-    *(EventKind.PLUGIN, EventKind.CONNECTION, EventKind.GPUDIRECT, EventKind.VERSION, EventKind.SETTING),
-    *(EventKind.LAUNCH, EventKind.RENDEZVOUS, EventKind.RAS_PROGRESS, EventKind.HARMLESS),
-]
 _MOST_BEFORE, _MOST_AFTER = 5, 20
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _EPOCH = datetime(1970, 1, 1)
@@ -88,8 +82,7 @@ def _in_order(events: pa.Table) -> list[dict[str, Any]]:
     One without a time, such as a traceback, goes just before the next timed event of its file. That is
     closer than the one before it, which may be from the start of the job.
     """
-    routine = pc.is_in(events["kind"], pa.array([kind.value for kind in _ROUTINE]))
-    rows = events.filter(pc.invert(routine)).drop_columns("fields").to_pylist()
+    rows = events.filter(pc.invert(is_routine(events))).drop_columns("fields").to_pylist()
     next_time: dict[str | None, float] = {}
     for row in reversed(rows):
         if row["time_us"] is not None:

@@ -106,3 +106,21 @@ def test_check_reads_standard_input_and_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert (result.returncode, "pyarrow" in imported) == (1, True)
     assert not imported & {"ray", "matplotlib", "jinja2", "ml_dtypes", "pandas.core", "cupy"}
+
+
+def test_strict_exits_with_1_on_a_warning_and_changes_no_verdict():
+    some_ranks = sorted((TRACES / "fsdp_tp" / "logs").iterdir())[:2]
+    result = check("--strict", "--json", *some_ranks)
+    assert (result.exit_code, json.loads(result.stdout)["verdict"]["outcome"]) == (1, "no_fault")
+    assert check("--strict", TRACES / "fsdp_tp" / "logs").exit_code == 0
+
+
+def test_html_is_written_besides_the_usual_output_and_never_over_an_input(tmp_path):
+    page, log = tmp_path / "verdict.html", tmp_path / "job.log"
+    result = check(FAULTY, "--json", "--html", page)
+    assert (result.exit_code, json.loads(result.stdout)["verdict"]["culprits"]) == (1, [1])
+    assert "<h2>Fault found: mismatch, rank 1 on vm</h2>" in page.read_text()
+    log.write_bytes(FAULTY.read_bytes())
+    for unusable in (log, tmp_path / "no" / "folder.html"):
+        assert check(log, "--html", unusable).exit_code == 2
+    assert log.read_bytes() == FAULTY.read_bytes()
