@@ -1,21 +1,30 @@
-"""What the barrier and the start-up cost. From the repository's root: python -m benchmarks.barrier
+"""What the barrier, the start-up and the driver's polling cost.
 
-Ray nodes are processes on this machine, so the figures between nodes leave out the network.
+    python -m benchmarks.barrier [PART...]        (from the repository's root)
+
+The nodes are processes on this machine that talk over loopback, so no network card is in the figures. MPI's
+barrier is measured beside ours if `mpirun` (Open MPI) and mpi4py are installed.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import os
+import random
+import shutil
 import statistics
+import subprocess
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import pytest
+import numpy as np
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayreplay.api.session import Session
 from rayreplay.api.trace import load
 from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier, barrier_members
 from rayreplay.cluster.connection import Connection
@@ -25,43 +34,79 @@ from rayreplay.cluster.rendezvous import RayTransport, Rendezvous
 from rayreplay.columns.tables import array
 from rayreplay.model.options import Options
 from rayreplay.rank.contract import Settings
-from tests.clusters import ManyNodes, all_reduces
+from tests.clusters import all_reduces
 
 BATCHES = 7
+ROUNDS = 1000
+MOST_LATE_S = 300e-6
 
 
-def time_barrier(member: BarrierMember, rendezvous: object, rounds: int) -> float:
-    """Microseconds for one barrier: the median over batches of back-to-back rounds."""
-    stop = threading.Event()
-    barrier = ClusterBarrier(member, RayTransport(rendezvous, stop), stop, spin=True)
-    batches = []
+class Measured(NamedTuple):
+    """One rank's figures."""
+
+    barrier_us: float
+    """The median over batches of barriers back to back."""
+    left_us: list[float]
+    """When it left each of some barriers that the ranks came to at random times. All read one clock."""
+
+
+def measure(wait: Callable[[], None], rounds: int) -> Measured:
+    batches, left_us = [], []
     for _ in range(1 + BATCHES):
         began = time.perf_counter()
         for _ in range(rounds):
-            barrier.wait()
+            wait()
         batches.append((time.perf_counter() - began) / rounds * 1e6)
-    return statistics.median(batches[1:])
+    for _ in range(rounds):
+        due = time.perf_counter() + random.uniform(0, MOST_LATE_S)
+        while time.perf_counter() < due:
+            pass
+        wait()
+        left_us.append(time.perf_counter() * 1e6)
+    return Measured(statistics.median(batches[1:]), left_us)
+
+
+def summary(ranks: list[Measured]) -> str:
+    median, p95 = np.percentile(np.ptp([rank.left_us for rank in ranks], axis=0), [50, 95])
+    return f"{max(rank.barrier_us for rank in ranks):,.1f} µs, skew {median:,.1f} µs (p95 {p95:,.1f})"
 
 
 @ray.remote(num_cpus=0, enable_task_events=False)
 class Timer:
-    def measure(self, member: BarrierMember, rendezvous: object, rounds: int) -> float:
-        return time_barrier(member, rendezvous, rounds)
+    def measure(self, member: BarrierMember, rendezvous: object, rounds: int) -> tuple[float, list[float]]:
+        stop = threading.Event()
+        barrier = ClusterBarrier(member, RayTransport(rendezvous, stop), stop, spin=True)
+        assert barrier.info.unreachable is None
+        return tuple(measure(barrier.wait, rounds))
 
 
-def barrier_us(*, ranks: int, nodes: int, through_ray: bool = False) -> float:
-    layout = tuple(tuple(range(first, first + ranks // nodes)) for first in range(0, ranks, ranks // nodes))
-    by_rank = barrier_members(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
+def ours(timers: list, nodes: int, per_node: int, *, through_ray: bool = False) -> str:
+    layout = tuple(tuple(range(node * per_node, (node + 1) * per_node)) for node in range(nodes))
+    members = barrier_members(layout, f"rayreplay-{uuid.uuid4().hex}", through_ray=through_ray)
     rendezvous = ray.remote(Rendezvous).options(num_cpus=0, enable_task_events=False).remote()
-    ids = [node["NodeID"] for node in ray.nodes()]
-    timers = [
-        Timer.options(scheduling_strategy=NodeAffinitySchedulingStrategy(ids[node], soft=False)).remote()
-        for node, members in enumerate(layout)
-        for _ in members
+    rounds = 30 if through_ray else ROUNDS
+    results = [timers[rank].measure.remote(member, rendezvous, rounds) for rank, member in members.items()]
+    return summary([Measured(*result) for result in ray.get(results, timeout=300)])
+
+
+def mpi(ranks: int) -> str:
+    """Open MPI's barrier, with TCP as its only transport."""
+    if not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
+        return "not installed"
+    command = [
+        *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)),
+        *("--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"),
+        *("--mca", "coll", "tuned,basic,libnbc,self"),
+        *(sys.executable, "-c", "from benchmarks.barrier import mpi_rank; mpi_rank()"),
     ]
-    rounds = 2000 if by_rank[0].tight else 30
-    times = [timer.measure.remote(by_rank[rank], rendezvous, rounds) for rank, timer in enumerate(timers)]
-    return max(ray.get(times, timeout=300))
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout.strip()
+
+
+def mpi_rank() -> None:
+    from mpi4py import MPI
+
+    if ranks := MPI.COMM_WORLD.gather(measure(MPI.COMM_WORLD.Barrier, ROUNDS)):
+        print(summary(ranks))
 
 
 @contextlib.contextmanager
@@ -75,18 +120,43 @@ def private_ray(workers: int) -> Iterator[float]:
         connection.release()
 
 
-def start_up(backend: str) -> None:
-    plan = load(all_reduces(ranks=8, calls=1, count=1024))._plan
+def barriers(arguments: argparse.Namespace) -> None:
+    """Skew is the time from the first rank's leaving a barrier to the last one's."""
+    most = arguments.ranks
+    with private_ray(most + 1):
+        timers = [Timer.remote() for _ in range(most)]
+        for nodes, per_node in dict.fromkeys([(1, most), (2, 1), (2, most // 2), (most - 2, 1), (most, 1)]):
+            if nodes:
+                print(f"{nodes} nodes x {per_node} ranks: {ours(timers, nodes, per_node)}")
+        print(f"--barrier ray, {most} ranks: {ours(timers, 1, most, through_ray=True)}")
+        for ranks in dict.fromkeys([2, most]):
+            print(f"MPI over TCP, {ranks} ranks: {mpi(ranks)}")
+
+
+def start_up(arguments: argparse.Namespace) -> None:
+    backend, ranks = arguments.backend, arguments.ranks
+    plan = load(all_reduces(ranks=ranks, calls=1, count=1024))._plan
     options = Options(backend="gpu", share_gpu=True) if backend == "gpu" else Options(backend="cpu")
-    with private_ray(9) as ray_s, Engine(options, Progress(shown=False)) as engine:
+    with private_ray(ranks + 1) as ray_s, Engine(options, Progress(shown=False)) as engine:
         print(f"starting Ray: {ray_s:.1f} s")
         for label in ("from a running Ray to the first call", "to the first call of a second replay"):
             began = time.time()
             rows = engine.measure(plan, Settings())
-            print(f"{label}, 8 {backend} ranks: {array(rows, 'start_us').min() / 1e6 - began:.2f} s")
+            print(f"{label}, {ranks} {backend} ranks: {array(rows, 'start_us').min() / 1e6 - began:.2f} s")
 
 
-def crowded() -> None:
+def polling(arguments: argparse.Namespace) -> None:
+    """The driver's CPU time, in all its threads, for polls of real ranks that have nothing to report."""
+    ranks, rounds = arguments.ranks, 200
+    with Session(all_reduces(ranks=ranks), backend="cpu", address="local", progress=False) as session:
+        group = session._engine._ranks
+        began = time.process_time()
+        for _ in range(rounds):
+            group._poll(set(range(ranks)), 0, deadline_s=60)
+        print(f"one poll: {(time.process_time() - began) / rounds / ranks * 1e6:.0f} µs of the driver's CPU")
+
+
+def crowded(arguments: argparse.Namespace) -> None:
     plan = load(all_reduces(ranks=16, calls=200, count=1024))._plan
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Ray's processes inherit it
     with Engine(Options(backend="cpu", address="local"), Progress(shown=False)) as engine:
@@ -96,20 +166,18 @@ def crowded() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"barriers": barriers, "start-up": start_up, "polling": polling, "crowded": crowded}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", choices=["cpu", "gpu"], default="cpu", help="for the start-up figure")
-    backend = parser.parse_args().backend
+    parser.add_argument("--ranks", type=int, default=8, help="an even number, and no more than the cores")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
     print(f"{len(os.sched_getaffinity(0))} cores, Ray {ray.__version__}")
-    with ManyNodes() as cluster, pytest.MonkeyPatch.context() as variables:
-        cluster.add_node()
-        cluster.point_at(variables)
-        with cluster.joined():
-            for ranks in (1, 2, 8):
-                print(f"shared memory, {ranks} on one node: {barrier_us(ranks=ranks, nodes=1):.1f} µs")
-            print(f"8 ranks on two Ray nodes: {barrier_us(ranks=8, nodes=2):.0f} µs")
-            print(f"--barrier ray, 8 ranks: {barrier_us(ranks=8, nodes=1, through_ray=True):.0f} µs")
-    start_up(backend)
-    crowded()
+    for name, part in parts.items():
+        if name in (arguments.parts or parts):
+            part(arguments)
 
 
 if __name__ == "__main__":

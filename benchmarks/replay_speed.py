@@ -49,13 +49,13 @@ def timed(command: list[str], folder: Path) -> tuple[str, float]:
 
 
 class Benchmark:
-    def __init__(self, replayer: Path, nccl_tests: Path, folder: Path) -> None:
-        self.replayer, self.nccl_tests, self.folder = replayer.resolve(), nccl_tests.resolve(), folder
+    def __init__(self, replayer: str, nccl_tests: str, folder: Path) -> None:
+        self.replayer, self.nccl_tests, self.folder = replayer, nccl_tests, folder
 
     def old(self, log: Path, ranks: int) -> tuple[float, float]:
         """The old replayer's `Execution Time`, and its whole command's."""
         mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
-        command = [str(self.replayer), str(log)]
+        command = [self.replayer, str(log)]
         if ranks > 1:  # it takes the n-th GPU of a host for the n-th process there, so each gets a host name
             script = f'hostname rank$OMPI_COMM_WORLD_RANK && {SHARING} exec "$@"'
             command = ["unshare", "--uts", "sh", "-c", script, "sh", *command]
@@ -99,7 +99,7 @@ class Benchmark:
 
     def bench(self) -> None:
         flags = ["-b", "4K", "-e", "4G", "-f", "4", "-n", "50"]
-        commands = [[str(self.nccl_tests)], [sys.executable, "-m", "rayreplay", "bench", "allreduce"]]
+        commands = [[self.nccl_tests], [sys.executable, "-m", "rayreplay", "bench", "allreduce"]]
         tables = [timed(command + flags, self.folder)[0] for command in commands]
         theirs, ours = ([line.split() for line in table.splitlines() if line[:1] == " "] for table in tables)
         for old, new in zip(theirs, ours, strict=True):
@@ -145,16 +145,21 @@ def watch(title: str, replay: Callable[[], Any]) -> None:
 def main() -> None:
     parts = ("large", "shared", "small", "bench", "soak")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--replayer", type=Path, required=True)
-    parser.add_argument("--nccl-tests", type=Path, required=True)
+    parser.add_argument("--replayer", type=os.path.abspath, help="for the parts large, shared and small")
+    parser.add_argument("--nccl-tests", type=os.path.abspath, help="for the part bench")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
+    chosen = arguments.parts or parts
+    if not arguments.replayer and {"large", "shared", "small"} & set(chosen):
+        parser.error("the parts large, shared and small need --replayer")
+    if not arguments.nccl_tests and "bench" in chosen:
+        parser.error("the part bench needs --nccl-tests")
     os.environ["RAY_ADDRESS"] = "local"
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(arguments.replayer, arguments.nccl_tests, Path(folder))
-        for part in arguments.parts or parts:
+        for part in chosen:
             getattr(benchmark, part)()
 
 

@@ -5,10 +5,12 @@ is lost. The one exception is a private Ray, which is not started unless it can 
 """
 
 import contextlib
+import functools
 import importlib
 import logging
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -16,6 +18,7 @@ import ray
 from rayreplay.errors import ReplayError
 
 _MISSING = (ImportError, AttributeError, TypeError)
+_NODE_START_S = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +41,12 @@ def loopback_head() -> Iterator[None]:
         for name in ("start_monitor", "start_log_monitor"):  # not needed here, and slow to start
             with contextlib.suppress(*_MISSING):
                 _replace(stack, node, name, lambda *_, **__: None)
+        with contextlib.suppress(*_MISSING):
+            # Without the dashboard's packages, Ray starts its agent with no metrics server, a second sooner.
+            _replace(stack, _private("utils"), "get_dashboard_dependency_error", ImportError)
+        with contextlib.suppress(*_MISSING):
+            services = _private("services")
+            _replace(stack, services, "get_node", functools.partial(_get_node_promptly, services.get_node))
         # Ray caches the first token that it reads. The private Ray has its own token, so the cache is
         # cleared before and after. Old versions of Ray have no tokens.
         with contextlib.suppress(*_MISSING):
@@ -97,6 +106,16 @@ def death_time_ms(actor: Any) -> float | None:
     with contextlib.suppress(*_MISSING, KeyError, ray.exceptions.RayError):
         return float(_private("state").actors(actor._actor_id.hex())["EndTime"]) or None
     return None
+
+
+def _get_node_promptly(get_node: Callable[..., Any], gcs_address: str, *arguments: Any) -> Any:
+    """Ray's `get_node` looks for a starting node only once a second. This calls it when the node is there."""
+    with contextlib.suppress(*_MISSING, ray.exceptions.RayError):
+        head = importlib.import_module("ray._raylet").GcsClient(address=gcs_address)
+        deadline = time.monotonic() + _NODE_START_S
+        while not head.get_all_node_info(timeout=_NODE_START_S) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    return get_node(gcs_address, *arguments)
 
 
 def _private(module: str) -> Any:

@@ -25,6 +25,9 @@ class Checker(Protocol):
 
     def fill(self, base: int, salt: int) -> None: ...
 
+    def fill_and_hold(self, base: int, salt: int) -> None:
+        """`fill`, then `Backend.hold`. A GPU can do both in one launch."""
+
     def check(self, base: int, salt: int, ticket: int) -> None:
         """Write the check result to row `ticket % TICKETS` of `Backend.check_results`, the ticket last."""
 

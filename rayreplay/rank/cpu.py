@@ -154,6 +154,10 @@ class _CpuChecker:
     def fill(self, base: int, salt: int) -> None:
         self._backend.submit(MAIN, lambda: self._regions.fill(self._backend.pool[base:], salt))
 
+    def fill_and_hold(self, base: int, salt: int) -> None:
+        self.fill(base, salt)
+        self._backend.hold()
+
     def check(self, base: int, salt: int, ticket: int) -> None:
         def check() -> None:
             row = self._backend.check_results[ticket % TICKETS]

@@ -21,8 +21,11 @@ from rayreplay.rank.contract import LINE_UP_COMM, Membership
 from rayreplay.rank.device import Allocation, Device, Launch, fp8_encoding
 from rayreplay.rank.nccl import Library, LibraryCall
 
+SOURCE = data.KERNEL_SOURCE + resources.files("rayreplay.rank").joinpath("gate.cu").read_text()
+
+_KERNELS = ("fill_regions", "check_regions", "gate", "publish", "fill_and_gate", "check_and_publish")
+_MOST_FUSED_BLOCKS = 256  # about 1 MiB of buffers: see the end of gate.cu
 _RELEASED, _ARRIVED, _GAVE_UP = range(3)  # the gate's flags
-_GATE_PATIENCE_CYCLES = 500_000_000  # about a quarter of a second
 _SPIN_S = 200e-6
 _YIELD_S = 5e-3
 _ABORT_S = 10.0
@@ -47,13 +50,14 @@ class GpuBackend:
         self._capturing = False
 
         self._kernels = self._compile()
-        self._gate = self._launcher("gate", (1,), 1, arity=3)
-        self._publish = self._launcher("publish", (1,), 1, arity=4)
+        self._gate = self._launcher("gate", (1,), 1, arity=2)
+        self._publish = self._launcher("publish", (1,), 1, arity=3)
         self._flags_array = self._device.shared_words(3)
         self._flags, self._flags_address = self._flags_array.data, self._flags_array.ctypes.data
         self._token = 0
         self.check_results = self._device.shared_words(TICKETS, 1 + data.CHECK_RESULT_WORDS)
         self._check_result = cupy.asarray(np.zeros(data.CHECK_RESULT_WORDS, np.uint64))
+        self._finished_blocks = cupy.asarray(np.zeros(1, np.uint64))
         self._scratch = cupy.asarray(np.zeros(1, np.int32))
         self._pool = Allocation(0, 0, "coarse")
 
@@ -66,7 +70,7 @@ class GpuBackend:
         # A kernel's first launch loads it, which can wait for every kernel that is running, a gate too.
         self.hold()
         self.release()
-        self._publish(self._check_result.data.ptr, data.CHECK_RESULT_WORDS, self.check_results.ctypes.data, 0)
+        self._publish(self._check_result.data.ptr, self.check_results.ctypes.data, 0)
 
     def describe(self) -> dict[str, Any]:
         own = self._pool.size_bytes if self._pool.memory in ("coarse", "fine") else 0
@@ -107,7 +111,7 @@ class GpuBackend:
 
     def hold(self) -> None:
         self._token += 1
-        self._gate(self._flags_address, self._token, _GATE_PATIENCE_CYCLES)
+        self._gate(self._flags_address, self._token)
 
     def wait_held(self, timeout_s: float) -> bool:
         flags, token = self._flags, self._token
@@ -182,11 +186,9 @@ class GpuBackend:
             self._free_pool()
 
     def _compile(self) -> dict[str, Any]:
-        gate = resources.files("rayreplay.rank").joinpath("gate.cu").read_text()
-        kernels = {data.KERNEL_SOURCE: ("fill_regions", "check_regions"), gate: ("gate", "publish")}
         try:
-            modules = [(self._cupy.RawModule(code=code), names) for code, names in kernels.items()]
-            return {name: module.get_function(name).kernel for module, names in modules for name in names}
+            module = self._cupy.RawModule(code=SOURCE)
+            return {name: module.get_function(name).kernel for name in _KERNELS}
         except (self._cupy.cuda.compiler.CompileException, OSError, RuntimeError) as error:
             raise ReplayError(f"cannot compile the kernels ({error}): see `rayreplay doctor`") from None
 
@@ -249,7 +251,10 @@ class _GpuChecker:
     def __init__(self, backend: GpuBackend, regions: data.Regions) -> None:
         self._fill = backend._launcher("fill_regions", regions.fill_grid, data.BLOCK, arity=3)
         self._check = backend._launcher("check_regions", regions.check_grid, data.BLOCK, arity=4)
-        self._publish = backend._publish
+        self._fill_and_gate = _fused(backend, "fill_and_gate", regions.fill_grid, arity=6)
+        self._check_and_publish = _fused(backend, "check_and_publish", regions.check_grid, arity=7)
+        self._backend = backend
+        self._finished = backend._finished_blocks.data.ptr
         self._tables = backend._cupy.asarray(np.concatenate([regions.fill_table, regions.check_table]))
         self._fill_table = self._tables.data.ptr
         self._check_table = self._fill_table + regions.fill_table.nbytes
@@ -260,7 +265,28 @@ class _GpuChecker:
     def fill(self, base: int, salt: int) -> None:
         self._fill(self._pool + base, self._fill_table, salt)
 
+    def fill_and_hold(self, base: int, salt: int) -> None:
+        backend = self._backend
+        if self._fill_and_gate:
+            backend._token += 1
+            pool, table = self._pool + base, self._fill_table
+            self._fill_and_gate(backend._flags_address, backend._token, pool, table, salt, self._finished)
+        else:
+            self.fill(base, salt)
+            backend.hold()
+
     def check(self, base: int, salt: int, ticket: int) -> None:
-        self._check(self._pool + base, self._check_table, salt, self._check_result)
+        pool, table, result = self._pool + base, self._check_table, self._check_result
         row = self._rows + ticket % TICKETS * self._row_bytes
-        self._publish(self._check_result, data.CHECK_RESULT_WORDS, row, ticket)
+        if self._check_and_publish:
+            self._check_and_publish(result, row, ticket, pool, table, salt, self._finished)
+        else:
+            self._check(pool, table, salt, result)
+            self._backend._publish(result, row, ticket)
+
+
+def _fused(backend: GpuBackend, name: str, grid: tuple[int] | None, *, arity: int) -> Launch | None:
+    """A launch of two kernels in one, if the buffers are small enough for that to pay."""
+    if grid is None or grid[0] > _MOST_FUSED_BLOCKS:
+        return None
+    return backend._launcher(name, grid, data.BLOCK, arity=arity)

@@ -49,9 +49,10 @@ def run(replay: RankReplay) -> None:
         replay.finish()
     calls, last_calls = array(replay.schedule.calls, "call"), array(replay.schedule.steps, "last_call")
     for repeat, first in replay.rounds():
+        salts = data.salts(repeat, calls)
         for row in _rows(replay, last_calls >= first, calls >= first):
             if row >= 0:
-                _take_part(replay, repeat, row)
+                _take_part(replay, repeat, row, salts[row])
             else:
                 _stand_by(replay, repeat)
 
@@ -73,20 +74,23 @@ def _stand_by(replay: RankReplay, repeat: int) -> None:
         replay.finish()
 
 
-def _take_part(replay: RankReplay, repeat: int, row: int) -> None:
+def _take_part(replay: RankReplay, repeat: int, row: int, salt: int) -> None:
     backend, settings, tight = replay.backend, replay.settings, replay.barrier.tight
     call, shape = replay.calls[row], replay.shapes[row]
     replay.state.position = Position("replay", repeat, call)
-    program, salt = replay.program(shape), data.salt(repeat, call)
+    program = replay.program(shape)
     graph = replay.graph(shape, functools.partial(_burst, replay, program)) if settings.graph else None
     gated = replay.warm[row] and (graph is not None or program.launches * settings.burst <= GATED_LAUNCHES)
-    if settings.validate:
+    fills_at_gate = settings.validate and gated and tight
+    if settings.validate and not fills_at_gate:
         program.checker.fill(0, salt)
     wait_us = replay.meet()
 
-    replay.state.position = Position("replay", repeat, call, True)
-    if gated:
+    if fills_at_gate:
+        program.checker.fill_and_hold(0, salt)
+    elif gated:
         backend.hold()
+    replay.state.position = Position("replay", repeat, call, True)
     if not tight:
         backend.line_up()
     backend.mark(_START, MAIN)

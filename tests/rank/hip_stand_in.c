@@ -1,5 +1,5 @@
 /* The functions of libamdhip64 that are called without CuPy, with HIP's signatures. Each writes down its
-   arguments. A kernel's handle is the address of a `Kernel`; the two that answer the host do so at once. */
+   arguments. A kernel's handle is the address of a `Kernel`; those that answer the host do so at once. */
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,13 +18,13 @@ const char* take_notes(void) { notes[used] = 0; used = 0; return notes; }
 int hipModuleLaunchKernel(const Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                           unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                           void* stream, void** parameters, void** extra) {
-  Word words[4];
+  Word words[8];
   NOTE("%s grid=%u,%u,%u block=%u,%u,%u shared=%u stream=%zx extra=%zx", kernel->name, grid_x, grid_y, grid_z,
        block_x, block_y, block_z, shared_bytes, (size_t)stream, (size_t)extra);
   for (int i = 0; i < kernel->arity; i++) NOTE(" %llx", words[i] = *(Word*)parameters[i]);
   NOTE("\n");
-  if (!strcmp(kernel->name, "gate")) ((Word*)words[0])[1] = words[1];
-  if (!strcmp(kernel->name, "publish")) ((Word*)words[2])[0] = words[3];
+  if (strstr(kernel->name, "gate")) ((Word*)words[0])[1] = words[1];
+  if (strstr(kernel->name, "publish")) ((Word*)words[1])[0] = words[2];
   return next_status;
 }
 

@@ -12,7 +12,17 @@ import pytest
 
 import rayreplay.rank
 from rayreplay.collectives import ITEM_BYTES, DataType, Func, Op
-from rayreplay.rank.data import BLOCK, CHECK_RESULT_WORDS, KERNEL_SOURCE, Regions, numpy_kernels, salt, table
+from rayreplay.rank.data import (
+    BLOCK,
+    CHECK_RESULT_WORDS,
+    KERNEL_SOURCE,
+    Regions,
+    numpy_kernels,
+    salt,
+    salts,
+    table,
+)
+from rayreplay.rank.gpu import SOURCE as GPU_SOURCE
 from tests.gpu import needs_gpu
 from tests.simulation import BACKGROUND, COPIES, ENCODING_IDS, ENCODINGS, NEVER_IN_PLACE, REDUCTIONS, tasks_of
 
@@ -196,14 +206,24 @@ def test_more_than_2_to_the_32_elements_on_a_gpu(gpu, datatype):
     gpu.cupy.get_default_memory_pool().free_all_blocks()
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.cu")), ids=lambda path: path.name)
-def test_every_kernel_compiles_for_gfx942(path):
+def test_salts_are_the_same_one_by_one_and_all_at_once():
+    calls = [0, 1, 2**31 - 1]
+    for repeat in (-2, 0, 7):
+        assert salts(repeat, np.array(calls, np.int32)) == [salt(repeat, call) for call in calls]
+
+
+def test_the_gpu_backend_compiles_every_file_and_publishes_the_whole_check_result():
+    assert all(path.read_text() in GPU_SOURCE for path in PACKAGE.rglob("*.cu"))
+    assert f"CHECK_RESULT_WORDS = {CHECK_RESULT_WORDS};" in GPU_SOURCE
+
+
+def test_every_kernel_compiles_for_gfx942():
     prefix = os.environ.get("RAYREPLAY_TEST_HIP")
     if not prefix:
         pytest.skip("set RAYREPLAY_TEST_HIP to a folder that has lib/libhiprtc.so")
     hiprtc = ctypes.CDLL(str(Path(prefix, "lib", "libhiprtc.so")))
-    program, source = ctypes.c_void_p(), path.read_bytes()
-    assert hiprtc.hiprtcCreateProgram(ctypes.byref(program), source, path.name.encode(), 0, None, None) == 0
+    program, source = ctypes.c_void_p(), GPU_SOURCE.encode()
+    assert hiprtc.hiprtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None) == 0
 
     def fetch(what):
         size = ctypes.c_size_t()

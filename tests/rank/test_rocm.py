@@ -52,10 +52,10 @@ def fail(stand_in, status):
     ctypes.c_int.in_dll(stand_in, "next_status").value = status
 
 
-def connected():
-    """A runner for one rank, and what makes it replay AllReduces of 8, 16 and 8 elements."""
+def connected(counts=(8, 16, 8)):
+    """A runner for one rank, and what makes it replay AllReduces of so many elements."""
     job = world(1)
-    for count in (8, 16, 8):
+    for count in counts:
         job.collective(all_reduce(count))
     schedule = Schedule(rayreplay.load(task_table(job))._plan).for_rank(0)
     backend = GpuBackend(0, None)
@@ -154,13 +154,28 @@ def test_a_replay_fills_calls_checks_and_cleans_up(amd, mode, graph):
     rows = runner.drain().to_pylist()
     assert [(row["checked"], row["time_us"]) for row in rows] == [(8, 250), (16, 250), (8, 250)] * 2
     kernels = [line.split()[0] for line in notes(amd.hip)]
-    assert [kernels.count(name) for name in ("fill_regions", "check_regions", "publish")] == [6, 6, 6]
+    assert [kernels.count(name) for name in ("fill_regions", "check_and_publish")] == [6, 6]
     assert not amd.runtime.graphs
     runner.close()
     issued = {"lockstep": 2, "overlap": 3}[mode] if graph else 6
     calls = [line.split()[0] for line in notes(amd.rccl)]
     assert calls == ["ncclCommInitRank", *["ncclAllReduce"] * issued, "ncclCommDestroy"]
     assert amd.runtime.calls[-1][0] == "free"
+
+
+@pytest.mark.parametrize(
+    ("count", "kernels"),
+    [
+        (1024, ["fill_and_gate", "check_and_publish"]),
+        (1 << 20, ["fill_regions", "gate", "check_regions", "publish"]),
+    ],
+)
+def test_a_small_call_takes_two_launches_and_a_large_one_four(amd, count, kernels):
+    runner, run = connected([count])
+    notes(amd.hip)
+    run()
+    assert [line.split()[0] for line in notes(amd.hip)] == ["fill_regions", *kernels]  # the first warms up
+    assert [(row["checked"], row["host_bound"]) for row in runner.drain().to_pylist()] == [(count, False)]
 
 
 @pytest.mark.parametrize("kept", [0, 256])

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rayreplay.rank.data.elements import Fp8, numpy_dtype
 from rayreplay.rank.data.patterns import premul_scalar
-from rayreplay.rank.data.regions import Regions, salt
+from rayreplay.rank.data.regions import Regions, salt, salts
 from rayreplay.rank.data.table import BLOCK, CHECK_RESULT_WORDS
 
 KERNEL_SOURCE = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")
 
-__all__ = ["BLOCK", "CHECK_RESULT_WORDS", "Fp8", "Regions", "numpy_dtype", "premul_scalar", "salt"]
+__all__ = ["BLOCK", "CHECK_RESULT_WORDS", "Fp8", "Regions", "numpy_dtype", "premul_scalar", "salt", "salts"]

@@ -200,7 +200,7 @@ struct Fill {
   }
 };
 
-extern "C" __global__ void fill_regions(char* pool, const Region* table, unsigned long long salt) {
+INLINE void fill_block(char* pool, const Region* table, u64 salt) {
   const Region region = region_of_block(table);
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
@@ -212,6 +212,10 @@ extern "C" __global__ void fill_regions(char* pool, const Region* table, unsigne
     for (u32 byte = 0; byte < region.item_bytes; byte++) data[tile.edge + byte] = (char)(value >> 8 * byte);
   }
   specialised(fill, s, tile);
+}
+
+extern "C" __global__ void fill_regions(char* pool, const Region* table, u64 salt) {
+  fill_block(pool, table, salt);
 }
 
 // ---- Checking ----
@@ -281,8 +285,7 @@ INLINE void check_elements(const char* pool, const Region& region, u64 salt, boo
   }
 }
 
-extern "C" __global__ void check_regions(const char* pool, const Region* table, unsigned long long salt,
-                                         unsigned long long* check_result) {
+INLINE void check_block(const char* pool, const Region* table, u64 salt, u64* check_result) {
   const Region& region = region_of_block(table);
   const Stream s = stream_of(region, salt);
   const Tile tile = tile_of_block(region);
@@ -290,4 +293,8 @@ extern "C" __global__ void check_regions(const char* pool, const Region* table, 
   Compare compare = {(const Vector*)(pool + region.offset + tile.at), 0};
   specialised(compare, s, tile);
   if (compare.difference || has_edge) check_elements(pool, region, salt, compare.difference != 0, check_result);
+}
+
+extern "C" __global__ void check_regions(const char* pool, const Region* table, u64 salt, u64* check_result) {
+  check_block(pool, table, salt, check_result);
 }

@@ -25,8 +25,8 @@ def _stir(bits: Any) -> Any:
     return bits
 
 
-def mix(number: int) -> int:
-    """A one-to-one hash of 64 bits."""
+def mix(number: Any) -> Any:
+    """A one-to-one hash of 64 bits: of an int, or of each element of a uint64 array."""
     return _stir(_stir(number))
 
 

@@ -17,6 +17,11 @@ def salt(repeat: int, call: int) -> int:
     return numpy_kernels.mix(int(repeat) % (1 << 32) << 32 | int(call) % (1 << 32))
 
 
+def salts(repeat: int, calls: np.ndarray) -> list[int]:
+    """`salt` for many calls at once."""
+    return numpy_kernels.mix(np.uint64(repeat % (1 << 32) << 32) | calls.astype(np.uint64)).tolist()
+
+
 class Wrong(NamedTuple):
     """The first wrong element of a rank's group call."""
 
