@@ -84,7 +84,11 @@ class Schedule:
         columns = {name: array(tasks, name, 0) for name in _SHAPE_COLUMNS} | derived | buffers
         uneven = {name: tasks[name] for name in Uneven._fields}
         whole = {"shape": self._shape[call], "part_bytes": part_bytes[part]}
-        self._tasks = pa.table(columns | uneven | whole).filter(first[call])
+        self._tasks = pa.table(columns | uneven | whole).filter(first[call]).combine_chunks()
+        # Where each rank's rows begin and end. A search for each rank would take time quadratic in the ranks.
+        ranks = np.arange(len(plan.ranks) + 1)
+        self._part_starts = np.searchsorted(self._rank, ranks)
+        self._task_starts = np.searchsorted(array(self._tasks, "rank"), ranks)
 
         self._steps = self._describe_steps(part_bytes)
         window = array(self._steps, "window")[self._step[self._call]]
@@ -94,7 +98,7 @@ class Schedule:
         self._window_bytes = largest(window_bytes, self._rank[windows], len(plan.ranks))
 
     def for_rank(self, rank: int) -> RankSchedule:
-        parts = np.arange(*np.searchsorted(self._rank, [rank, rank + 1]))
+        parts = np.arange(*self._part_starts[rank : rank + 2])
         call = self._call[parts]
         calls = {
             "call": self._numbers[call],
@@ -106,7 +110,7 @@ class Schedule:
             "operations": self._operations.take(parts),
         }
         # `take` copies: a slice would carry every rank's rows along when it is pickled.
-        rows = np.arange(*np.searchsorted(array(self._tasks, "rank"), [rank, rank + 1]))
+        rows = np.arange(*self._task_starts[rank : rank + 2])
         return RankSchedule(
             steps=self._steps,
             calls=pa.table(calls),
