@@ -3,12 +3,17 @@
 A test describes the fault in a variable that it passes to the ranks: see `tests.clusters.fault`.
 """
 
+import contextlib
 import itertools
 import json
 import os
+import resource
 import signal
+import threading
 import time
 from pathlib import Path
+
+import psutil
 
 from rayreplay.errors import ReplayError
 from rayreplay.rank.cpu import CpuBackend
@@ -18,6 +23,8 @@ from rayreplay.rank.loading import built_in_backend
 
 def open_backend(rank, device, library, transport):
     fault = json.loads(os.environ.get("RCCL_TEST_FAULT", "{}"))
+    if "follower" in fault and fault["follower"] == rank:
+        threading.Thread(target=_die_after, args=(Path(fault["marker"]),), daemon=True).start()
     if fault.get("kind") == "logical_gpu" and device is not None:
         return LogicalGpuBackend(CpuLibrary(transport), library, fault)
     if fault.get("rank") != rank:
@@ -25,6 +32,20 @@ def open_backend(rank, device, library, transport):
     if fault["kind"] == "late":
         return LateBackend(CpuLibrary(transport), fault["seconds"])
     return CpuBackend(FaultyLibrary(transport, fault))
+
+
+def _die_after(marker):
+    """Die without a word soon after the process that has written its pid to `marker`."""
+    if marker.exists():
+        return
+    while not marker.exists():
+        time.sleep(0.005)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        culprit = psutil.Process(int(marker.read_text()))
+        while culprit.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.005)
+    time.sleep(0.1)
+    os._exit(1)
 
 
 class FaultyLibrary(CpuLibrary):
@@ -44,7 +65,9 @@ class FaultyLibrary(CpuLibrary):
         if kind == "delay":
             time.sleep(self.fault["seconds"])
         if kind == "signal":
-            os.kill(os.getpid(), signal.Signals[self.fault["name"]])
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.write(2, self.fault.get("stderr", "").encode())
+            signal.raise_signal(signal.Signals[self.fault["name"]])
         if kind == "error":
             raise ReplayError(self.fault["text"])
         super().run(group, posts, pool)
@@ -89,10 +112,20 @@ class LogicalGpuBackend(CpuBackend):
     def describe(self):
         seen = json.dumps({name: os.environ.get(name) for name in self.fault.get("report", ())})
         free_bytes = self.fault.get("free_bytes", 1 << 30)
-        return {**super().describe(), "gpu": seen, "library": self.path, "free_bytes": free_bytes}
+        versions = {"nice": str(os.getpriority(os.PRIO_PROCESS, 0))}
+        return {
+            **super().describe(),
+            "versions": versions,
+            "gpu": seen,
+            "library": self.path,
+            "free_bytes": free_bytes,
+        }
 
     def connect(self, membership):
         super().connect(membership)
         if path := os.environ.get("NCCL_DEBUG_FILE"):
             with open(path, "a") as log:
                 print(f"NCCL INFO comm {membership.comm} rank {membership.comm_rank}", file=log)
+                print(self.fault.get("log", ""), file=log)
+        if "error" in self.fault:
+            raise ReplayError(self.fault["error"])

@@ -49,7 +49,7 @@ class Results:
 
     @property
     def ok(self) -> bool:
-        """The replay finished with no wrong data and, if it was `strict`, with nothing skipped."""
+        """The replay finished with no crash, no wrong data and, if it was `strict`, with nothing skipped."""
         return self._result.ok
 
     @property

@@ -31,11 +31,11 @@ def replay(trace: Any, *, out: _Out = None, **options: Any) -> Results:
       `max_size`, `include_faulty`
     - changed how: `max_bytes`, `ranks`, `native_patterns`
     - run how: `mode`, `repeat`, `warmup`, `validate`, `graph`, `memory`, `timeout`, `strict`, `progress`
-    - on what: `backend`, `address`, `gpus_per_node`, `share_gpu`, `barrier`, `library`, `env` (a dict),
-      `node_timeout`, `setup_timeout`, `max_restarts`
+    - on what: `backend`, `address`, `nodes`, `exclude`, `gpus_per_node`, `share_gpu`, `barrier`,
+      `library`, `env` (a dict), `node_timeout`, `setup_timeout`, `max_restarts`
 
-    Wrong data and hangs are results: `ok` is False and `findings` says why. Raises `InputError` for
-    an unusable trace or option, and `ReplayError` if the ranks cannot start or the library fails.
+    Wrong data, crashes and hangs are results: `ok` is False and `findings` says why. Raises `InputError`
+    for an unusable trace or option, and `ReplayError` if the ranks cannot start or the library fails.
     """
     checked = Options().updated(options)
     return _replay(_loaded(trace), checked, out)

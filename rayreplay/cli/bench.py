@@ -87,6 +87,6 @@ def command(seconds: float | None, **given: Any) -> None:
     # Ray prints the autoscaler's messages on stdout, which belongs to the table.
     stdout = sys.stdout
     with terminate_as_interrupt(), contextlib.redirect_stdout(sys.stderr):
-        wrong = bench(sweep, method, options, lambda text: click.echo(text, stdout))
-    if wrong:
+        passed = bench(sweep, method, options, lambda text: click.echo(text, stdout))
+    if not passed:
         raise SystemExit(1)

@@ -39,10 +39,12 @@ def command(address: str | None, library: str | None, timeout: float, as_json: b
         for node in cluster.nodes:
             gpus = ", ".join(f"{count} x {gpu}" for gpu, count in Counter(node.gpus).items())
             versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
-            facts = [("GPUs", gpus or "none usable"), ("library", node.library), ("versions", versions)]
+            facts = [("GPUs", gpus or "none usable"), ("library", node.library)]
+            facts += [("transport", node.transport), ("versions", versions)]
             facts += [("PROBLEM", problem) for problem in node.problems]
             lines += [node.host, *(f"  {label:<9} {text}" for label, text in facts if text)]
         lines += [f"PROBLEM {problem}" for problem in cluster.problems]
+        lines += [f"WARNING {warning}" for warning in cluster.warnings]
         if not any(node.gpus for node in cluster.nodes):
             lines.append("No node has a usable GPU now. `check` and `run --backend cpu` need none.")
         lines.append(f"{plural(len(cluster.nodes), 'node')}, {plural(problems, 'problem')}.")

@@ -46,6 +46,7 @@ _PARSING: dict[Any, dict[str, Any]] = {
     options.PositiveSize: {"type": size, "metavar": "SIZE"},
     options.Text: {},
     options.Calls: {"type": _call_range, "metavar": "A:B"},
+    options.Hosts: {"multiple": True, "callback": lambda ctx, param, lists: lists or None, "metavar": "LIST"},
     options.Variables: {"multiple": True, "callback": _variables, "metavar": "K=V"},
 }
 

@@ -57,8 +57,8 @@ def command(
 
     INPUT is files, folders, globs, URIs, or - for standard input. The format is recognised from the content.
 
-    Exits with 0 if all is well, 1 on wrong data (with --strict, also on skipped calls), 2 on unusable
-    input, and 3 if the replay could not finish. Whatever had finished by then is kept.
+    Exits with 0 if all is well, 1 on wrong data or a crashed rank (with --strict, also on skipped calls),
+    2 on unusable input, and 3 if the replay could not finish. Whatever had finished by then is kept.
     """
     given = {name: value for name, value in values.items() if value is not None}
     if resume is None:

@@ -11,8 +11,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rayreplay.cluster import environment
-from rayreplay.cluster.barrier import barrier_members
+from rayreplay.cluster.barrier import barrier_members, fallback_note
+from rayreplay.cluster.crash import lost_a_peer
 from rayreplay.cluster.interrupts import deferred
+from rayreplay.cluster.losses import ActorLosses, find_losses, ray_reason
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.rendezvous import Rendezvous
 from rayreplay.cluster.reservation import Placement
@@ -23,6 +25,7 @@ from rayreplay.findings import name_ranks
 from rayreplay.model.options import Options
 from rayreplay.rank.contract import LINE_UP_COMM, Membership, Position, Settings
 from rayreplay.rank.schedule import Schedule
+from rayreplay.units import printable
 
 _POLL_S = 0.25
 _POLLS_PER_S = 1000  # from all ranks together
@@ -34,60 +37,70 @@ OnRows = Callable[[list[pa.Table]], None]
 
 
 class ActorGroup:
-    """An actor for each rank, all with one environment and library. After any error, call only `stop`."""
+    """An actor for each rank, all with one environment and library. After an error it cannot run again."""
 
     def __init__(self, placement: Placement, options: Options, progress: Progress) -> None:
         self.locations: list[ActorLocation] = []
         """By rank."""
         self.facts: list[dict[str, Any]] = []
         """By rank: the result of its backend's `describe`, and its `environment`."""
+        self.transports: dict[int, str | None] = {}
+        """By rank, once it has a communicator: how the library reaches other nodes."""
         self._placement = placement
         self._options = options
         self._progress = progress
         self._gpu = placement.gpus_per_rank > 0
         name = f"rayreplay-{uuid.uuid4().hex}"
         self._barrier_members = barrier_members(placement.layout, name, through_ray=options.barrier == "ray")
-        self._tight = self._barrier_members[0].tight
         self._actors: list[Any] = []
         self._rendezvous: Any = None
         self._configs: dict[int, RankConfig] = {}
         self._comm_ranks: dict[int, list[int]] = {}
         self._polls: dict[Any, int] = {}
         self._statuses: dict[int, RankStatus] = {}
+        self._lost: dict[int, Exception] = {}
         self._on_rows: OnRows = lambda rows: None
 
     def start(self, variables: dict[str, str]) -> None:
         """Start an actor for each rank, all at once, and open their backends."""
-        # Without a runtime environment Ray can hand out workers that it has already started.
-        early = environment.read_at_launch(variables)
-        actor_options: dict[str, Any] = {"num_gpus": self._placement.gpus_per_rank}
-        if early:
-            actor_options["runtime_env"] = {"env_vars": early}
         layout, bundles = self._placement.layout, self._placement.bundles
-        for bundle, node in zip(bundles, layout, strict=True):
-            self._actors += [self._launch(RankActor, bundle, **actor_options) for _ in node]
-        if not (self._gpu and self._tight):
+        if not self._gpu or self._barrier_members[0].groups > 1:
             self._rendezvous = self._launch(Rendezvous, bundles[0], max_concurrency=_MAX_CONCURRENCY)
-        found = iter(zip(self._locate(), self._actors, strict=True))
+        # Without a runtime environment Ray can hand out workers that it has already started. So ranks get
+        # one for their priority only if they turn out to need it: a process cannot raise its own priority.
+        early = environment.read_at_launch(variables)
+        locations = self._launch_ranks(early)
+        if any(location.low_priority for location in locations):
+            locations = self._launch_ranks(environment.NORMAL_PRIORITY | early)
+        if any(location.low_priority for location in locations):
+            self._progress.say("The ranks run at low priority. Start Ray with RAY_worker_niceness=0.")
+        found = iter(zip(locations, self._actors, strict=True))
 
         # Ray assigns a node's GPUs in no particular order. Only now do the actors get their ranks, so that
         # a node's first rank has its first GPU.
         by_rank: dict[int, tuple[ActorLocation, Any]] = {}
         for node in layout:
             here = sorted((next(found) for _ in node), key=lambda pair: pair[0].device or 0)
+            for index, gpu in enumerate(self._placement.gpus[: len(node)]):
+                location, actor = here[index]
+                here[index] = location._replace(device=gpu), actor
             by_rank |= zip(node, here, strict=True)
         self.locations = [by_rank[rank][0] for rank in sorted(by_rank)]
         self._actors = [by_rank[rank][1] for rank in sorted(by_rank)]
         self._configs = {
-            rank: RankConfig(rank, self._options, variables, self._rendezvous, self._barrier_members[rank])
-            for rank in sorted(by_rank)
+            rank: RankConfig(
+                rank, location.device, self._options, variables, self._rendezvous, self._barrier_members[rank]
+            )
+            for rank, location in enumerate(self.locations)
         }
         self._open()
+        if note := fallback_note(self.facts[0]["barrier"], [location.host for location in self.locations]):
+            self._progress.say(note)
 
     def connect(self, communicators: pa.Table) -> None:
         """Create the communicators that are not there yet."""
         wanted = dict(zip(communicators["comm"].to_pylist(), communicators["ranks"].to_pylist(), strict=True))
-        if self._gpu and not self._tight:
+        if self._gpu and not self.facts[0]["barrier"].tight:
             wanted[LINE_UP_COMM] = list(range(len(self._actors)))
         if any(self._comm_ranks.get(comm, ranks) != ranks for comm, ranks in wanted.items()):
             self._open()  # this plan uses a communicator's number for other ranks, so begin with none
@@ -101,7 +114,7 @@ class ActorGroup:
         for comm, ranks in new.items():
             for comm_rank, rank in enumerate(ranks):
                 memberships.setdefault(rank, []).append(Membership(comm, len(ranks), comm_rank, ids[comm]))
-        self._set_up("connect", memberships, "creating communicators")
+        self.transports |= self._set_up("connect", memberships, "creating communicators")
         self._comm_ranks |= new
 
     def run(self, schedule: Schedule, settings: Settings, on_rows: OnRows) -> None:
@@ -111,6 +124,10 @@ class ActorGroup:
             actor.run.remote(schedule.for_rank(rank), settings)
         self._supervise(set(range(len(self._actors))), settings.timeout)
         self._on_rows = lambda rows: None
+
+    def losses(self) -> ActorLosses:
+        """After `ActorLost` and before `stop`: which ranks have crashed, or which nodes are gone."""
+        return find_losses(self._actors, self.locations, self._lost) if self.locations else ActorLosses()
 
     def stop(self, *, orderly: bool) -> None:
         """Let the ranks destroy their communicators, or else abort them. Then kill every actor."""
@@ -135,7 +152,15 @@ class ActorGroup:
         options |= {"num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
         return ray.remote(kind).options(**options).remote()
 
-    def _locate(self) -> list[ActorLocation]:
+    def _launch_ranks(self, variables: dict[str, str]) -> list[ActorLocation]:
+        """Start the actors with these variables, in place of any earlier ones, and ask where they are."""
+        while self._actors:
+            ray.kill(self._actors.pop())
+        actor_options: dict[str, Any] = {"num_gpus": self._placement.gpus_per_rank}
+        if variables:
+            actor_options["runtime_env"] = {"env_vars": variables}
+        for bundle, node in zip(self._placement.bundles, self._placement.layout, strict=True):
+            self._actors += [self._launch(RankActor, bundle, **actor_options) for _ in node]
         try:
             asked = [actor.location.remote() for actor in self._actors]
             return ray.get(asked, timeout=self._options.setup_timeout)
@@ -144,10 +169,12 @@ class ActorGroup:
                 f"Ray did not start the ranks within {self._options.setup_timeout:g} s (--setup-timeout)"
             ) from None
         except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) and isinstance(error.cause, InputError):
+                raise InputError(str(error.cause)) from None
             if isinstance(error, ray.exceptions.RayActorError) and not error.actor_init_failed:
-                raise ActorLost(f"an actor was lost while starting: {_cause(error)}") from None
+                raise ActorLost(f"an actor was lost while starting: {ray_reason(error)}") from None
             raise ReplayError(
-                f"the ranks cannot start: {_cause(error)}\nEvery node needs the same rayreplay, Ray and "
+                f"the ranks cannot start: {ray_reason(error)}\nEvery node needs the same rayreplay, Ray and "
                 "Python as the driver. `rayreplay doctor` compares them."
             ) from None
 
@@ -194,15 +221,15 @@ class ActorGroup:
         for rank in ranks - set(self._polls.values()):
             self._polls[self._actors[rank].poll.remote(wait_s)] = rank
         answered, _ = ray.wait(list(self._polls), num_returns=len(self._polls), timeout=deadline_s)
-        progressed, rows, lost = False, [], {}
+        progressed, rows = False, []
         for poll in answered:
             rank = self._polls.pop(poll)
             try:
                 status: RankStatus = ray.get(poll)
             except ray.exceptions.RayTaskError as error:
-                raise ReplayError(f"{self._name_ranks([rank])}: {_cause(error)}") from None
+                raise ReplayError(f"{self._name_ranks([rank])}: {ray_reason(error)}") from None
             except ray.exceptions.RayError as error:
-                lost[rank] = _cause(error)
+                self._lost[rank] = error
                 continue
             before = self._statuses.get(rank)
             progressed |= status.rows is not None or _state(status) != (before and _state(before))
@@ -211,8 +238,9 @@ class ActorGroup:
             if status.output:
                 self._progress.relay(status.output)
         self._on_rows(rows)
-        if lost:
-            raise ActorLost(f"{self._name_ranks(list(lost))} was lost: {lost[min(lost)]}")
+        if self._lost:
+            reason = ray_reason(self._lost[min(self._lost)])
+            raise ActorLost(f"{self._name_ranks(list(self._lost))} was lost: {reason}")
         return progressed
 
     def _check_alive(self) -> bool:
@@ -220,12 +248,15 @@ class ActorGroup:
 
         A dead actor makes its peers hang or fail, so this comes before a hang or an error is reported.
         """
+        # A poll that is still open may have been answered before the death, so a second one follows it.
         progressed = self._poll(set(self._statuses), 0, deadline_s=_ALIVE_TIMEOUT_S)
+        if not self._polls:
+            progressed |= self._poll(set(self._statuses), 0, deadline_s=_ALIVE_TIMEOUT_S)
         if self._rendezvous:
             try:
                 ray.get(self._rendezvous.ping.remote(), timeout=_ALIVE_TIMEOUT_S)
             except ray.exceptions.RayError as error:
-                raise ActorLost(f"the actor that connects the ranks was lost: {_cause(error)}") from None
+                raise ActorLost(f"the actor that connects the ranks was lost: {ray_reason(error)}") from None
         return progressed
 
     def _watchdog_timeout(self, busy: set[int], limit_s: float) -> WatchdogTimeout:
@@ -235,6 +266,7 @@ class ActorGroup:
             waited_s=limit_s,
             positions=[status.position if status else Position("idle") for status in statuses],
             arrivals=[status.arrivals if status else 0 for status in statuses],
+            silent_peers=[status.silent_peers if status else () for status in statuses],
             busy=frozenset(busy),
             unresponsive=frozenset(self._polls.values()),
             hosts=[location.host for location in self.locations],
@@ -250,11 +282,13 @@ class ActorGroup:
         for rank, error in errors.items():
             by_text.setdefault(str(error), []).append(rank)
         lines = []
-        for text, ranks in list(by_text.items())[:4]:
+        # A rank that only says that its peer has gone comes after the rank that says why.
+        for text, ranks in sorted(by_text.items(), key=lambda item: lost_a_peer(item[0]))[:4]:
             position = self._statuses[ranks[0]].position
             inside = position.phase in ("warmup", "replay") and position.call >= 0
             where = f", in group call {position.call}" if inside else ""
             lines.append(f"{self._name_ranks(ranks)}{where}: {text}")
+            lines += [f"  {printable(line)}" for line in self._statuses[ranks[0]].library_errors]
         refused = all(isinstance(error, InputError) for error in errors.values())
         return (InputError if refused else ReplayError)("\n".join(lines))
 
@@ -265,9 +299,3 @@ class ActorGroup:
 
 def _state(status: RankStatus) -> tuple[Position, int, bool]:
     return status.position, status.arrivals, status.done
-
-
-def _cause(error: BaseException) -> str:
-    """The last line of Ray's long message, which is the one that says why."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return (lines[-1] if lines else type(error).__name__).partition(" Worker exit detail")[0][:300]

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -17,8 +17,10 @@ import ray
 
 from rayreplay.cluster import environment
 from rayreplay.cluster.actor_group import ActorGroup
+from rayreplay.cluster.crash import Crash
 from rayreplay.cluster.finished import FinishedCalls
 from rayreplay.cluster.layout import NodeLayout, describe, wanted_layout
+from rayreplay.cluster.losses import ActorLosses
 from rayreplay.cluster.memory import check_buffers_fit
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.reservation import Reservation
@@ -33,7 +35,7 @@ from rayreplay.model.run_info import RankPlacement, RankSetup, Restart, RunInfo
 from rayreplay.rank.contract import Settings
 from rayreplay.rank.schedule import Schedule
 from rayreplay.results.schema import RANK_ROWS
-from rayreplay.units import plural
+from rayreplay.units import first_few, plural, printable
 
 
 @dataclass
@@ -45,7 +47,7 @@ class ReplayState:
     on_rows: Callable[[pa.Table], None] = lambda rows: None
     """Takes the rows of finished group calls. All rows of a call come together, and only once."""
     on_restart: Callable[[], None] = lambda: None
-    """Called when new ranks are about to continue the replay."""
+    """Called when ranks have been lost, and again when new ones are about to continue the replay."""
     restarts: list[Restart] = field(default_factory=list)
     setup_s: float = 0.0
     execution_s: float = 0.0
@@ -81,7 +83,8 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
                 with Engine(options.updated({"library": library}), progress, reservation) as engine:
                     rows = engine.measure(plan, settings)
 
-    Engines on different `nodes` of one reservation can run at the same time, each in its own thread.
+    `nodes` are positions in `reservation.nodes`. With `gpus=[4, 5]` each of them takes at most two ranks,
+    on those GPUs. Engines on different `nodes` can run at the same time, each in its own thread.
     """
 
     def __init__(
@@ -90,13 +93,17 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         progress: Progress,
         reservation: Reservation | None = None,
         nodes: Sequence[int] | None = None,
+        gpus: Sequence[int] = (),
     ) -> None:
         self.options = options
         self.progress = progress
         self.reservation = reservation or Reservation(options, progress)
         self.variables = environment.forwarded(options.env, share_gpu=options.share_gpu)
+        self.crashes: list[Crash] = []
+        """They stay here until the caller, having reported them, clears the list."""
         self._owns_reservation = reservation is None
-        self._nodes = nodes
+        self._nodes, self._gpus = nodes, gpus
+        self._losses = ActorLosses()
         self._wanted: NodeLayout = ()
         self._ranks: ActorGroup | None = None
         self._setup: RankSetup | None = None
@@ -109,7 +116,10 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         self._with_restarts(replay, lambda: self._prepare(replay, check_memory=check_memory))
 
     def run(self, replay: ReplayState) -> list[Finding]:
-        """Run a replay. Returns no findings if it finishes, and the `stuck` findings if it hangs."""
+        """Run a replay. Returns no findings if it finishes, and the `stuck` findings if it hangs.
+
+        A rank that crashes is replaced, so the replay may well finish: look at `crashes` too.
+        """
         restarts = len(replay.restarts)
 
         def attempt() -> None:
@@ -153,15 +163,27 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
                     attempt()
                 return
             except ActorLost as lost:
-                if self._owns_reservation:
-                    # Ray may list a placement group as complete for a while after one of its nodes has died.
-                    self.reservation.release()
+                reason, evidence = self._note_losses(replay.plan, lost)
                 if restart > most:
-                    raise ReplayError(
-                        f"{lost}\nGave up after {plural(most, 'restart')} (--max-restarts)."
-                    ) from None
-                self.progress.say(f"Restart {restart} of at most {most}: {lost}")
-                replay.note_restart(str(lost))
+                    gave_up = f"Gave up after {plural(most, 'restart')} (--max-restarts)."
+                    raise ReplayError("\n".join([reason, *evidence, gave_up])) from None
+                self.progress.say("\n".join([f"Restart {restart} of at most {most}: {reason}", *evidence]))
+                replay.note_restart(reason)
+                replay.on_restart()
+
+    def _note_losses(self, plan: Plan, lost: ActorLost) -> tuple[str, list[str]]:
+        """Record a crash, or prepare to find other nodes. Returns what happened, and lines of evidence."""
+        losses, self._losses = self._losses, ActorLosses()
+        if losses.crashed:
+            crash = Crash.of(plan, losses.crashed)
+            self.crashes.append(crash)
+            return printable(crash.finding.message), [f"  {line}" for line in crash.finding.details]
+        self.crashes[:] = [crash for crash in self.crashes if not crash.was_shutdown(losses.lost_nodes)]
+        if self._owns_reservation:
+            # Ray may list a placement group as complete for a while after one of its nodes has died.
+            self.reservation.release()
+        hosts = sorted(set(losses.lost_nodes.values()))
+        return str(lost) + (f" (node lost: {first_few(hosts, 4)})" if hosts else ""), []
 
     def _prepare(self, replay: ReplayState, *, check_memory: bool) -> ActorGroup:
         began = time.perf_counter()
@@ -175,6 +197,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             check_buffers_fit(schedule.memory_bytes(settings), free_bytes, ranks.locations)
         with self._stopping_on_error():
             ranks.connect(schedule.communicators)
+        self._note_transports(ranks.transports)
         replay.setup_s += time.perf_counter() - began
         return ranks
 
@@ -182,7 +205,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         if self._owns_reservation:
             self.reservation.acquire(wanted)
         self._wanted = wanted
-        placement = self.reservation.place(wanted, self._nodes)
+        placement = self.reservation.place(wanted, self._nodes, self._gpus)
         ranks = self._ranks = ActorGroup(placement, self.options, self.progress)
         with self._stopping_on_error():
             ranks.start(self.variables)
@@ -197,11 +220,27 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             environment=ranks.facts[0]["environment"],
             versions=_driver_versions() | ranks.facts[0]["versions"],
             placement=tuple(
-                RankPlacement(rank=rank, **location._asdict(), gpu=facts["gpu"], library=facts["library"])
+                RankPlacement(
+                    rank=rank,
+                    node=location.node,
+                    host=location.host,
+                    device=location.device,
+                    gpu=facts["gpu"],
+                    library=facts["library"],
+                )
                 for rank, (location, facts) in enumerate(zip(ranks.locations, ranks.facts, strict=True))
             ),
         )
         return ranks
+
+    def _note_transports(self, transports: Mapping[int, str | None]) -> None:
+        before = self.describe()
+        if all(place.transport == transports.get(place.rank) for place in before.placement):
+            return
+        placement = [dataclasses.replace(one, transport=transports.get(one.rank)) for one in before.placement]
+        self._setup = dataclasses.replace(before, placement=tuple(placement))
+        if self._setup.socket_warning and not before.socket_warning:
+            self.progress.say(f"Warning: {self._setup.socket_warning}")
 
     def _execute(self, ranks: ActorGroup, replay: ReplayState) -> None:
         finished = replay.finished
@@ -226,8 +265,12 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         """Ranks that were interrupted disagree about which call comes next, so they are never used again."""
         try:
             yield
-        except BaseException:
-            self._stop_ranks(orderly=False)
+        except BaseException as error:
+            try:
+                if isinstance(error, ActorLost) and self._ranks:
+                    self._losses = self._ranks.losses()
+            finally:
+                self._stop_ranks(orderly=False)
             raise
 
     def _stop_ranks(self, *, orderly: bool) -> None:

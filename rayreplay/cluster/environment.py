@@ -3,7 +3,11 @@
 import os
 from collections.abc import Mapping
 
+from rayreplay.errors import InputError
+
 PREFIXES = ("NCCL_", "RCCL_", "HSA_")
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
+"""Unless a worker starts with this, Ray runs it at nice 15, and any other process delays its calls."""
 
 # The ranks do not inherit the next three groups, although --env can set them.
 # A shell may still have these from capturing the log. They would flood the terminal or overwrite that log.
@@ -15,6 +19,7 @@ _LOCAL = ("NCCL_HOSTID",)
 
 _SHARED_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _GPU_DEFAULTS = {"HSA_NO_SCRATCH_RECLAIM": "1"}  # RCCL demands it on MI300 with older firmware
+_HIP_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # HIP obeys the first that is set
 
 
 def library_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -46,15 +51,37 @@ def apply(variables: Mapping[str, str], *, gpu: bool) -> None:
     os.environ.update(library_settings(variables))
 
 
-def device_ordinal(assigned: int | str, environment: Mapping[str, str]) -> int:
-    """The runtime's number for the GPU that Ray assigned.
+def device_ordinal(
+    assigned: int | str, environment: Mapping[str, str], ray_variable: str | None = None
+) -> int:
+    """The runtime's number for the GPU that Ray assigned. `ray_variable` is the mask that Ray reads.
 
     Usually Ray gives that number. On a node started with CUDA_VISIBLE_DEVICES=4,6 it gives the text "4" or
     "6", and the runtime calls those GPUs 0 and 1.
     """
+    ordinal = None
     if isinstance(assigned, str):
-        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        for name in [ray_variable] if ray_variable else (*_HIP_MASKS, "ROCR_VISIBLE_DEVICES"):
             entries = environment.get(name, "").split(",")
             if assigned in entries:
-                return entries.index(assigned)
-    return int(assigned)
+                ordinal = entries.index(assigned)
+                break
+    ordinal = int(assigned) if ordinal is None else ordinal
+    if ignored := mask_that_ray_ignores(environment, ray_variable):
+        mask = environment[ignored]
+        entries = mask.split(",")
+        if str(ordinal) not in entries:
+            raise InputError(
+                f"Ray assigned GPU {ordinal}, which {ignored}={mask} hides from HIP. Ray ignores "
+                f"that variable on AMD GPUs: unset it, and start Ray with {ray_variable}={mask}"
+            )
+        return entries.index(str(ordinal))
+    return ordinal
+
+
+def mask_that_ray_ignores(environment: Mapping[str, str], ray_variable: str | None) -> str | None:
+    """On AMD GPUs: the variable that hides GPUs from HIP, if it is not the one that Ray reads."""
+    if ray_variable not in ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        return None
+    obeyed = next((name for name in _HIP_MASKS if environment.get(name)), None)
+    return None if obeyed == ray_variable else obeyed

@@ -3,23 +3,24 @@
 import concurrent.futures
 import os
 import socket
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import ray
 
 from rayreplay.cluster import environment, internals
 from rayreplay.cluster.barrier import BarrierMember, ClusterBarrier
+from rayreplay.cluster.rank_files import RankFiles, RecordingRunner
 from rayreplay.cluster.rendezvous import RayTransport
 from rayreplay.cluster.serialization import send_tables_without_pandas
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 from rayreplay.errors import InputError, RayReplayError, ReplayError
 from rayreplay.model.options import Options
 from rayreplay.rank.contract import Membership, Position, Settings, Stopped
+from rayreplay.rank.library_log import LibraryLog
 from rayreplay.rank.loading import open_backend
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import RankSchedule
@@ -36,12 +37,16 @@ class ActorLocation(NamedTuple):
     """Ray's ID of the node."""
     host: str
     device: int | None
+    files: RankFiles
+    low_priority: bool
+    """Ray has started the process at a lower priority than its own."""
 
 
 class RankConfig(NamedTuple):
     """What an actor must be told in order to become a rank."""
 
     rank: int
+    device: int | None
     options: Options
     variables: dict[str, str]
     """`options.env`, and what the ranks inherit from the driver."""
@@ -56,6 +61,8 @@ class RankStatus(NamedTuple):
     position: Position
     arrivals: int
     """How often the rank has come to the barrier."""
+    silent_peers: tuple[int, ...]
+    """Ranks on other nodes whose host has stopped answering this rank's connections."""
     rows: pa.Table | None
     """The rows of the calls that have finished since the last poll."""
     output: str
@@ -64,6 +71,8 @@ class RankStatus(NamedTuple):
     """The work that was last begun has ended, with `result` or `error`."""
     result: Any
     error: Exception | None
+    library_errors: list[str]
+    """With an error: the lines of the library's log that may explain it."""
 
 
 class RankActor:
@@ -79,16 +88,19 @@ class RankActor:
         self._runner: Runner | None = None
         self._barrier: ClusterBarrier  # set by the first `open`
         self._has_barrier = False
-        self._debug: IO[bytes] | None = None
-        self._debug_read = 0
-        assigned = ray.get_gpu_ids()
-        self._gpu = bool(assigned)
-        if assigned:
-            _show_all_gpus()
-        self._device = environment.device_ordinal(assigned[0], os.environ) if assigned else None
+        self._log: LibraryLog | None = None
+        self._files = RankFiles.create(internals.log_folder())
+        self._assigned_gpus = ray.get_gpu_ids()
+        self._gpu = bool(self._assigned_gpus)
+        self._mask_variable = _show_all_gpus() if self._gpu else None
 
     def location(self) -> ActorLocation:
-        return ActorLocation(ray.get_runtime_context().get_node_id(), socket.gethostname(), self._device)
+        device = None
+        if self._gpu:
+            device = environment.device_ordinal(self._assigned_gpus[0], os.environ, self._mask_variable)
+        node, host = ray.get_runtime_context().get_node_id(), socket.gethostname()
+        own_nice, rays_nice = (os.getpriority(os.PRIO_PROCESS, pid) for pid in (0, os.getppid()))
+        return ActorLocation(node, host, device, self._files, low_priority=own_nice > rays_nice)
 
     def open(self, config: RankConfig) -> None:
         """Open the backend anew, with no communicators. The result describes the device and settings."""
@@ -98,7 +110,8 @@ class RankActor:
         self._begin(lambda: {comm: self._backend.unique_id() for comm in comms})
 
     def connect(self, memberships: list[Membership]) -> None:
-        self._begin(lambda: self._opened().connect(memberships))
+        """The result is the library's transport, if its log names one."""
+        self._begin(lambda: self._connect(memberships))
 
     def run(self, schedule: RankSchedule, settings: Settings) -> None:
         self._begin(lambda: self._opened().run(schedule, settings, self._barrier))
@@ -115,11 +128,13 @@ class RankActor:
         return RankStatus(
             position=runner.position if runner else Position("idle"),
             arrivals=self._barrier.arrivals if self._has_barrier else 0,
+            silent_peers=self._barrier.silent_peers() if self._has_barrier else (),
             rows=rows or None,
-            output=self._new_output(),
+            output=self._log.lines_to_relay() if self._log else "",
             done=done,
             result=self._work.result() if done and not error else None,
             error=_for_driver(error) if error else None,
+            library_errors=self._log.errors() if error and self._log else [],
         )
 
     def abort(self) -> None:
@@ -130,7 +145,13 @@ class RankActor:
         concurrent.futures.wait([self._work], 1)
 
     def _begin(self, work: Callable[[], Any]) -> None:
+        if self._log:
+            self._log.skip_old_errors()
         self._work = self._thread.submit(work)
+
+    def _connect(self, memberships: list[Membership]) -> str | None:
+        self._opened().connect(memberships)
+        return self._log.transport() if self._log else None
 
     def _opened(self) -> Runner:
         if self._runner is None:
@@ -149,9 +170,9 @@ class RankActor:
             self._has_barrier = True
             self._set_variables(config)
         self._close_runner()
-        self._backend = open_backend(config.rank, self._device, config.options.library, transport)
-        self._runner = Runner(config.rank, self._backend)
-        return {**self._backend.describe(), "environment": self._recorded}
+        self._backend = open_backend(config.rank, config.device, config.options.library, transport)
+        self._runner = RecordingRunner(config.rank, self._backend, self._files)
+        return {**self._backend.describe(), "environment": self._recorded, "barrier": self._barrier.info}
 
     def _set_variables(self, config: RankConfig) -> None:
         environment.apply(config.variables, gpu=self._gpu)
@@ -159,37 +180,24 @@ class RankActor:
         if config.options.share_gpu:
             # The library refuses two ranks on one GPU, unless it believes that they are on different hosts.
             os.environ["NCCL_HOSTID"] = f"{config.barrier.name}-{config.rank}"
-        if "NCCL_DEBUG" in config.variables and "NCCL_DEBUG_FILE" not in config.variables:
-            # Ray's own forwarding would prefix the lines, merge similar ones and lose the last few. So the
-            # library writes to a file, and each poll returns the new lines.
-            self._debug = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-            os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{self._debug.fileno()}"
-
-    def _new_output(self) -> str:
-        if self._debug is None:
-            return ""
-        descriptor = self._debug.fileno()
-        fresh = os.pread(
-            descriptor, max(os.fstat(descriptor).st_size - self._debug_read, 0), self._debug_read
-        )
-        lines = fresh[: fresh.rfind(b"\n") + 1]
-        self._debug_read += len(lines)
-        return lines.decode(errors="replace")
+        if self._gpu:
+            self._log = LibraryLog(self._files.library_log)
 
 
-def _show_all_gpus() -> None:
+def _show_all_gpus() -> str | None:
     """Undo Ray's hiding of the node's other GPUs, which would break peer-to-peer transfers.
 
     Ray has a variable for this, but a process must start with it. Setting it would keep Ray from using the
-    workers that it has already started.
+    workers that it has already started. Returns the name of the variable that Ray hides GPUs with.
     """
     if (found := internals.node_mask()) is None:
-        return
+        return None
     name, mask = found
     if mask is None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = mask
+    return name
 
 
 def _for_driver(error: BaseException) -> Exception:
@@ -200,6 +208,6 @@ def _for_driver(error: BaseException) -> Exception:
         return (InputError if isinstance(error, InputError) else ReplayError)(str(error))
     if isinstance(error, Stopped):
         return ReplayError("it was stopped")
-    traceback.print_exception(error)  # into the worker's log on its node
+    traceback.print_exception(error)  # into the rank's stderr file on its node
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return ReplayError(f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})")

@@ -54,16 +54,12 @@ def run_replay(
     with contextlib.ExitStack() as stack:
         if engine is None:
             engine = stack.enter_context(Engine(options, Progress(options.progress)))
+        stack.callback(engine.crashes.clear)  # a session's next replay begins with none
         if out is not None:
             if not resume:
                 check_unused(out)
             stack.enter_context(Folder(out).claimed())  # so that a bad folder fails before any node is held
-        replay = ReplayState(
-            plan,
-            Settings(**vars(options)),
-            on_rows=lambda rows: writer.append(rows),
-            on_restart=lambda: writer.update(current(writer.info)),
-        )
+        replay = ReplayState(plan, Settings(**vars(options)))
 
         def current(info: RunInfo) -> RunInfo:
             # Variables that the ranks inherited from this shell are stored like `--env`, for `--resume`.
@@ -88,6 +84,13 @@ def run_replay(
             info = replace(info, inputs=_absolute(read.paths), run=read.run, read=input_counts(read.plan))
             writer = ResultWriter(plan, current(info), out=out)
 
+        def store(error: str | None = None) -> None:
+            writer.crashes = tuple(crash.finding for crash in engine.crashes)
+            writer.update(replace(current(writer.info), error=error))
+
+        replay.on_rows, replay.on_restart = writer.append, store
+        if engine.crashes:  # while the ranks were being set up
+            store()
         findings: list[Finding] = []
         failure: BaseException | None = None
         try:
@@ -95,8 +98,7 @@ def run_replay(
         except (RayReplayError, KeyboardInterrupt) as error:
             failure = error
         with deferred():
-            message = None if failure is None else str(failure) or INTERRUPTED
-            writer.update(replace(current(writer.info), error=message))
+            store(None if failure is None else str(failure) or INTERRUPTED)
             return RunOutcome(writer.finish(findings, complete=failure is None and not findings), failure)
 
 

@@ -6,17 +6,25 @@ import pyarrow.compute as pc
 
 from rayreplay import transform
 from rayreplay.collectives import Func
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.errors import InputError
 from rayreplay.findings import rank_ranges
 from rayreplay.model.options import CallRange, Options
 from rayreplay.model.plan import Plan
+from rayreplay.results.schema import FAULTY
 from rayreplay.units import plural
 
 
 def apply_options(plan: Plan, options: Options) -> Plan:
     """Fill in the ranks that have no log, resize, keep the chosen calls, and cap their sizes."""
+    if not len(plan.tasks):
+        raise InputError(
+            "the input has no NCCL or RCCL calls to replay: run the job with NCCL_DEBUG=INFO "
+            "NCCL_DEBUG_SUBSYS=INIT,COLL (see docs/capture.md). `rayreplay check` reads it as it is"
+        )
     plan = transform.fill_absent(plan)
+    if options.ranks not in (None, len(plan.ranks)) and options.include_faulty:
+        _refuse_faulty_calls(plan)
     if options.ranks is not None:
         plan = transform.resize(plan, options.ranks)
     chosen = _chosen(plan, options)
@@ -35,6 +43,15 @@ def input_counts(read: Plan) -> dict[str, int]:
         "tasks": len(read.tasks),
         "group_calls": len(read.group_calls),
     }
+
+
+def _refuse_faulty_calls(plan: Plan) -> None:
+    """A fault lies between particular ranks, so it has no counterpart on another number of them."""
+    if faulty := array(plan.group_calls, "call")[text_in(plan.group_calls, "skipped", *FAULTY)].tolist():
+        raise InputError(
+            "--ranks would drop the faulty calls that --include-faulty asks for (group call "
+            f"{rank_ranges(faulty)}): leave out one of the two. The trace has {len(plan.ranks):,} ranks"
+        )
 
 
 def _chosen(plan: Plan, options: Options) -> np.ndarray:

@@ -20,6 +20,7 @@ from msgspec import Meta
 from typing_extensions import Self
 
 from rayreplay.errors import InputError
+from rayreplay.model.hostlist import expand_hostlist
 from rayreplay.units import parse_size
 
 
@@ -58,6 +59,13 @@ def _as_calls(value: Any) -> Any:
     return _as_list(value)
 
 
+def _as_hosts(value: Any) -> Any:
+    listed = _as_list(value)
+    if not all(isinstance(text, str) for text in listed):
+        return value
+    return [name for text in listed for name in expand_hostlist(text)]
+
+
 def _as_variables(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
@@ -90,6 +98,7 @@ Calls = Annotated[
     CallRange | tuple[int, ...],
     Accepts("a whole number, a list of them, or a slice of them that runs forwards", _as_calls),
 ]
+Hosts = Annotated[tuple[str, ...], Accepts("a name, a list of names, or text like node[01-04]", _as_hosts)]
 Variables = Annotated[dict[str, str], Accepts("a dict of variables", _as_variables)]
 
 FlagGroup = Literal["calls", "run", "ranks"]
@@ -185,6 +194,12 @@ class Options:
     address: Text | None = _fixed(
         None, "The Ray cluster: HOST:PORT, ray://HOST:PORT, auto, or local for a private one.", resumable=True
     )
+    nodes: Hosts | None = _fixed(
+        None,
+        "Use only these nodes: host names, addresses or Ray ids, as in a,b or node[01-04].",
+        resumable=True,
+    )
+    exclude: Hosts | None = _fixed(None, "Never use these nodes.", resumable=True)
     gpus_per_node: FromOne | None = _fixed(None, "Ranks on each node, instead of the log's layout.")
     barrier: Literal["shared", "ray"] = _fixed("shared", "ray sends every rank through Ray for every call.")
     timeout: Seconds = _option(
@@ -201,6 +216,8 @@ class Options:
         """These options with some changed. Raises `InputError` for an unknown name or an unusable value."""
         checked = {name: _named(name).checked(value) for name, value in given.items()}
         options = dataclasses.replace(self, **checked)
+        if options.nodes == ():  # as from a shell variable that is not set
+            raise InputError("--nodes names no node: name some, or leave it out to allow all")
         if options.backend == "cpu" and (options.share_gpu or options.library):
             flag = "--share-gpu" if options.share_gpu else "--library"
             raise InputError(f"{flag} is for the gpu backend: leave it out, or drop --backend cpu")

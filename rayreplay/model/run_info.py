@@ -10,10 +10,22 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from typing_extensions import Self
 
+from rayreplay.units import first_few
+
 Count = Annotated[int, Meta(ge=0)]
 
 INTERRUPTED = "interrupted"
 """The `error` of a replay that the user stopped."""
+SOCKET = "Socket"
+"""The library's name for its TCP transport."""
+
+
+def socket_warning(hosts: list[str]) -> str:
+    return (
+        f"The library chose TCP sockets on {first_few(hosts, 4)}, so calls between nodes are far slower than "
+        "over InfiniBand or RoCE. If the nodes have those, install ibverbs-providers, give containers "
+        "/dev/infiniband, and check NCCL_IB_DISABLE and NCCL_IB_HCA."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +39,8 @@ class RankPlacement:
     device: int | None
     gpu: str | None
     library: str | None
+    transport: str | None = None
+    """How the library reaches other nodes, in its own words: `IB`, `Socket` or the name of a plugin."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +65,14 @@ class RankSetup:
                 "and its timings say nothing about real GPUs or their network."
             )
         return None
+
+    @property
+    def socket_warning(self) -> str | None:
+        """A warning if GPUs on different nodes talk over TCP, which is seldom what was intended."""
+        hosts = list(dict.fromkeys(place.host for place in self.placement if place.transport == SOCKET))
+        if not hosts or len({place.node for place in self.placement}) == 1:
+            return None
+        return socket_warning(hosts)
 
 
 @dataclass(frozen=True, kw_only=True)

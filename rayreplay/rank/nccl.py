@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -15,7 +16,7 @@ from rayreplay.model.task import Task, as_transfers
 LibraryCall = Callable[[int, int], None]
 """One bound call: `(address of the pool, stream)`."""
 
-_IN_PROGRESS = 7
+_UNHANDLED_GPU_ERROR, _IN_PROGRESS = 1, 7
 
 
 class _UniqueId(ctypes.Structure):
@@ -75,6 +76,7 @@ class Library:
             function.restype = c_char_p if name in ("ncclGetErrorString", "ncclGetLastError") else c_int
         if "ncclCommInitRank" not in self._functions:
             raise ReplayError(f"{path} is not NCCL or RCCL: it has no ncclCommInitRank")
+        self._old_warning = b""
 
     @property
     def path(self) -> str:
@@ -98,6 +100,7 @@ class Library:
     def connect(self, nranks: int, unique_id: bytes, comm_rank: int) -> int:
         comm = c_void_p()
         self._call("ncclCommInitRank", byref(comm), nranks, _UniqueId.from_buffer_copy(unique_id), comm_rank)
+        self._old_warning = self._last_warning()
         return comm.value or 0
 
     def premulsum(self, comm: int, scalar: int, datatype: DataType, *, on_device: bool) -> int:
@@ -164,10 +167,22 @@ class Library:
         if status := self._function(name)(*args):
             raise self._error(name, status)
 
+    def _last_warning(self) -> bytes:
+        """It stays the same until the next warning, however long ago it was given."""
+        function = self._functions.get("ncclGetLastError")
+        return (function and function(None)) or b""
+
     def _error(self, what: str, status: int) -> ReplayError:
         words = [self._functions["ncclGetErrorString"](status)]
-        if "ncclGetLastError" in self._functions:
-            words.append(self._functions["ncclGetLastError"](None))
+        warning = self._last_warning()
+        # From ROCm 7.2 on, RCCL writes a failure of HIP to its log only, and keeps the warning before it.
+        unrelated = (
+            self.name == "RCCL"
+            and status == _UNHANDLED_GPU_ERROR
+            and not re.search(rb"(HIP|Cuda) failure|Failed to CUDA", warning)
+        )
+        if warning != self._old_warning and not unrelated:
+            words.append(warning)
         reason = ": ".join(word.decode(errors="replace").strip() for word in words if word)
         return ReplayError(f"{self.name} failed in {what}: {reason}")
 

@@ -50,6 +50,10 @@ def status_line(result: RunResult) -> StatusLine:
     if result.failed:
         ending = "" if result.complete else " The replay did not finish."
         return StatusLine("error", "Wrong data", f"{ran}; {result.failed:,} gave wrong data.{ending}")
+    if result.crashed:
+        ranks = name_ranks(rank for one in result.findings if one.kind == "crashed" for rank in one.culprits)
+        ending = "New processes finished the replay." if result.complete else "The replay did not finish."
+        return StatusLine("error", "Crashed", f"{ran}; {ranks} crashed. {ending}")
     if result.stuck:
         return StatusLine("error", "Stuck", f"{ran} before the replay hung.")
     if not result.complete:
@@ -176,10 +180,12 @@ def layout_table(result: RunResult, most: int) -> TextTable:
             "devices": rank_ranges(place.device for place in places if place.device is not None),
             "gpu": ", ".join(dict.fromkeys(place.gpu for place in places if place.gpu)),
             "library": ", ".join(dict.fromkeys(place.library for place in places if place.library)),
+            "transport": ", ".join(dict.fromkeys(place.transport for place in places if place.transport)),
         }
         for places in result.nodes[:most]
     ]
-    columns = [column(key, key, left=True) for key in ("host", "ranks", "devices", "gpu", "library")]
+    keys = ("host", "ranks", "devices", "gpu", "transport", "library")
+    columns = [column(key, key, left=True) for key in keys]
     more = left_out(most, len(result.nodes), "first nodes")
     return TextTable(rows, columns, more, optional=("devices", "library"))
 

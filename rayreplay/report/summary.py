@@ -29,6 +29,7 @@ def summary_json(result: RunResult) -> dict[str, Any]:
         "backend": result.info.backend,
         "executed": result.executed,
         "failed": result.failed,
+        "crashed": result.crashed,
         "complete": result.complete,
         "error": result.info.error,
         "slow_ranks": [slow.rank for slow in stragglers.ranks],

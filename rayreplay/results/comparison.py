@@ -56,9 +56,11 @@ class RunComparison:
         """What went wrong in B and not in A, whatever their speed."""
         if self.b.failed and not self.a.failed:
             return "B delivered wrong data and A did not"
+        if self.b.crashed and not self.a.crashed:
+            return "a rank crashed in B and none in A"
         if self.b.stuck and not self.a.stuck:
             return "B hung and A did not"
-        return "B ended in an error and A finished" if self.b.crashed and self.a.complete else None
+        return "B ended in an error and A finished" if self.b.ended_in_error and self.a.complete else None
 
     def regressed(self, over_pct: float) -> bool:
         """B alone failed, or is detectably slower by over `over_pct`. `inconclusive` is no regression."""
@@ -73,7 +75,13 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
     _check_percentage("drift", drift_pct)
     for label, result in (("A", a), ("B", b)):
         if not len(result.calls):
-            why = ", which hung" if result.stuck else ", which ended in an error" if result.crashed else ""
+            why = (
+                ", which hung"
+                if result.stuck
+                else ", which ended in an error"
+                if result.ended_in_error
+                else ""
+            )
             raise InputError(
                 f"nothing to compare: no call finished in {label} ({result.folder or 'unsaved'}){why}"
             )

@@ -11,7 +11,17 @@ from rayreplay.units import first_few, plural
 
 _MAX_VALUES = 4
 # These options do not change how long a call takes.
-_NOT_COMPARED = ("address", "strict", "repeat", "timeout", "node_timeout", "setup_timeout", "max_restarts")
+_NOT_COMPARED = (
+    "address",
+    "nodes",
+    "exclude",
+    "strict",
+    "repeat",
+    "timeout",
+    "node_timeout",
+    "setup_timeout",
+    "max_restarts",
+)
 
 
 class Difference(NamedTuple):
@@ -35,6 +45,7 @@ def settings(result: RunResult) -> dict[str, str]:
         "shared_gpu": info.shared_gpu,
         "library": _listed(place.library for place in info.placement),
         "gpu": _listed(place.gpu for place in info.placement),
+        "transport": _listed(place.transport for place in info.placement),
         "nodes": len(result.nodes),
         "ranks per node": _listed(len(node) for node in result.nodes),
         **info.environment,
@@ -84,6 +95,8 @@ def warnings(
             )
         if result.failed:
             lines.append(f"{label} delivered wrong data in {plural(result.failed, 'group call')}.")
+        if result.crashed:
+            lines.append(f"A rank crashed in {label}.")
         if not result.complete:
             lines.append(f"{label} {'hung' if result.stuck else 'did not finish'}.")
     lines += dict.fromkeys(result.info.caveat for result in (a, b) if result.info.caveat)

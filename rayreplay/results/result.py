@@ -80,13 +80,19 @@ class RunResult:
 
     @property
     def crashed(self) -> bool:
+        """A rank died on a live node, even if others then finished the replay."""
+        return any(finding.kind == "crashed" for finding in self.findings)
+
+    @property
+    def ended_in_error(self) -> bool:
         """An error of the library or the cluster ended it."""
         return self.info.error not in (None, INTERRUPTED)
 
     @property
     def ok(self) -> bool:
-        """It finished, with no wrong data and, under `strict`, nothing skipped."""
-        return self.complete and not self.failed and not (self.info.options.get("strict") and self.skipped)
+        """It finished, with no crash, no wrong data and, under `strict`, nothing skipped."""
+        refused_skips = self.info.options.get("strict") and self.skipped
+        return self.complete and not (self.crashed or self.failed or refused_skips)
 
     @cached_property
     def hosts(self) -> dict[int, str]:

@@ -20,7 +20,8 @@ _wrong_data_finding = partial(Finding, kind="wrong_data", severity="error")
 
 def with_validation(result: RunResult) -> RunResult:
     """The result with findings about its rows added, without duplicates. Errors come first, notes last."""
-    findings = without_repeats((*result.findings, *_wrong_data(result), *_weak(result), *_host_bound(result)))
+    added = (*_wrong_data(result), *_sockets(result), *_weak(result), *_host_bound(result))
+    findings = without_repeats((*result.findings, *added))
     ordered = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
     return replace(result, findings=tuple(ordered))
 
@@ -81,6 +82,13 @@ def _wrong_call(result: RunResult, rows: pa.Table) -> Finding:
 
 def _element(row: dict[str, Any]) -> str:
     return f"at index {row['wrong_index']}: expected {row['expected']}, got {row['actual']}"
+
+
+def _sockets(result: RunResult) -> list[Finding]:
+    message = result.info.socket_warning
+    return (
+        [Finding(rule="tcp-sockets", kind="assumed", severity="warning", message=message)] if message else []
+    )
 
 
 def _weak(result: RunResult) -> list[Finding]:

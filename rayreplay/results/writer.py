@@ -69,6 +69,9 @@ class ResultWriter:
 
     def __init__(self, plan: Plan, info: RunInfo, *, out: str | os.PathLike[str] | None) -> None:
         self.info = info
+        self.crashes: tuple[Finding, ...] = ()
+        """Those of this attempt. `update` and `finish` store them."""
+        self._earlier_crashes: tuple[Finding, ...] = ()
         self._plan = plan
         self._folder = None if out is None else Folder(out)
         self._empty = RunResult(
@@ -98,6 +101,7 @@ class ResultWriter:
             )
         writer = cls(plan, dataclasses.replace(stored.info, status="running", error=None), out=None)
         writer._keep(writer._unseen(stored.rank_rows))
+        writer._earlier_crashes = tuple(one for one in stored.findings if one.kind == "crashed")
         writer._folder = Folder(out)
         return writer
 
@@ -120,7 +124,7 @@ class ResultWriter:
         if self._folder:
             with _storing():
                 self._folder.create(files.PARTS)
-                files.write_run(self._folder, info, self._plan.findings)
+                files.write_run(self._folder, info, self._findings())
             self._ready_for_parts = True
 
     def finished(self) -> pa.Table:
@@ -136,7 +140,7 @@ class ResultWriter:
         result = dataclasses.replace(
             self._empty,
             rank_rows=self._merged[0],
-            findings=(*self._plan.findings, *findings),
+            findings=(*self._findings(), *findings),
             info=dataclasses.replace(self.info, status="complete" if complete else "incomplete"),
             folder=self._folder.location if self._folder else None,
         )
@@ -146,6 +150,9 @@ class ResultWriter:
                 files.end(self._folder, result)
                 self._folder.remove(files.PARTS)
         return result
+
+    def _findings(self) -> tuple[Finding, ...]:
+        return (*self._earlier_crashes, *self.crashes, *self._plan.findings)
 
     def _slots(self, rows: pa.Table) -> np.ndarray:
         """A number for each row's repetition and call. With 10 calls, call 3 of repetition 2 has 23."""

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rayreplay.cluster.doctor import differences
+from rayreplay.cluster.doctor import differences, transport_warnings
 from rayreplay.rank import probe
 from tests.clusters import rayreplay
 from tests.gpu import needs_gpu
@@ -12,7 +12,7 @@ from tests.gpu import needs_gpu
 
 @pytest.fixture
 def amd_node(tmp_path, monkeypatch):
-    def make(*, rocm, amdsmi, hipcc, balancing):
+    def make(*, rocm, amdsmi, hipcc, balancing, ray="2.61.0", rocr=None):
         files = {
             "dev/kfd": "",
             "opt/rocm/.info/version": f"{rocm}-56\n",
@@ -24,9 +24,12 @@ def amd_node(tmp_path, monkeypatch):
             (tmp_path / name).chmod(0o755)
         for name in ("ROCM_HOME", "ROCM_PATH", "ROCR_VISIBLE_DEVICES"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+        if rocr:
+            monkeypatch.setenv("ROCR_VISIBLE_DEVICES", rocr)
         monkeypatch.setenv("PATH", str(tmp_path / "bin"))
         monkeypatch.setitem(sys.modules, "cupy", None)
-        monkeypatch.setattr(probe, "_installed", {"amdsmi": amdsmi}.get)
+        monkeypatch.setattr(probe, "_installed", {"amdsmi": amdsmi, "ray": ray}.get)
         return probe.probe(None, tmp_path)
 
     return make
@@ -54,6 +57,24 @@ def test_amdsmi_must_match_rocm(amd_node, amdsmi, mismatched):
     assert len(found.problems) == 1 + mismatched  # CuPy is missing in any case
 
 
+@pytest.mark.parametrize(
+    ("ray", "expected"),
+    [("2.44.1", []), ("2.55.1", ["Ray refuses"]), ("2.61.0", ["amdsmi is", "Ray refuses"])],
+)
+def test_an_old_ray_needs_no_amdsmi_and_may_use_rocr_visible_devices(amd_node, ray, expected):
+    *problems, _cupy = amd_node(
+        rocm="7.0.2", amdsmi=None, hipcc=True, balancing="0", ray=ray, rocr="0"
+    ).problems
+    assert [" ".join(problem.split()[:2]) for problem in problems] == expected
+
+
+def test_tcp_is_warned_of_only_where_several_nodes_have_gpus():
+    fast, slow = (probe.Probe(f"on{name}", gpus=["MI300X"], transport=name) for name in ("IB", "Socket"))
+    assert transport_warnings([slow, probe.Probe("head")]) == transport_warnings([fast, fast]) == []
+    (warning,) = transport_warnings([fast, slow])
+    assert "TCP sockets on onSocket, so" in warning
+
+
 def test_versions_are_compared_between_nodes():
     head = probe.Probe("head", versions={"ray": "2.61.0"})
     workers = [probe.Probe(f"gpu{i}", versions={"ray": "2.61.0", "rccl": f"2.2{i}.0"}) for i in (6, 7)]
@@ -73,4 +94,4 @@ def test_the_command_visits_each_node(cluster):
 def test_a_working_gpu_has_no_problem():
     done = rayreplay("doctor")
     assert (done.returncode, "1 node, 0 problems" in done.stdout) == (0, True), done.stdout + done.stderr
-    assert "ccl.so" in done.stdout
+    assert "ccl.so" in done.stdout and "  transport " in done.stdout

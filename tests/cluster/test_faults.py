@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import threading
 
@@ -37,13 +38,15 @@ def _joined_and_left_clean(cluster):
         cluster.assert_clean()
 
 
-def test_a_killed_actor_is_replaced_and_every_call_recorded_once(tmp_path):
+def test_a_killed_rank_is_a_crash_and_every_call_recorded_once(tmp_path):
     killed = fault("signal", name="SIGKILL", rank=1, after=150, marker=tmp_path / "pid")
     results = replay(all_reduces(calls=40), backend="cpu", repeat=5, env=killed, out=tmp_path / "out")
-    assert results.ok
+    assert not results.ok
+    (finding,) = [finding for finding in results.findings if finding.kind == "crashed"]
+    assert finding.culprits == (1,) and "dmesg" in finding.details[-1]
     assert_each_once(load_results(tmp_path / "out"), calls=40, ranks=2, repeat=5)
     (restart,) = read_info(tmp_path / "out").restarts
-    assert "rank 1 on " in restart.reason
+    assert restart.reason == finding.message
     assert (0, 0) < (restart.repeat, restart.call) <= (3, 29)
 
 
@@ -65,11 +68,45 @@ def test_a_killed_rendezvous_actor_is_replaced_in_overlap_mode_too(tmp_path):
     assert_each_once(results, calls=10, ranks=2, repeat=10)
 
 
-def test_restarts_are_bounded():
-    with pytest.raises(ReplayError, match=r"(?s)rank 0 on .* was lost.*Gave up after 1 restart "):
-        replay(
-            all_reduces(ranks=1), backend="cpu", max_restarts=1, env=fault("signal", name="SIGKILL", rank=0)
-        )
+MEMORY_FAULT = "Memory access fault by GPU node-2 (Agent handle: 0x55d0) on address 0x7f00. Reason: Unknown."
+
+
+def test_a_crash_is_no_pass_and_a_peer_that_dies_of_it_is_not_blamed(tmp_path):
+    out, host = tmp_path / "out", socket.gethostname()
+    pq.write_table(all_reduces(ranks=3, calls=30), tmp_path / "trace.parquet")
+    abort = {"name": "SIGABRT", "stderr": f"{MEMORY_FAULT}\n", "marker": tmp_path / "pid"}
+    flags = env_flags(fault("signal", rank=2, after=17, follower=0, **abort))
+    done = rayreplay("run", tmp_path / "trace.parquet", "--backend=cpu", "--warmup=0", "--out", out, *flags)
+    assert done.returncode == 1, done.stderr
+    assert "Passed" not in done.stdout and MEMORY_FAULT in done.stdout
+    assert "Crashed: 30 of 30 group calls ran; rank 2 crashed." in done.stdout
+    results = load_results(out)
+    assert_each_once(results, calls=30, ranks=3)
+    finding = results.findings[0]
+    assert (finding.kind, finding.severity, finding.culprits) == ("crashed", "error", (2,))
+    assert finding.message == (
+        f"Rank 2 on {host} crashed with SIGABRT in group call 17 (AllReduce on communicator 0)."
+    )
+    assert finding.details == (f"stderr: {MEMORY_FAULT}", "rank 0 died too, perhaps as a result")
+    assert not results.ok and "Passed" not in repr(results)
+
+
+def test_restarts_are_bounded_and_a_crash_outlasts_resuming(tmp_path):
+    pq.write_table(all_reduces(ranks=1), tmp_path / "trace.parquet")
+    abort = fault("signal", name="SIGABRT", rank=0, stderr=MEMORY_FAULT + "\n", marker=tmp_path / "pid")
+    with pytest.raises(ReplayError, match=r"(?s)Rank 0 .*warming up.*access fault.*Gave up after 0 restarts"):
+        replay(tmp_path / "trace.parquet", backend="cpu", max_restarts=0, env=abort, out=tmp_path / "out")
+    done = rayreplay("run", "--resume", tmp_path / "out", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["complete"], report["crashed"]) == (1, True, True)
+    assert [one["culprits"] for one in report["findings"] if one["kind"] == "crashed"] == [[0]]
+
+
+def test_a_crash_fails_a_sweep(tmp_path):
+    abort = fault("signal", name="SIGABRT", rank=0, marker=tmp_path / "pid")
+    done = rayreplay("bench", "allreduce", "-b1K", "-e1K", "-n1", "--backend=cpu", *env_flags(abort))
+    assert done.returncode == 1, done.stderr
+    assert "# error [crashed] Rank 0 on" in done.stdout and "values : 0 FAILED" in done.stdout
 
 
 def test_a_library_error_is_given_in_its_words_with_rank_and_host(tmp_path):

@@ -4,9 +4,12 @@ import dataclasses
 import json
 import os
 import signal
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import ray
 from ray.autoscaler._private.fake_multi_node import node_provider
@@ -14,6 +17,7 @@ from ray.autoscaler._private.fake_multi_node import node_provider
 from rayreplay.api.session import Session, replay
 from rayreplay.api.trace import load
 from rayreplay.cluster.engine import Engine
+from rayreplay.cluster.nodes import sorted_nodes
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.reservation import Reservation
 from rayreplay.errors import InputError, ReplayError
@@ -86,13 +90,13 @@ class TestThreeNodes:
 
     def test_ranks_take_their_gpus_in_order_and_see_the_others(self, monkeypatch, capsys):
         monkeypatch.setenv("NCCL_ALGO", "Ring")
-        monkeypatch.setenv("NCCL_DEBUG_FILE", "/captured.log")
+        monkeypatch.setenv("NCCL_DEBUG_SUBSYS", "COLL")
         names = [
             "CUDA_VISIBLE_DEVICES",
             "NCCL_IB_HCA",
             "NCCL_ALGO",
             "NCCL_DEBUG",
-            "NCCL_DEBUG_FILE",
+            "NCCL_DEBUG_SUBSYS",
             "SECRET",
         ]
         env = fault("logical_gpu", report=names) | {"SECRET": "hunter2"}
@@ -102,7 +106,7 @@ class TestThreeNodes:
         assert placed(results, "library") == ["/opt/librccl.so"] * 4
         assert "lacks room for 1 node" in capsys.readouterr().err
         seen = sorted((tuple(variables.values()) for variables in seen_by_ranks(results)), key=str)
-        rest = ("Ring", None, None, "hunter2")
+        rest = ("Ring", "INFO", "INIT", "hunter2")
         assert seen == [("6,4", None, *rest)] * 2 + [(None, "mlx5", *rest)] * 2
         assert info.environment.items() >= {"NCCL_ALGO": "Ring", "HSA_NO_SCRATCH_RECLAIM": "1"}.items()
         assert "hunter2" not in repr(dataclasses.replace(info, placement=()))
@@ -153,7 +157,7 @@ class TestThreeNodes:
         ):
             reservation.acquire(((0, 1), (2, 3), (4, 5)))
             (group,) = held_groups()
-            held = ray.util.placement_group_table()[group]["bundles_to_node_id"]
+            held = [node.node_id for node in reservation.nodes]
             left = pool.submit(measure_on, reservation, all_reduces(ranks=1), [0], env=stalled)
             eventually(lambda: marker.exists() or left.done(), "the first replay to stall")
             right, rows = measure_on(reservation, all_reduces(ranks=3), [2, 1])
@@ -167,12 +171,60 @@ class TestThreeNodes:
             with pytest.raises(ReplayError, match="room for 2 ranks, and the replay has 3"):
                 measure_on(reservation, all_reduces(ranks=3), [1])
 
+    def test_nodes_can_be_named_or_excluded_and_keep_their_order(self):
+        a, b, c = (node.node_id for node in sorted_nodes(ray.nodes()) if node.cpus)
+        table = all_reduces(per_host=1, calls=1)
+        assert placed(replay(table, backend="cpu", nodes=f"{c},{a}")) == [a, c]
+        assert placed(replay(table, backend="cpu", exclude=[a])) == [b, c]
+        with pytest.raises(
+            InputError, match=r"^--exclude: no live node is called n08, n09\. The cluster has"
+        ):
+            replay(table, backend="cpu", exclude="n[08-09]")
+        with pytest.raises(InputError, match="needs 2 nodes with a CPU, and what --nodes names has 1"):
+            replay(table, backend="cpu", nodes=b, gpus_per_node=1)
+
+    def test_the_first_node_always_gets_the_first_ranks(self):
+        first, second = (node.node_id for node in sorted_nodes(ray.nodes()) if node.gpus)
+        for _ in range(6):
+            with Reservation(Options(backend="gpu"), Progress(shown=False)) as reservation:
+                reservation.acquire(((0, 1), (2,)))
+                assert [(node.node_id, node.gpus) for node in reservation.nodes] == [(first, 2), (second, 1)]
+
+    def test_all_nodes_can_be_held_and_ranks_put_on_chosen_gpus(self):
+        options = Options(backend="gpu").updated({"env": fault("logical_gpu")})
+        with Reservation(options, Progress(shown=False)) as reservation:
+            reservation.acquire_all()
+            held = reservation.nodes
+            assert [(node.host, node.gpus) for node in held] == [(socket.gethostname(), 2)] * 2
+            with Engine(options, Progress(shown=False), reservation, [1], gpus=[1]) as engine:
+                engine.measure(load(all_reduces(ranks=1))._plan, Settings())
+                assert [(one.node, one.device) for one in engine.describe().placement] == [
+                    (held[1].node_id, 1)
+                ]
+            with pytest.raises(ReplayError, match=r"cannot choose GPUs \[2\]"):
+                reservation.place(((0,),), [0], [2])
+
+    def test_tcp_between_nodes_is_recorded_and_warned_of(self, capsys):
+        env = fault("logical_gpu", log="n1:7:7 [0] NCCL INFO Using network Socket")
+        results = replay(all_reduces(per_host=1, alone=True), env=env)
+        assert results.ok and placed(results, "transport") == ["Socket"] * 2
+        assert [one.severity for one in results.findings if one.rule == "tcp-sockets"] == ["warning"]
+        errors = capsys.readouterr().err
+        assert "Warning: The library chose TCP sockets" in errors and "NCCL INFO" not in errors
+
+    def test_a_library_error_comes_with_the_ranks_own_log(self):
+        fatal = "n1:7:7 [0] [FATAL ERROR]: HIP failure: 'out of memory'"
+        log = f"n1:7:7 [0] init.cc:1 NCCL WARN NUMA auto balancing enabled\n{fatal}"
+        with pytest.raises(ReplayError) as raised:
+            replay(all_reduces(ranks=1), env=fault("logical_gpu", log=log, error="unhandled cuda error"))
+        assert str(raised.value) == f"rank 0 on {socket.gethostname()}: unhandled cuda error\n  {fatal}"
+
     def test_waiting_for_gpus_has_a_deadline(self, capsys):
         with pytest.raises(ReplayError, match=r"needs 6 GPUs .* has 4 GPUs.*--share-gpu.*--backend cpu"):
             replay(all_reduces(ranks=6), node_timeout=1)
         assert "Waiting up to 1 s for nodes" in capsys.readouterr().err
 
-    def test_a_killed_node_is_waited_for_and_every_call_recorded_once(self, nodes, tmp_path):
+    def test_a_node_whose_worker_dies_first_is_waited_for_and_is_no_crash(self, nodes, tmp_path):
         marker = tmp_path / "pid"
         stalled = fault("delay", rank=2, after=100, seconds=600, marker=marker)
         done = {}
@@ -184,13 +236,24 @@ class TestThreeNodes:
         driver.start()
         eventually(marker.exists, "the replay to be under way")
         before = {node["NodeID"] for node in ray.nodes()}
-        nodes.kill_node_of(int(marker.read_text()))
+        worker = psutil.Process(int(marker.read_text()))
+        raylet = worker.parent()
+        worker.kill()
+        time.sleep(2)
+        nodes.kill_node_of(raylet.children()[0].pid)
         nodes.add_node()
         results = eventually(lambda: done.get("results"), "the replay to end")
         assert results.ok
         assert_each_once(results, calls=120, ranks=3)
         assert 0 < results._result.info.restarts[0].call < 100
         assert len(set(placed(results)) - before) == 1
+
+    def test_ranks_do_not_run_at_rays_low_priority(self, nodes):
+        before = {node["NodeID"] for node in ray.nodes()}
+        nodes.add_node(gpus=1, env={"RAY_worker_niceness": "15"})
+        (added,) = {node["NodeID"] for node in ray.nodes()} - before
+        results = replay(all_reduces(ranks=1), nodes=added, env=fault("logical_gpu"))
+        assert results._result.info.versions["nice"] == str(os.getpriority(os.PRIO_PROCESS, 0))
 
 
 def autoscaling(cluster):

@@ -113,6 +113,19 @@ def test_a_communicators_life(build):
     ]
 
 
+def test_an_old_warning_is_not_given_as_the_reason(build):
+    library, stand_in = build("OLD_WARNING")
+    status, call = ctypes.c_int.in_dll(stand_in, "next_status"), library.bind(task(Func.AllReduce), COMM, 0)
+    status.value = 1  # a failure of HIP, for which RCCL keeps no text
+    with pytest.raises(ReplayError, match=r"invalid usage$"):
+        call(POOL, STREAM)
+    status.value = 0
+    library.connect(1, bytes(128), 0)  # the stand-in's warning is there already
+    status.value = 5
+    with pytest.raises(ReplayError, match=r"invalid usage$"):
+        call(POOL, STREAM)
+
+
 def test_errors_come_in_the_librarys_words(build):
     library, stand_in = build("FAILING")
     ctypes.c_int.in_dll(stand_in, "next_status").value = 5

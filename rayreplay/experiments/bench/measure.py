@@ -17,8 +17,8 @@ from rayreplay.rank.contract import Settings
 _OVER_RANKS = (lambda times: times[0], np.mean, np.min, np.max)  # by the value of --average
 
 
-def bench(sweep: Sweep, method: Method, options: Options, write: Callable[[str], None]) -> int:
-    """Pass each part of the table to `write` as soon as it is known. Returns how many elements were wrong."""
+def bench(sweep: Sweep, method: Method, options: Options, write: Callable[[str], None]) -> bool:
+    """Pass each part of the table to `write` as soon as it is known. False after wrong data or a crash."""
     table, progress = SweepTable(), Progress()
     with Engine(options, progress) as engine:
         for number, point in enumerate(sweep.points()):
@@ -27,8 +27,8 @@ def bench(sweep: Sweep, method: Method, options: Options, write: Callable[[str],
                 write(table.header(sweep, method, engine.describe()))
                 progress.shown = False  # from here on the rows show the progress
             write(table.row(point, halves))
-    write(table.footer())
-    return table.wrong
+    write(table.footer([crash.finding for crash in engine.crashes]))
+    return not (table.wrong or engine.crashes)
 
 
 def measure(engine: Engine, point: Point, method: Method, options: Options) -> list[tuple[float, int | None]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rayreplay.collectives import FACTS, DataType, Op, bus_factor
 from rayreplay.experiments.bench.points import Method, Point, Sweep
+from rayreplay.findings import Finding
 from rayreplay.model.run_info import RankSetup
 from rayreplay.units import printable
 
@@ -35,6 +36,7 @@ class SweepTable:
             f"validation: {method.check} graph: {method.cudagraph}",
             None if FACTS[sweep.func].allows_in_place else _NOT_IN_PLACE,
             setup.caveat,
+            setup.socket_warning,
         ]
         devices = [
             printable(f"#  Rank {rank.rank:2} on {rank.host:>10}")
@@ -64,9 +66,15 @@ class SweepTable:
             self.wrong += wrong or 0
         return line
 
-    def footer(self) -> str:
-        return (
-            f"# Out of bounds values : {self.wrong} {'FAILED' if self.wrong else 'OK'}\n"
+    def footer(self, crashes: Sequence[Finding] = ()) -> str:
+        lines = []
+        for crash in crashes:
+            lines += [
+                f"# error [crashed] {printable(crash.message)}\n",
+                *(f"#   {one}\n" for one in crash.details),
+            ]
+        return "".join(lines) + (
+            f"# Out of bounds values : {self.wrong} {'FAILED' if self.wrong or crashes else 'OK'}\n"
             f"# Avg bus bandwidth    : {statistics.fmean(self._busbws):g} \n#"
         )
 
