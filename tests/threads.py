@@ -39,7 +39,8 @@ class Network:
             self._changed.wait_for(lambda: self._barrier.broken or all(map(complete, posts)), 60)
             if not all(map(complete, posts)):
                 raise Stopped
-            return [[self._posts[post.key][i].payload for i in range(post.parties)] for post in posts]
+            posted = [[self._posts[post.key][i].payload for i in range(post.parties)] for post in posts]
+            return [[payload for payload in payloads if payload is not None] for payloads in posted]
 
     def stop(self):
         self._barrier.abort()

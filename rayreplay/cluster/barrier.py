@@ -1,5 +1,6 @@
 """The barrier: a node's ranks meet in shared memory, and its first rank then meets the other nodes."""
 
+import contextlib
 import mmap
 import os
 import secrets
@@ -174,15 +175,23 @@ class ClusterBarrier:
         """Connect to the other nodes. If any two cannot connect, all give up and return their ranks."""
         member, all_gather = self._member, self._transport.all_gather
         group, groups = member.group, member.groups
-        with links.listen(self._transport.node_address()) as listener:
-            own = (member.rank, listener.getsockname()[:2])
-            self._first_ranks, addresses = zip(*all_gather("addresses", group, groups, own), strict=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                listener = stack.enter_context(links.listen(self._transport.node_address()))
+                address = listener.getsockname()[:2]
+            except OSError:  # Ray may know a node by an address that is not its own, as behind NAT
+                address = None
+            gathered = all_gather("addresses", group, groups, (member.rank, address))
+            self._first_ranks, addresses = zip(*gathered, strict=True)
+            if None in addresses:
+                node = addresses.index(None)
+                return self._first_ranks[node], self._first_ranks[node - 1]
             connections = links.connect_peers(group, listener, addresses, member.secret)
-        missing = min(links.peers(group, groups) - set(connections), default=None)
-        for node, peer in enumerate(all_gather("missing", group, groups, missing)):
-            if peer is not None:
-                for connection in connections.values():
-                    connection.close()
-                return self._first_ranks[node], self._first_ranks[peer]
+        missing = links.peers(group, groups) - set(connections)
+        failure = (member.rank, self._first_ranks[min(missing)]) if missing else None
+        if failures := all_gather("missing", group, groups, failure):
+            for connection in connections.values():
+                connection.close()
+            return failures[0]
         self._links = links.LinkBarrier(group, groups, connections, self._stop, spin=self._node.spin)
         return None

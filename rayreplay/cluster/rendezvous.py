@@ -20,7 +20,8 @@ _CHECK_STOP_S = 0.1
 
 class _Exchange:
     def __init__(self) -> None:
-        self.payloads: dict[int, Any] = {}
+        self.posted: dict[int, Any] = {}
+        self.payloads: list[Any] = []
         self.complete = asyncio.Event()
 
 
@@ -35,14 +36,16 @@ class Rendezvous:
         exchanges = [self._join(post) for post in posts]
         for exchange in exchanges:
             await exchange.complete.wait()
-        return [[exchange.payloads[party] for party in sorted(exchange.payloads)] for exchange in exchanges]
+        return [exchange.payloads for exchange in exchanges]
 
     def _join(self, post: Post) -> _Exchange:
         # Ranks that disagree, say on the count, get different keys. They hang, as with the real library.
         key = (post.key, post.signature)
         exchange = self._exchanges.setdefault(key, _Exchange())
-        exchange.payloads[post.party] = post.payload
-        if len(exchange.payloads) == post.parties:
+        exchange.posted[post.party] = post.payload
+        if len(exchange.posted) == post.parties:
+            in_order = (exchange.posted[party] for party in range(post.parties))
+            exchange.payloads = [payload for payload in in_order if payload is not None]
             del self._exchanges[key]
             exchange.complete.set()
         return exchange
@@ -56,9 +59,9 @@ class RayTransport:
         self._rendezvous = rendezvous
         self._stop = stop
 
-    def exchange(self, posts: Sequence[Post]) -> list[list[np.ndarray | None]]:
+    def exchange(self, posts: Sequence[Post]) -> list[list[np.ndarray]]:
         if all(post.parties == 1 for post in posts):
-            return [[post.payload] for post in posts]
+            return [[] if post.payload is None else [post.payload] for post in posts]
         packed = [post._replace(payload=_pack(post.payload)) for post in posts]
         return [
             [self._get(payload) if isinstance(payload, ray.ObjectRef) else payload for payload in payloads]
@@ -66,7 +69,7 @@ class RayTransport:
         ]
 
     def all_gather(self, key: Hashable, party: int, parties: int, value: Any) -> list[Any]:
-        """Every party's small value, by party."""
+        """Wait for all parties, and return their small values in order, leaving out None."""
         return self._get(self._rendezvous.exchange.remote([Post(key, None, parties, party, value)]))[0]
 
     def node_address(self) -> str:

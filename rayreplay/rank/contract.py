@@ -77,8 +77,9 @@ class Post(NamedTuple):
 class Transport(Protocol):
     """Carries the cpu backend's buffers between ranks. Several threads may use it at once."""
 
-    def exchange(self, posts: Sequence[Post]) -> list[list[np.ndarray | None]]:
-        """Post all at once, wait until each is complete, and return each one's payloads by party.
+    def exchange(self, posts: Sequence[Post]) -> list[list[np.ndarray]]:
+        """Post all at once, wait until each is complete, and return each one's payloads.
 
+        They are in the order of the parties, and those that are None are left out.
         Raises `Stopped` if the replay is stopped first.
         """

@@ -49,7 +49,7 @@ class CpuLibrary:
         ]
         for task, payloads in zip(group, self._transport.exchange(loaded), strict=True):
             if task.func != Func.Send and (not FACTS[task.func].root_receives or task.comm_rank == task.root):
-                result = self._incoming(task, [payload for payload in payloads if payload is not None])
+                result = self._incoming(task, payloads)
                 pool[task.recv : task.recv + len(result)] = result
 
     def _outgoing(self, task: Task, pool: np.ndarray) -> np.ndarray | None:

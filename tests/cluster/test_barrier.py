@@ -1,5 +1,7 @@
 """The barrier between nodes, on loopback with a thread for each rank and no Ray."""
 
+import errno
+import itertools
 import socket
 import threading
 import time
@@ -131,6 +133,21 @@ def test_nodes_that_cannot_connect_all_fall_back_to_ray(monkeypatch):
     assert_nobody_leaves_early(barriers)
     assert "b (rank 2) and c (rank 4) cannot connect" in fallback_note(barriers[0].info, "aabbc")
     assert fallback_note(BarrierInfo(tight=True, unreachable=None), "aabbc") is None
+
+
+def test_a_node_that_cannot_listen_on_its_address_makes_all_fall_back(monkeypatch):
+    def refuse_once(host):
+        if next(attempts) == 0:
+            raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+        return listen(host)
+
+    attempts, listen = itertools.count(), links.listen
+    monkeypatch.setattr(links, "listen", refuse_once)
+    barriers = make_barriers(((0,), (1, 2)), StandInForRay())
+    assert [(barrier.tight, sorted(barrier.info.unreachable)) for barrier in barriers] == [
+        (False, [0, 1])
+    ] * 3
+    assert_nobody_leaves_early(barriers)
 
 
 @pytest.mark.parametrize("spin", [False, True])
