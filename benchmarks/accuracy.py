@@ -9,10 +9,12 @@ docs/accuracy.md gives the method. Exits with 1 if a target is missed.
 """
 
 import argparse
+import json
 import shutil
+import subprocess
 import sys
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.jobs.inputs import write_input
 from tests.jobs.scenarios import kind_of, scenario
 from tests.jobs.scoring import Answer, Truth, check, mark
+
+DUMPS, ONE_STAGE = "form: dumps", "stages: one"
+MARKS = ("right", "silent", "wrong")
 
 
 class Result(NamedTuple):
@@ -43,6 +48,7 @@ def run(seed: int, folder: Path) -> Result:
         f"fault: {made.fault}",
         f"damage: {made.damage}",
         f"ranks: {size}",
+        ONE_STAGE if made.program.shape.stages == 1 else "stages: several",
     )
     return Result(seed, str(made), categories, truth, check(folder))
 
@@ -66,12 +72,11 @@ def tally(results: list[Result]) -> Counter:
     return counts
 
 
-def print_misses(results: list[Result]) -> None:
-    for result in results:
-        given, reason = mark(result.truth, result.answer)
-        if given != "right":
-            print(f"{given:<6} seed {result.seed}: {reason}. {result.description}")
-            print(f"       culprits {sorted(result.answer.ranks)[:8]}: {result.answer.message[:200]}")
+def print_miss(result: Result) -> None:
+    given, reason = mark(result.truth, result.answer)
+    if given != "right":
+        print(f"{given:<6} seed {result.seed}: {reason}. {result.description}")
+        print(f"       culprits {sorted(result.answer.ranks)[:8]}: {result.answer.message[:200]}", flush=True)
 
 
 def print_table(rows: dict[str, list[Result]]) -> None:
@@ -82,6 +87,40 @@ def print_table(rows: dict[str, list[Result]]) -> None:
         print(
             f"{name:<22}{counts['jobs']:>7}{counts['suffice']:>9}{counts['right']:>7}{share:>7}{counts['wrong']:>7}"
         )
+
+
+def compare_with_fr_trace(python: str, results: list[Result], root: Path) -> None:
+    """fr_trace prints a report for each call that does not match, so it is scored in two ways."""
+    done = subprocess.run(
+        [python, Path(__file__).with_name("fr_trace_answers.py")],
+        input="".join(f"{root / str(result.seed)}\n" for result in results),
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=120 + 70 * len(results),
+    )
+    if done.returncode:
+        sys.exit(f"{python} could not run fr_trace. It needs a recent PyTorch, and tabulate.")
+    rows: dict[str, list[Result]] = {
+        "rayreplay": results,
+        "fr_trace, first report": [],
+        "fr_trace, best report": [],
+    }
+    errors = 0
+    for result, line in zip(results, done.stdout.splitlines(), strict=True):
+        found = json.loads(line)
+        errors += bool(found["error"])
+        answers = [Answer("failed", ranks=frozenset(ranks)) for ranks in found["reports"]]
+        answers = answers or [Answer(None if found["error"] else "no_fault")]
+        best = min(answers, key=lambda answer: MARKS.index(mark(result.truth, answer)[0]))
+        rows["fr_trace, first report"].append(result._replace(answer=answers[0]))
+        rows["fr_trace, best report"].append(result._replace(answer=best))
+    print_table(rows)
+    without_pipeline = {
+        name: [each for each in row if ONE_STAGE in each.categories] for name, row in rows.items()
+    }
+    print("\nOf those, the jobs with one stage:", end="")
+    print_table(without_pipeline)
+    print(f"\nfr_trace ended with an exception on {errors} of the {len(results)} jobs.")
 
 
 def meets_targets(results: list[Result]) -> bool:
@@ -123,21 +162,24 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="keep each job's files here, in a folder named after its seed"
     )
+    parser.add_argument(
+        "--peer", metavar="PYTHON", help="a Python with PyTorch, to score fr_trace on the dumps"
+    )
     options = parser.parse_args()
-    results, rows = [], defaultdict(list)
     with tempfile.TemporaryDirectory() as temporary:
+        root, results = options.keep or Path(temporary), []
         for seed in chosen_seeds(options):
-            folder = (options.keep or Path(temporary)) / str(seed)
+            folder = root / str(seed)
             if folder.exists():
                 sys.exit(f"{folder} exists already")
             results.append(run(seed, folder))
-            print_misses(results[-1:])
-            if not options.keep:
+            print_miss(results[-1])
+            if not options.keep and not (options.peer and DUMPS in results[-1].categories):
                 shutil.rmtree(folder)
-    for result in results:
-        for category in result.categories:
-            rows[category].append(result)
-    print_table(dict(sorted(rows.items())))
+        names = sorted({name for result in results for name in result.categories})
+        print_table({name: [result for result in results if name in result.categories] for name in names})
+        if options.peer:
+            compare_with_fr_trace(options.peer, [each for each in results if DUMPS in each.categories], root)
     sys.exit(not meets_targets(results))
 
 

@@ -4,7 +4,7 @@
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tests.jobs.dialects import DIALECTS
@@ -138,12 +138,14 @@ def _write_dumps(scenario, folder, rng):
 def _dump(scenario, rank):
     program, progress = scenario.program, scenario.progress[rank]
     dump = Dump(rank, {str(comm): program.members(comm) for comm in program.comms_of(rank)})
+    operations = Counter()
     for at, (group, time) in enumerate(zip(progress.script, progress.enqueue_times, strict=False)):
         first = len(dump.entries)
         dump_group(dump, group.name, group.calls, done=at < progress.finished)
         for entry in dump.entries[first:]:
             entry["time_created_ns"] = 1_773_478_800 * 10**9 + round(time * 1e9)
-            entry |= {"timeout_ms": 600_000, "frames": []}
+            operations[group.comm] += entry["profiling_name"] != "nccl:coalesced"
+            entry |= {"op_id": operations[group.comm], "timeout_ms": 600_000, "frames": []}
     return dump
 
 
