@@ -1,5 +1,8 @@
 """Single lines of a debug log, for tests of reading."""
 
+import pyarrow.compute as pc
+
+from rayreplay.model.events import WARN_SOURCE
 from rayreplay.readers.read import read
 
 
@@ -38,10 +41,15 @@ def column(table, name):
     return table[name].to_pylist()
 
 
+def warnings(logs):
+    """The events that are `NCCL WARN` lines."""
+    return logs.events.filter(pc.equal(logs.events["source"], WARN_SOURCE))
+
+
 def content(logs):
     """What a log says, without where and when it was printed."""
     tables = (logs.calls, logs.handles, logs.processes, logs.losses)
-    places = {"file", "line", "first_line", "last_line", "group", "time_us"}
+    places = {"file", "line", "first_line", "last_line", "group", "time_us", "label"}
     groups = {}
     return (
         [

@@ -10,11 +10,14 @@ no is `yes` or `no`, and a list of ranks or tasks is written like `0-3,7`. Some 
     group_id            its number within one process, which differs between ranks. 0 is the default group
     group_rank          the rank within the group. In `[Rank 1]` alone the group is not named
     type, frame         of an exception: `KeyError`, and its innermost frame, as `train.py:88 in main`
-    fatal               of an exception: `yes` if it ended its process, `no` if it was caught and logged
+    fatal               of an error: `yes` if it ended its process, `no` if it was caught and logged. A program may
+                        still exit after one that it caught. Absent if the text does not tell
     cause               of an exception that was raised from another one: the first one's type and message
     quoted              `yes` for a WARN that PyTorch repeats after `Last error:`. It may be an old one
-    clock               `no_year` if the year of `time_us` was taken from other lines, or assumed;
-                        `uptime` for seconds since boot, which are in the field `uptime` and not in `time_us`
+    repeat              `yes` where an error that was logged before is printed again, as after `what():`
+    folded              Ray left out this many more lines like it, which other processes may have printed
+    clock               `no_year` if the year of `time_us` was taken from other lines, or else is 2000
+    uptime              `dmesg`'s seconds since boot. They give no `time_us`
 """
 
 from enum import Enum
@@ -44,7 +47,8 @@ class EventKind(str, Enum):
     """Fields: `how` (`Destroy` or `Abort`), `phase` (`START` or `COMPLETE`), `comm`, `comm_rank`,
     `nranks`."""
     ADDRESS = "address"
-    """This process's host has an address. Fields: `address`, `interface`, and for InfiniBand `devices`."""
+    """This process's host has an address. Fields: `address`, `interface`, and for InfiniBand `devices`.
+    Ray Train prints one for each worker, with its pid and rank."""
     TRANSPORT = "transport"
     """The network that the library chose. Fields: `name` (`IB`, `Socket`, `AWS Libfabric`...)."""
     TRANSPORT_MISSING = "transport_missing"
@@ -74,7 +78,8 @@ class EventKind(str, Enum):
     SETUP_ERROR = "setup_error"
     """Fields: `problem` (`duplicate_gpu`, `shared_memory`, `shared_memory_attach`, `version_mismatch`,
     `duplicate_rank`, `nranks_mismatch`, `no_interface`, `no_network`, `memory_registration`, `port_in_use`,
-    `invalid_device`, `driver`), `comm_ranks`, `bus_id`, `path`, `versions`."""
+    `invalid_device`, `driver`), `comm_ranks`, `bus_id`, `path`, and for a version mismatch `version`,
+    `other_comm_rank`, `other_version`."""
     NIC_ERROR = "nic_error"
     """A fatal event or local error on this host's adapter. Fields: `nic`, `event`, `status`, `peer`."""
     PORT_EVENT = "port_event"
@@ -100,8 +105,8 @@ class EventKind(str, Enum):
 
     # What a process says when it has waited in vain.
     TIMEOUT = "timeout"
-    """A call timed out. Fields: `seq`, `op` (`ALLREDUCE`), `numel_in`, `numel_out`, `timeout_ms`, `ran_ms`.
-    `repeat` is `yes` where an exception only quotes the timeout again."""
+    """A call timed out. Fields: `seq`, `op` (`ALLREDUCE`), `numel_in`, `numel_out`, `timeout_ms`, `ran_ms`,
+    and `backend` if it is `gloo`."""
     PROGRESS = "progress"
     """The watchdog's counters for one group. Fields: `seq`, `enqueued`, `started`, `completed`."""
     DUMP_SIGNAL = "dump_signal"
@@ -143,7 +148,7 @@ class EventKind(str, Enum):
     """A report begins. The events after it, up to the next, are one snapshot. Fields: `processes`."""
     RAS_PROGRESS = "ras_progress"
     """Fields: `counts` (`AllGather=3,AllReduce=5`: calls launched), `device`, `state` (`init`, `running`,
-    `finalize`, `abort`). A text report lists only counts that differ, and has one event without a rank, with
+    `finalize`, `abort`, `nocomm`). A text report lists only counts that differ, and has one event without a rank, with
     the field `members` (how many), for a large group of equal ranks."""
     RAS_MISSING = "ras_missing"
     """A process did not answer. Fields: `dead` (for 60 s), `device`."""
@@ -152,7 +157,7 @@ class EventKind(str, Enum):
 
     # The rest.
     HARMLESS = "harmless"
-    """A warning that healthy jobs print too."""
+    """A warning that healthy jobs print too. Fields: `exiting` (it is printed as the process ends)."""
     LIBRARY_WARNING = "library_warning"
     """A `NCCL WARN` line of no known class."""
 

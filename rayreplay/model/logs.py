@@ -1,6 +1,8 @@
 """`ParsedLogs`: the whole input as tables, whatever its format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
@@ -61,6 +63,8 @@ PROCESSES = pa.schema(
         pa.field("file", pa.string()),  # these three: where its first and last records are
         pa.field("first_line", pa.int64()),
         pa.field("last_line", pa.int64()),
+        pa.field("label", pa.string()),  # these two: the launcher's label and the `[rankN]:` on its lines
+        pa.field("rank", pa.int32()),
     ]
 )
 """Processes whose records were read, in order of first appearance."""
@@ -78,6 +82,7 @@ HANDLES = pa.schema(
         pa.field("pointer", pa.uint64()),
         pa.field("device", pa.int32()),  # from its Init line, else from the prefix of its first call
         pa.field("bus_id", pa.string()),
+        pa.field("ready", pa.bool_()),  # False: Init START without COMPLETE. Null without either line
         pa.field("file", pa.string()),  # these two: its Init line, else its first call
         pa.field("line", pa.int64()),
     ]
@@ -112,6 +117,8 @@ class ParsedLogs:
     """The ranks that it states are an earlier reading's guess, which a converted file keeps."""
     why_no_calls: str = ""
     """If `calls` is empty, a message for the user: why that is, and how to capture some."""
+    stored: Mapping[str, Any] = field(default_factory=dict)
+    """From a converted file: fields of its `Job`, such as `events` and `hosts`, that need no identifying."""
 
     def __post_init__(self) -> None:
         # Later stages read only the indices, so `["AllReduce"]` as a dictionary would mean function 0.

@@ -5,10 +5,9 @@ from collections import Counter
 
 import pytest
 
-from rayreplay.errors import InputError
 from rayreplay.readers.read import read
 from tests import TRACES
-from tests.log_lines import call, column, info, init, read_log, traced
+from tests.log_lines import call, column, info, init, read_log, traced, warnings
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
 START, END = traced("ncclGroupStart()"), traced("ncclGroupEnd()")
@@ -106,8 +105,7 @@ def test_what_cannot_be_replayed_is_reported_once(tmp_path, line, kind, words):
     assert words in finding.message
     assert " 2 " in finding.message
     assert [(place.host, place.line) for place in finding.locations] == [("n1", 2), ("n1", 3)]
-    with pytest.raises(InputError, match=r"job\.log, line 1: "):
-        read_log(tmp_path, line)
+    assert "job.log, line 1: " in read_log(tmp_path, line).why_no_calls
 
 
 def test_bias_is_reported_and_the_call_kept(tmp_path):
@@ -296,8 +294,8 @@ def test_a_simulated_group_never_ran(tmp_path):
 
 
 def test_call_lines_alone_need_the_communicators_creation(tmp_path):
-    with pytest.raises(InputError, match="INIT,COLL,CALL"):
-        read_log(tmp_path, traced("ncclAllReduce(1,1,64,9,0,0,0x55aa10,(nil))"))
+    logs = read_log(tmp_path, traced("ncclAllReduce(1,1,64,9,0,0,0x55aa10,(nil))"))
+    assert "INIT,COLL,CALL" in logs.why_no_calls
 
 
 @pytest.mark.parametrize(
@@ -366,7 +364,7 @@ def test_tuning_lines_find_their_call(tmp_path, gather, reduce, algorithms, prot
 )
 def test_warnings_belong_to_their_process(tmp_path, prefix):
     logs = read_log(tmp_path, call(who="n0:7:7 [0]"), call(), f"\n{prefix} NCCL WARN Connection closed\n")
-    assert logs.events.select(["process", "text", "line"]).to_pylist() == [
+    assert warnings(logs).select(["process", "text", "line"]).to_pylist() == [
         {"process": 1, "text": "Connection closed", "line": 4}
     ]
 
@@ -374,8 +372,9 @@ def test_warnings_belong_to_their_process(tmp_path, prefix):
 def test_a_flood_of_warnings_keeps_its_first_and_last(tmp_path):
     flood = [f"n1:41:50 [0] net.cc:1 NCCL WARN retry {number}\n" for number in range(5000)]
     flood[2500] = "n2:7:7 [0] net.cc:1 NCCL WARN the cause\n"
-    texts = column(read_log(tmp_path, call(), *flood).events, "text")
-    assert (texts[0], texts[25], texts[-1], len(texts)) == ("retry 0", "the cause", "retry 4999", 51)
+    kept = warnings(read_log(tmp_path, call(), *flood))
+    assert column(kept, "text") == ["retry 0", "retry 1", "retry 2", "retry 3", "the cause", "retry 4999"]
+    assert sum(column(kept, "count")) == 5000
 
 
 @pytest.mark.parametrize(

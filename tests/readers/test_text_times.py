@@ -5,7 +5,7 @@ import pytest
 import rayreplay
 from rayreplay.readers.text import lines as chunking
 from tests import TRACES
-from tests.log_lines import call, column, read_log
+from tests.log_lines import call, column, read_log, warnings
 
 TEN_O_CLOCK_US = 1_767_607_200_000_000  # date -u -d '2026-01-05 10:00:00' +%s
 WARNING = "n1:41:60 [0] init.cc:80 (ncclInit) NCCL WARN no\n"
@@ -42,7 +42,7 @@ def test_each_format(tmp_path, prefix, later_us):
     logs = read_log(tmp_path, call(), prefix + call(), prefix + WARNING, call())
     expected = None if later_us is None else TEN_O_CLOCK_US + later_us
     assert column(logs.calls, "time_us") == [None, expected, None]
-    assert logs.events.select(["time_us", "host", "pid"]).to_pylist() == [
+    assert warnings(logs).select(["time_us", "host", "pid"]).to_pylist() == [
         {"time_us": expected, "host": "n1", "pid": 41}
     ]
 

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from rayreplay.columns.tables import replace
 from rayreplay.findings import Finding
 from rayreplay.model.logs import ParsedLogs
+from rayreplay.readers.events import event_table, shows_a_job
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import HEAD_BYTES, Source
 from rayreplay.readers.text import screening, tables
@@ -26,10 +29,11 @@ from rayreplay.readers.text.handles import (
     late_starts,
     match_to_inits,
 )
-from rayreplay.readers.text.inits import read_inits
+from rayreplay.readers.text.inits import CommInit, read_inits
 from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.naming import name_communicators
+from rayreplay.readers.text.owners import first_values, process_edges, with_processes
 from rayreplay.readers.text.processes import assign_processes, process_table
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
 from rayreplay.readers.text.scan import Scan, join_scans, scan_files
@@ -45,8 +49,14 @@ def recognises(head: bytes) -> bool:
 
 
 def holds_records(source: Source) -> bool:
-    """Whether a file has a record anywhere. A log may start after pages of other output."""
-    return mentions(source, "NCCL INFO", "NCCL WARN", "NCCL CALL", "CCL version", "opCount")
+    """Whether a file has a line of a distributed job anywhere, or a traceback, which may be one worker's."""
+    if mentions(source, "NCCL INFO", "NCCL WARN", "NCCL CALL", "CCL version", "opCount", "\n[rank"):
+        return True
+    try:
+        events = parse(source).events
+    except InputError:  # such as a line of many megabytes, in a file that is no log
+        return False
+    return shows_a_job(events) or pc.map_lookup(events["fields"], "frame", "first").null_count < len(events)
 
 
 def holds_calls(source: Source) -> bool:
@@ -66,8 +76,9 @@ def parse(source: Source) -> Fragment[Scan]:
 
 def parse_run(sources: Sequence[Source]) -> Fragment[Scan]:
     """Reads files end to end, so that a thousand small ones cost little more than one large one."""
-    scan = scan_files(sources)
-    return Fragment(format=FORMAT, calls=scan, events=tables.warning_events(scan))
+    scan, events = scan_files(sources)
+    places = LogFiles(scan.files).locate(np.array([event.line for event in events], np.int64))
+    return Fragment(format=FORMAT, calls=scan, events=event_table(events, *places))
 
 
 def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
@@ -88,6 +99,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
 
     logs_groups = np.unique(records.process[records.from_call_line & (records.process > 0)])
     records = _without_repeated_call_lines(records)
+    edges = process_edges([records, messages.rows], processes)
     damage = find_damage(records, messages)
     records, unowned = reassign_by_pointer(records, scan.function_names, inits, damaged=bool(damage))
     records, damage = lose_calls(records, unowned, damage, torn=True)
@@ -116,18 +128,31 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     findings.add("bias-dropped", calls, calls.bias, message)
 
     files, torn = processes.files, damage_findings(damage, processes)
-    process_rows, process_row = process_table(processes, handles.process, calls, messages)
+    process_rows, process_row = process_table(
+        processes, np.append(handles.process, edges.process), calls, messages
+    )
     handle_rows, handle_row = handle_table(handles, inits, identities, process_row, files)
     events = pa.concat_tables(fragment.events for fragment in fragments)
+    events = with_processes(events, edges, processes, process_row, scan.timestamps)
+    rows = np.arange(len(process_rows))
+    printed = {name: first_values(events, name, rows) for name in ("label", "rank")}
     return ParsedLogs(
-        processes=process_rows,
-        handles=handle_rows,
+        processes=replace(process_rows, **printed),
+        handles=replace(handle_rows, ready=_ready(inits, handle_row, len(handle_rows))),
         losses=loss_table(damage, calls, handles, process_row, handle_row, files),
-        events=tables.with_processes(events, messages, processes, process_row),
+        events=events,
         calls=tables.call_table(calls, handle_row, messages, scan.timestamps, files),
         findings=(*torn, *findings.found),
         why_no_calls="" if len(calls) else _why_no_calls(files, messages, [*findings.found, *torn]),
     )
+
+
+def _ready(inits: list[CommInit], handle_row: np.ndarray, handles: int) -> list[bool | None]:
+    """For each handle, whether its Init lines show that it was completed."""
+    ready: list[bool | None] = [None] * handles
+    for init, row in zip(inits, handle_row.tolist(), strict=False):
+        ready[row] = True if "complete" in init.phases else False if "start" in init.phases else None
+    return ready
 
 
 def _without_repeated_call_lines(calls: CallRecords) -> CallRecords:

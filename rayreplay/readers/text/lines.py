@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay import limits
 from rayreplay.errors import InputError
@@ -64,27 +65,43 @@ class LogFiles:
         names = pa.DictionaryArray.from_arrays(file.astype(np.int32), self._names)
         return names, line - (self.starts - 1)[file]
 
+    def lines_of(self, table: pa.Table) -> np.ndarray:
+        """The inverse of `locate`."""
+        file = pc.index_in(table["file"], self._names).to_numpy()
+        return np.asarray(self.starts[file] + table["line"].to_numpy() - 1)
 
-def chunks(sources: Sequence[Source]) -> Iterator[tuple[bytes, list[LogFile]]]:
-    """UTF-8 text that ends with a line break, and the files that were finished since the chunk before.
 
-    A chunk can span many small files. The last one may be empty.
-    """
+class Chunk(NamedTuple):
+    """UTF-8 text that ends with a line break. It can span many small files."""
+
+    text: bytes
+    finished: list[LogFile]
+    """The files that have ended since the chunk before."""
+    file_ends: list[int]
+    """For each of those, how many of this chunk's lines come before its end."""
+    first_line: int
+    first_file: int
+    """These two are the numbers of lines and of finished files in all chunks before."""
+
+
+def chunks(sources: Sequence[Source]) -> Iterator[Chunk]:
+    """The files end to end. The last chunk may be empty."""
     pending: list[bytes] = []
-    finished: list[LogFile] = []
-    size = 0
-    for source in sources:
-        lines, unfinished = 0, False
+    chunk = Chunk(b"", [], [], first_line=0, first_file=0)
+    size = total_lines = 0
+    for index, source in enumerate(sources):
+        start, unfinished = total_lines, False
         for block in _blocks(source):
-            lines += count_lines(block)
+            total_lines += count_lines(block)
             unfinished = block.endswith(f"{CUT}\n".encode())
             pending.append(block)
             size += len(block)
             if size >= CHUNK_BYTES // 2:
-                yield b"".join(pending), finished
-                pending, finished, size = [], [], 0
-        finished.append(LogFile(source.name, lines, unfinished, bool(source.broken)))
-    yield b"".join(pending), finished
+                yield chunk._replace(text=b"".join(pending))
+                pending, size, chunk = [], 0, Chunk(b"", [], [], first_line=total_lines, first_file=index)
+        chunk.finished.append(LogFile(source.name, total_lines - start, unfinished, bool(source.broken)))
+        chunk.file_ends.append(total_lines - chunk.first_line)
+    yield chunk._replace(text=b"".join(pending))
 
 
 def mentions(source: Source, *signs: str) -> bool:

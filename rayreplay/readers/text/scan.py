@@ -13,16 +13,19 @@ import pyarrow.compute as pc
 from rayreplay import limits
 from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
+from rayreplay.readers.events import EventReader
+from rayreplay.readers.events.candidates import Candidates, find_candidates
+from rayreplay.readers.events.prefixes import Event
 from rayreplay.readers.sources import Source
 from rayreplay.readers.text import fields, messages
-from rayreplay.readers.text.lines import CUT, HOLE, LogFile, chunks, count_lines
+from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile, chunks
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName, read_prefixes
 from rayreplay.readers.text.records import CallArguments, CallRecords, LogRecords, MessageRecords
-from rayreplay.readers.text.segments import Segments, matches
+from rayreplay.readers.text.segments import Segments, matches, plain, split_lines
 from rayreplay.readers.text.timestamps import Timestamps
 
 _THREADS = 2
-_WARNINGS_KEPT = 25
+_WARNINGS_KEPT = 2
 _SIGNS = [sign.encode() for sign in ("CCL ", "opCount", "] stream", " nranks ", HOLE, CUT)]
 """A chunk that has none of these holds nothing but other programs' output."""
 _Records = TypeVar("_Records", bound=LogRecords)
@@ -45,9 +48,10 @@ class Scan:
     """These two are the length of the stretch, which is where the next one starts."""
 
 
-def scan_files(sources: Sequence[Source]) -> Scan:
+def scan_files(sources: Sequence[Source]) -> tuple[Scan, list[Event]]:
     """Reads the files end to end."""
-    return join_scans(_scan_chunks(sources))
+    reader = EventReader()
+    return join_scans(scan_chunks(sources, reader)), reader.finish()
 
 
 def join_scans(parts: Iterable[Scan]) -> Scan:
@@ -88,22 +92,39 @@ def _moved(rows: _Records, positions: int, lines: int, process: np.ndarray) -> _
     return replace(rows, position=position, line=line, process=process[rows.process])
 
 
-def _scan_chunks(sources: Sequence[Source]) -> Iterator[Scan]:
+def scan_chunks(sources: Sequence[Source], reader: EventReader) -> Iterator[Scan]:
+    """The records of each chunk. Its events go to `reader`."""
+    for scan, candidates in _scan_in_threads(sources):
+        reader.read(candidates)
+        yield scan
+
+
+def _scan_in_threads(sources: Sequence[Source]) -> Iterator[tuple[Scan, Candidates]]:
     """Arrow and NumPy release the interpreter's lock, so threads help. Few chunks are in memory at once."""
     with ThreadPoolExecutor(_THREADS) as pool:
-        running: deque[Future[Scan]] = deque()
-        for chunk, files in chunks(sources):
-            running.append(pool.submit(_scan_chunk, chunk, files))
+        running: deque[Future[tuple[Scan, Candidates]]] = deque()
+        for chunk in chunks(sources):
+            running.append(pool.submit(_scan_chunk, chunk))
             if len(running) > _THREADS:
                 yield running.popleft().result()
         for future in running:
             yield future.result()
 
 
-def _scan_chunk(chunk: bytes, files: list[LogFile]) -> Scan:
-    if any(sign in chunk for sign in _SIGNS):
-        return _ChunkScanner(Segments(chunk)).scan(files)
-    return replace(_ChunkScanner(Segments(b"")).scan(files), lines=count_lines(chunk))
+def _scan_chunk(chunk: Chunk) -> tuple[Scan, Candidates]:
+    text = plain(chunk.text)
+    if any(sign in text for sign in _SIGNS):
+        segments = Segments(text)
+        scanner, ends = _ChunkScanner(segments), segments.line_ends
+    else:
+        scanner, ends = (
+            _ChunkScanner(Segments(b"")),
+            np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")),
+        )
+    others = np.delete(np.arange(len(ends)), scanner.lines_of_calls)
+    file = chunk.first_file + np.searchsorted(chunk.file_ends, others, side="right")
+    candidates = find_candidates(split_lines(text, ends, others), chunk.first_line + others, file)
+    return replace(scanner.scan(chunk.finished), lines=len(ends)), candidates
 
 
 def _in_order(parts: list[_Records]) -> _Records:
@@ -136,6 +157,9 @@ class _ChunkScanner:
         self._calls: list[CallRecords] = []
         self._messages: list[MessageRecords] = []
         self._add_calls(regular, arguments, ending=-1)
+        calls = self._calls[0]
+        self.lines_of_calls = np.append(calls.line[calls.separated], segments.line[self._call_lines])
+        """The lines that hold a call and nothing else, and so no event."""
         others = self._thin_warnings(others)
         self._add_messages(others, segments.take(others))
 
@@ -158,7 +182,7 @@ class _ChunkScanner:
         )
 
     def _thin_warnings(self, which: np.ndarray) -> np.ndarray:
-        """A failing job can warn millions of times. Keep only each process's first and last few."""
+        """A failing job can warn millions of times. Its first and last few show that a process is there."""
         if len(which) <= 2 * _WARNINGS_KEPT:
             return which
         warnings, others = self._segments.split(which, messages.WARNING)

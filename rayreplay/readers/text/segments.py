@@ -23,16 +23,31 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(text, pattern)) if len(text) else np.empty(0, bool)
 
 
+def plain(chunk: bytes) -> bytes:
+    """The text without colour codes, and with only spaces and line feeds as white space."""
+    if b"\x1b" in chunk:
+        chunk = _COLOURS.sub(b"", chunk)
+    if b"\r" in chunk:
+        chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b" ")
+    if b"\t" in chunk or b"\xa0" in chunk:  # a web page or a chat turns spaces into no-break ones
+        chunk = chunk.replace(b"\t", b" ").replace("\xa0".encode(), b" ")
+    return chunk
+
+
+def split_lines(chunk: bytes, ends: np.ndarray, which: np.ndarray) -> pa.Array:
+    """Some lines of a chunk without their line feeds, which are at `ends`."""
+    offsets = np.zeros(2 * len(ends) + 1, np.int32)
+    offsets[1::2], offsets[2::2] = ends, ends + 1
+    both = pa.Array.from_buffers(
+        pa.string(), 2 * len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(chunk)]
+    )
+    return both.take(2 * which)
+
+
 class Segments:
-    """The segments of one chunk. Methods take and return indices of segments."""
+    """The segments of one `plain` chunk. Methods take and return indices of segments."""
 
     def __init__(self, chunk: bytes) -> None:
-        if b"\x1b" in chunk:
-            chunk = _COLOURS.sub(b"", chunk)
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b" ")
-        if b"\t" in chunk or b"\xa0" in chunk:  # a web page or a chat turns spaces into no-break ones
-            chunk = chunk.replace(b"\t", b" ").replace("\xa0".encode(), b" ")
         self._buffer = pa.py_buffer(chunk)
         self.bytes = np.frombuffer(chunk, np.uint8)
         self.gaps = np.flatnonzero(self.bytes <= ord(" "))
@@ -51,7 +66,8 @@ class Segments:
         last_byte = self.bytes[self.ends - 1]
         ends_line = last_byte == ord("\n")
         self.line = np.cumsum(ends_line) - ends_line
-        self.lines = int(ends_line.sum())
+        self.line_ends = self.ends[ends_line] - 1
+        self.lines = len(self.line_ends)
         self.prefixed = self.starts_record & ~np.roll(ends_line | (last_byte == 0), 1)
         """Whether the segment before is this record's prefix."""
         self.text = self._strings(cuts >> 1)

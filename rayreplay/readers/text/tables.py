@@ -1,4 +1,4 @@
-"""The Arrow tables of calls and events."""
+"""The Arrow table of calls."""
 
 import re
 from dataclasses import replace
@@ -9,13 +9,10 @@ import pyarrow as pa
 from rayreplay.collectives import P2P, REDUCES, ROOTED, Func, Op
 from rayreplay.columns.relations import latest
 from rayreplay.columns.tables import make_table
-from rayreplay.model.events import EVENTS, LIBRARY_WARNING, PROCESS_EVENTS
 from rayreplay.model.logs import CALLS
-from rayreplay.readers.text.lines import CUT, HOLE, LogFiles
+from rayreplay.readers.text.lines import LogFiles
 from rayreplay.readers.text.messages import MessageKind, MessageTable
-from rayreplay.readers.text.processes import Processes
 from rayreplay.readers.text.records import ResolvedCalls
-from rayreplay.readers.text.scan import Scan
 from rayreplay.readers.text.timestamps import Timestamps
 from rayreplay.readers.text.tuning import tuning_columns
 
@@ -65,32 +62,3 @@ def _scalar_on_device(calls: ResolvedCalls, messages: MessageTable) -> pa.Array 
     *keys, position, on_device = np.array(created, np.uint64).T
     maker = latest([calls.process, calls.pointer, calls.op], calls.position, keys, position.astype(np.int64))
     return pa.array(on_device[maker] > 0, mask=(maker < 0) | ~REDUCES[calls.func])
-
-
-def warning_events(scan: Scan) -> pa.Table:
-    """An `EVENTS` row for each WARN record, with the host as it was printed."""
-    rows = scan.messages.take(scan.messages.kind == MessageKind.WARNING)
-    texts, text = np.unique(rows.text, return_inverse=True)
-    words = [scan.texts[index][len("NCCL WARN ") :].strip(f" \n{CUT}{HOLE}") for index in texts]
-    file, line = LogFiles(scan.files).locate(rows.line)
-    columns = {
-        "kind": [LIBRARY_WARNING] * len(rows),
-        "time_us": scan.timestamps.at(rows.position),
-        "host": pa.array([name.host or None for name in scan.printed_names], pa.string()).take(rows.process),
-        "pid": np.array([name.pid for name in scan.printed_names])[rows.process],
-        "text": pa.array(words, pa.string()).take(text),
-        "file": file,
-        "line": line,
-    }
-    return make_table(EVENTS, columns)
-
-
-def with_processes(
-    events: pa.Table, messages: MessageTable, processes: Processes, process_row: np.ndarray
-) -> pa.Table:
-    """The rows of `warning_events` with their process, and its real host."""
-    process = messages.of(MessageKind.WARNING).process
-    hosts = pa.array([host or None for host, _ in processes.names], pa.string())
-    columns = dict(zip(events.column_names, events.columns, strict=True))
-    columns |= {"host": hosts.take(process), "process": process_row[process]}
-    return make_table(PROCESS_EVENTS, columns)

@@ -1,0 +1,153 @@
+"""Picks from a chunk of text the few lines that Python has to look at. Arrow and NumPy do the rest."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreplay import limits
+from rayreplay.columns.arrays import sort_order
+from rayreplay.columns.relations import encode, number
+from rayreplay.readers.events import exceptions, patterns, ras_text
+from rayreplay.readers.events.prefixes import LABEL
+
+LAST_ERROR = "Last error:"
+ROOT_CAUSE = "Root Cause (first observed failure)"
+SIGNS = sorted(
+    {"NCCL WARN", "NCCL ATTN", "[FATAL ERROR]", "CCL version", LAST_ERROR, ROOT_CAUSE, exceptions.FRAME_SIGN}
+    | {*exceptions.SIGNS, *ras_text.SIGNS}
+    | {pattern.sign for pattern in (*patterns.INFO, *patterns.OTHER)}
+)
+"""A line that has none of these is no event, unless it continues one."""
+
+_ANY_SIGN = "|".join(map(re.escape, SIGNS))
+_CONTINUED = f"{exceptions.FRAME_SIGN}|{LAST_ERROR}"
+_FOLLOWING_LINES = 4
+"""An exception's type can be any word. It comes after a frame, its source line and a line of carets."""
+_RANK = r"\[rank(?P<rank>\d{1,7})\]:"
+
+_FLOOD_LINES = 2000
+_FIRST_KEPT = 4
+_REPEATABLE = r"NCCL WARN|\] via |GPU Direct RDMA|\.cpp:\d+\] |Assertion `|NVRM: |amdgpu "
+_DISTINCTIONS = [
+    r"(?P<process>[\w.-]+:\d+):\d+ \[",
+    r"(?P<who>\[rank\d+\]:(?:.*GUID \w+)?|Rank \d+\])",
+    r"(?P<detail>[\w.-]+<\d*)?(?:> with \D+\d+)|(?:peer|to|from) (?P<peer>[\w.:-]+)<|(?P<xid>PCI:\S+ \d+)",
+]
+
+
+class Line(NamedTuple):
+    """A line that may be an event."""
+
+    file: int
+    number: int
+    text: str
+    repeats: int
+    """How many lines it stands for."""
+
+
+class Printer(NamedTuple):
+    """A label and a rank as printed, either of which may be empty, and their first and last line in a file."""
+
+    label: str
+    rank: str
+    first: Line
+    last: Line
+
+
+class Candidates(NamedTuple):
+    """What is kept of a chunk."""
+
+    lines: list[Line]
+    printers: list[Printer]
+
+
+def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Candidates:
+    """`text` holds whole lines, with their numbers and the indices of their files beside it."""
+    if not len(text):
+        return Candidates(lines=[], printers=[])
+    label, labels = _extract(text, LABEL)
+    rank, ranks = _extract(text, _RANK)
+
+    marked = np.flatnonzero(_matches(text, _ANY_SIGN))
+    continued = marked[_matches(text.take(marked), _CONTINUED)]
+    # The chunk before may have ended with a frame, so the first lines count as following one.
+    following = (np.append(continued, -1)[:, None] + np.arange(1, _FOLLOWING_LINES + 1)).ravel()
+    rows = np.union1d(marked, following[following < len(text)])
+    kept, counts = _thin(text.take(rows), number(file[rows], label[rows]))
+
+    def listed(rows: np.ndarray, repeats: np.ndarray) -> list[Line]:
+        texts = map(_shorten, text.take(rows).to_pylist())
+        return list(map(Line, file[rows].tolist(), numbers[rows].tolist(), texts, repeats.tolist()))
+
+    first, last = _edges(file, label, rank)
+    names = labels.take(label[first]).to_pylist(), ranks.take(rank[first]).to_pylist()
+    edges = listed(first, np.ones_like(first)), listed(last, np.ones_like(last))
+    return Candidates(listed(rows[kept], counts), list(map(Printer, *names, *edges)))
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(text, pattern)) if len(text) else np.empty(0, bool)
+
+
+def _extract(text: pa.Array, pattern: str) -> tuple[np.ndarray, pa.Array]:
+    """What a pattern's groups match on each line, as codes and their texts. Code 0 is for no match."""
+    rows = np.flatnonzero(_matches(text, pattern))  # several times faster than extracting
+    codes, values = np.zeros(len(text), np.int64), pa.array([""])
+    if len(rows):
+        found = pc.extract_regex(text if len(rows) == len(text) else text.take(rows), pattern)
+        found_codes, distinct = encode(pc.binary_join_element_wise(*found.flatten(), ""))
+        codes[rows], values = found_codes + 1, pa.concat_arrays([values, distinct])
+    return codes, values
+
+
+def _edges(file: np.ndarray, label: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last row of each label and rank in each file."""
+    rows = np.flatnonzero((label > 0) | (rank > 0))
+    if not len(rows):
+        return rows, rows
+    key = number(file[rows], label[rows], rank[rows])
+    rows, key = rows[sort_order(key)], np.sort(key)
+    starts = np.flatnonzero(np.diff(key, prepend=-1))
+    first, last = rows[starts], rows[np.append(starts[1:], len(rows)) - 1]
+    # Numbered output, such as `step1: ` to `step90000: `, looks like many labels with one line each.
+    single = (first == last) & (rank[first] == 0)
+    return (first[~single], last[~single]) if single.sum() > _FLOOD_LINES else (first, last)
+
+
+def _thin(text: pa.Array, printer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to keep, and how many each stands for.
+
+    Where a process repeats a warning with only its numbers changed, the first few stay, and the last.
+    """
+    counts = np.ones(len(text), np.int64)
+    rows = np.flatnonzero(_matches(text, _REPEATABLE)) if len(text) > _FLOOD_LINES else counts[:0]
+    if len(rows) > _FLOOD_LINES:
+        text = text.take(rows)
+        columns = [_extract(text, pattern)[0] for pattern in _DISTINCTIONS]
+        key = number(printer[rows], _without_numbers(text), *columns)
+        rows, key = rows[sort_order(key)], np.sort(key)
+        place = np.arange(len(key)) - np.searchsorted(key, key)
+        is_last = np.diff(key, append=-1) != 0
+        counts[rows] = np.where(place < _FIRST_KEPT, 1, np.where(is_last, place - _FIRST_KEPT + 1, 0))
+    return np.flatnonzero(counts), counts[counts > 0]
+
+
+def _without_numbers(text: pa.Array) -> np.ndarray:
+    """A code for each line, equal where lines differ only in their decimal and hexadecimal digits."""
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\n")[0].as_buffer().to_pybytes()
+    shapes = pc.split_pattern(pa.array([joined.translate(None, b"0123456789abcdef")]), b"\n").flatten()
+    return encode(shapes)[0]
+
+
+def _shorten(line: str) -> str:
+    """Of a very long line, such as a progress bar's, the label and the part around the first sign."""
+    line = line.rstrip("\x00\x04")  # the marks for a hole and for a file's unfinished last line
+    if len(line) <= limits.MAX_RECORD_BYTES:
+        return line
+    start = min((place for sign in SIGNS if (place := line.find(sign)) >= 0), default=0) - 400
+    if start <= 200:
+        return line[: limits.MAX_RECORD_BYTES]
+    return f"{line[:200]} {line[start : start + limits.MAX_RECORD_BYTES - 201]}"
