@@ -49,7 +49,7 @@ def warnings(logs):
 def content(logs):
     """What a log says, without where and when it was printed."""
     tables = (logs.calls, logs.handles, logs.processes, logs.losses)
-    places = {"file", "line", "first_line", "last_line", "group", "time_us", "label"}
+    places = {"file", "line", "first_line", "last_line", "group", "time_us", "label", "rank"}
     groups = {}
     return (
         [

@@ -8,6 +8,9 @@
     Mar 14 09:41:07             syslog
 
 A time without a zone is read as UTC, so it is right relative to other times from the same zone.
+
+PyTorch's C++ takes its nine digits after the point from another clock than the second: one process prints
+`27.997149628` and then `27.000135842`. They are left out.
 """
 
 import re
@@ -46,7 +49,9 @@ def read_time(prefix: str) -> tuple[float | None, bool]:
             year = part.get("year")
             seconds = _seconds(year or _NO_YEAR, part["month"], part["day"], part["clock"], part.get("zone"))
             if seconds is not None:
-                return seconds * 1e6 + _microseconds(part["fraction"] or ""), not year
+                fraction = part["fraction"] or ""
+                from_another_clock = not year and len(fraction) == 9
+                return seconds * 1e6 + _microseconds("" if from_another_clock else fraction), not year
     if found := _EPOCH.search(prefix):
         return int(found[1]) * 1e6 + _microseconds(found[2]), False
     return None, False

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.columns.tables import replace
+from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.events import event_table, shows_a_job
@@ -128,9 +129,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     findings.add("bias-dropped", calls, calls.bias, message)
 
     files, torn = processes.files, damage_findings(damage, processes)
-    process_rows, process_row = process_table(
-        processes, np.append(handles.process, edges.process), calls, messages
-    )
+    process_rows, process_row = process_table(processes, handles.process, edges, messages)
     handle_rows, handle_row = handle_table(handles, inits, identities, process_row, files)
     events = pa.concat_tables(fragment.events for fragment in fragments)
     events = with_processes(events, edges, processes, process_row, scan.timestamps)

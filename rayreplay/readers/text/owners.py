@@ -29,14 +29,14 @@ def process_edges(records: list[Places], processes: Processes) -> Places:
         )
 
     process = np.tile(rows.process[examples], 2)
-    return Places(position=extreme(rows.position), line=extreme(rows.line), process=process).take(process > 0)
+    return Places(position=extreme(rows.position), line=extreme(rows.line), process=process)
 
 
 def with_processes(
     events: pa.Table, edges: Places, processes: Processes, process_row: np.ndarray, timestamps: Timestamps
 ) -> pa.Table:
     """The `PROCESS_EVENTS` table: the events with their process and real host, and `edges` as `OUTPUT`."""
-    line = processes.files.lines_of(events)
+    line, edges = processes.files.lines_of(events), edges.take(edges.process > 0)
     host, process = _owners(events, line, edges, processes)
     events = replace(events, host=host).append_column(
         PROCESS_EVENTS.field("process"), pa.array(process_row[process], mask=process_row[process] < 0)

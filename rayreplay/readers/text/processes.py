@@ -135,17 +135,16 @@ def _restarts_in_another_file(
 
 
 def process_table(
-    processes: Processes, owners: np.ndarray, calls: CallRecords, messages: MessageTable
+    processes: Processes, owners: np.ndarray, edges: Places, messages: MessageTable
 ) -> tuple[pa.Table, np.ndarray]:
-    """The `PROCESSES` table of those in `owners`, and each process's row in it (-1 for the others)."""
+    """The `PROCESSES` table, and each process's row in it. Process 0 has a row only if it is in `owners`."""
     total, files = len(processes.names), processes.files
     first, last = np.full(total, np.iinfo(np.int64).max), np.full(total, -1)
     appears = first.copy()
-    for rows in (calls, messages.rows):
-        np.minimum.at(appears, rows.process, rows.position)
-        np.minimum.at(first, rows.process, rows.line)
-        np.maximum.at(last, rows.process, rows.line)
-    kept = np.unique(owners)
+    np.minimum.at(appears, edges.process, edges.position)
+    np.minimum.at(first, edges.process, edges.line)
+    np.maximum.at(last, edges.process, edges.line)
+    kept = np.union1d(owners, edges.process[edges.process > 0])
     kept = kept[np.argsort(appears[kept])]
     row = np.full(total, -1, np.int32)
     row[kept] = np.arange(len(kept))
