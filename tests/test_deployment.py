@@ -1,6 +1,7 @@
 """The cluster files, checked offline. No cloud provider is constructed."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -62,6 +63,28 @@ def test_a_worker_gets_rocm_whenever_its_driver_comes_up(config):
     assert "/dev/kfd" in wait and "/dev/kfd" not in pull + build
     assert build in config["initialization_commands"]
     assert f"docker build -t {config['docker']['image']} " in build
+
+
+def test_the_slurm_example_starts_ray_on_each_node_and_keeps_the_exit_status(tmp_path):
+    stand_ins = {
+        "scontrol": "printf 'a\\nb\\n'",
+        "srun": 'export HOST=${3#*=} ROCR_VISIBLE_DEVICES=0; shift 4; exec "$@"',
+        "ray": 'echo "$HOST $* ${ROCR_VISIBLE_DEVICES-unmasked} $RAY_AUTH_TOKEN" >>started; exec sleep 60',
+        "python": '[ "$1" = -c ] && echo token || until [ "$(wc -l <started)" -ge "$3" ]; do sleep .1; done',
+        "rayreplay": 'echo "$RAY_ADDRESS $*"; exit 1',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "started").touch()
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "a,b"}
+    command = ["bash", ROOT / "examples/slurm/replay.sbatch", "run", "trace.log"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=30)
+    assert (done.returncode, done.stdout) == (1, "a:6379 run trace.log\n"), done.stderr
+    assert (tmp_path / "started").read_text().splitlines() == [
+        "a start --block --head --port=6379 --include-dashboard=false unmasked token",
+        "b start --block --address=a:6379 unmasked token",
+    ]
 
 
 def test_the_mounted_files_are_what_the_package_is_built_from(config):
