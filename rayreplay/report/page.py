@@ -3,44 +3,29 @@
 import base64
 import io
 import os
-import posixpath
-import re
-from functools import partial
-
-import jinja2
 
 from rayreplay.columns.grouped import GroupedValues, label_rows
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks
-from rayreplay.report import overview
+from rayreplay.report import overview, templating
 from rayreplay.report.findings import finding_lines
 from rayreplay.report.plots import PLOTS
-from rayreplay.report.text_table import format_time, left_out, one_line
+from rayreplay.report.text_table import format_time, left_out
 from rayreplay.results.differences import settings
-from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
 from rayreplay.units import first_few
 
 _MAX_FINDINGS, _MAX_ROWS, _MAX_SIZES, _MAX_NODES, _MAX_INPUTS = 40, 12, 200, 512, 3
-_LONGEST_TEXT = 2000
 
 
 def write_page(result: RunResult, file: str | os.PathLike[str]) -> None:
     """Write the page to a file or URI."""
-    parent, name = posixpath.split(path_text(file))
-    Folder(parent or ".").write_in_place(name, render_page(result).encode())
+    templating.write_html(file, render_page(result))
 
 
 def render_page(result: RunResult) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("rayreplay.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["text"] = partial(_text, folders=_private_folders(result))
+    environment = templating.environment(result.info.inputs)
     environment.filters["time"] = format_time
     stragglers = find_stragglers(result)
     return environment.get_template("page.html").render(
@@ -64,30 +49,6 @@ def render_page(result: RunResult) -> str:
         settings=settings(result).items(),
         plot=lambda name: _plot_uri(name, result),
     )
-
-
-def _private_folders(result: RunResult) -> list[str]:
-    """The folders above the inputs, longest first: `/home/ann/` for `/home/ann/job.log`.
-
-    The page hides them, since they may name a user or a customer, or hold a URI's access key.
-    """
-    folders = set()
-    for name in result.info.inputs:
-        above, last = posixpath.split(name.rstrip("/"))
-        if not ("." in last or "://" in name):  # a folder keeps its parent's name: `ddp/logs`
-            above = posixpath.dirname(above)
-        if above.strip("/") and (name.startswith("/") or "://" in name):
-            folders.add(f"{above}/")
-    return sorted(folders, key=len, reverse=True)
-
-
-def _text(text: object, folders: list[str]) -> str:
-    """Text from the run as the page shows it: on one line, cut short, with `...` for each of `folders`."""
-    line = str(text)
-    for folder in folders:
-        line = re.sub(rf"(?<![\w./]){re.escape(folder)}", ".../", line)
-    line = one_line(line)
-    return line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}..."
 
 
 def _plot_uri(name: str, result: RunResult) -> str:
