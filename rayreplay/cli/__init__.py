@@ -1,5 +1,7 @@
 """The `rayreplay` command. Each subcommand is `command` in the module of its name, imported on use."""
 
+import atexit
+import gc
 import importlib
 from typing import Any
 
@@ -17,6 +19,10 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in ("run", "bench"):  # their modules create arrays as they are imported
+            from rayreplay.columns.no_pandas import leave_pandas_unloaded
+
+            leave_pandas_unloaded()
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -39,3 +45,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="rayreplay")
 def main() -> None:
     """Diagnose NCCL and RCCL logs, and replay their collective calls on a Ray cluster."""
+    atexit.register(gc.freeze)  # at exit, Python would otherwise search all loaded modules for cycles
