@@ -57,6 +57,7 @@ class NamespaceCluster(BaseCluster):
         super().__init__(env)
         self.addresses = {host: f"10.77.0.{number}" for number, host in enumerate(["head", *nodes], 1)}
         self.address = self.env["RAY_ADDRESS"] = f"{self.addresses['head']}:{_PORT}"
+        self.env.setdefault("RAY_health_check_period_ms", "500")  # so that Ray notices a dead node sooner
         self._resources = (f"--num-cpus={cpus}", f"--num-gpus={gpus}")
         self._hosts = {}
         self._commands = []

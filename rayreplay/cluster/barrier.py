@@ -96,10 +96,6 @@ class BarrierMember(NamedTuple):
     group_size: int
     through_ray: bool
 
-    @property
-    def tight(self) -> bool:
-        return self.groups == 1 and not self.through_ray
-
 
 def barrier_members(layout: NodeLayout, name: str, *, through_ray: bool) -> dict[int, BarrierMember]:
     """By rank."""

@@ -42,8 +42,7 @@ def loopback_head() -> Iterator[None]:
             with contextlib.suppress(*_MISSING):
                 _replace(stack, node, name, lambda *_, **__: None)
         with contextlib.suppress(*_MISSING):
-            # Without the dashboard's packages, Ray starts its agent with no metrics server, a second sooner.
-            _replace(stack, _private("utils"), "get_dashboard_dependency_error", ImportError)
+            _replace(stack, node, "start_raylet", _without_waiting_for_metrics(node.start_raylet))
         with contextlib.suppress(*_MISSING):
             services = _private("services")
             _replace(stack, services, "get_node", functools.partial(_get_node_promptly, services.get_node))
@@ -106,6 +105,24 @@ def death_time_ms(actor: Any) -> float | None:
     with contextlib.suppress(*_MISSING, KeyError, ray.exceptions.RayError):
         return float(_private("state").actors(actor._actor_id.hex())["EndTime"]) or None
     return None
+
+
+def _without_waiting_for_metrics(start_raylet: Callable[..., None]) -> Callable[..., None]:
+    """A node waits until its metrics agent has loaded and has written its ports to files, for a second or so.
+
+    A private Ray needs no metrics. So this first writes -1 to those files, Ray's word for "not in use".
+    """
+
+    def start(node: Any, *arguments: Any, **keywords: Any) -> None:
+        with contextlib.suppress(*_MISSING):  # Ray 2.44 has no such files
+            raylet = importlib.import_module("ray._raylet")
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                raylet.persist_port(
+                    node._session_dir, node._node_id, getattr(raylet, f"{port}_PORT_NAME"), -1
+                )
+        start_raylet(node, *arguments, **keywords)
+
+    return start
 
 
 def _get_node_promptly(get_node: Callable[..., Any], gcs_address: str, *arguments: Any) -> Any:
