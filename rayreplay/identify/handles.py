@@ -51,6 +51,10 @@ class LoggedRank:
     rank: int | None = None
     """Its global rank, where the format states it."""
 
+    @property
+    def calls(self) -> int:
+        return sum(handle.calls for handle in self.handles)
+
 
 Members = dict[int, CommHandle]
 """The handles of one communicator, by comm_rank."""

@@ -27,6 +27,9 @@ class Numbering:
     world: Communicator | None
     """The communicator whose comm_ranks are the global ranks."""
     findings: tuple[Finding, ...]
+    assumed: set[LoggedRank]
+    """Those whose number the input does not state."""
+    size_known: bool
 
     @cached_property
     def ranks_by_process(self) -> dict[int, list[int]]:
@@ -48,40 +51,77 @@ class Numbering:
         return members
 
 
-def number_ranks(logged_ranks: list[LoggedRank], communicators: list[Communicator]) -> Numbering:
-    """Ranks as the format states them, else as in the earliest communicator that spans everyone.
+@dataclass(frozen=True)
+class StatedRanks:
+    """What an attempt's events say about its global ranks."""
+
+    rank_of: dict[LoggedRank, int]
+    by_host: dict[str | None, list[int]]
+    least_size: int
+
+
+def number_ranks(
+    logged_ranks: list[LoggedRank], communicators: list[Communicator], stated: StatedRanks
+) -> Numbering:
+    """Ranks as the format or the events state them, else as in the earliest communicator of all ranks.
 
     Those that are left get the free numbers, in an order that agrees with their comm_ranks.
     """
-    size = max([len(logged_ranks), *(communicator.nranks for communicator in communicators)])
+    size = max([len(logged_ranks), stated.least_size, *(found.nranks for found in communicators)])
     rank_of = {logged: logged.rank for logged in logged_ranks if logged.rank is not None}
     findings = []
     world = None
+    assumed = set()
+    size_known = bool(rank_of)
     if rank_of:
         listed = (rank or 0 for communicator in communicators for rank in communicator.stated_ranks or ())
         size = max(size, max(rank_of.values()) + 1, max(listed, default=0) + 1)
-    elif world := _world(communicators, size):
+    elif world := _world([found for found in communicators if _agrees(found, stated, size)]):
         rank_of = {logged: comm_rank for comm_rank, logged in world.logged_ranks.items()}
+        assumed = {handle.owner for handle in world.handles.values() if handle.comm_rank is None}
+        size_known = True
     else:
         unknown = max((found.unknown_members for found in communicators if found.has_calls), default=0)
         size = max(size, len(logged_ranks) + unknown)
     if size > limits.MAX_RANKS:
         raise InputError(f"the job has {size:,} ranks: the limit is {limits.MAX_RANKS:,}")
+    taken = set(rank_of.values())
+    for logged, rank in stated.rank_of.items():
+        if logged not in rank_of and rank not in taken:
+            rank_of[logged] = rank
+            taken.add(rank)
     if rest := [logged for logged in logged_ranks if logged not in rank_of]:
-        taken = set(rank_of.values())
-        free = (rank for rank in count() if rank not in taken)
-        rank_of |= zip(_by_comm_rank(rest, communicators), free, strict=False)
+        rank_of |= _free_numbers(_by_comm_rank(rest, communicators), taken, stated)
         findings.append(_assumed_ranks([rank_of[logged] for logged in rest], everyone=not taken))
-        if not taken and (sets := _separate_sets(rank_of, communicators)) > 1:
+        if not taken and size == len(rest) and (sets := _separate_sets(rank_of, communicators)) > 1:
             findings.append(_unconnected_ranks(sets))
-    if absent := set(range(size)).difference(rank_of.values()):
+    if logged_ranks and (absent := set(range(size)).difference(rank_of.values())):
         findings.append(_absent_ranks(absent, size, exact=bool(world) or not rest))
-    return Numbering(size, rank_of, world, tuple(findings))
+    assumed = {logged for logged in assumed.union(rest) if stated.rank_of.get(logged) != rank_of[logged]}
+    return Numbering(size, rank_of, world, tuple(findings), assumed, size_known)
 
 
-def _world(communicators: list[Communicator], size: int) -> Communicator | None:
+def _agrees(communicator: Communicator, stated: StatedRanks, size: int) -> bool:
+    """Whether it spans everyone, and its comm_ranks are the global ranks wherever events state those."""
+    if communicator.nranks != size:
+        return False
+    return all(stated.rank_of.get(logged, rank) == rank for rank, logged in communicator.logged_ranks.items())
+
+
+def _free_numbers(rest: list[LoggedRank], taken: set[int], stated: StatedRanks) -> dict[LoggedRank, int]:
+    """The lowest free numbers, but a host whose ranks the events show gets those."""
+    found: dict[LoggedRank, int] = {}
+    for host, own in group_by(rest, lambda logged: logged.host).items():
+        shown = [rank for rank in stated.by_host.get(host, ()) if rank not in taken]
+        if len(shown) == len(own):
+            found |= zip(own, shown, strict=True)
+    used = taken.union(found.values())
+    free = (rank for rank in count() if rank not in used)
+    return found | dict(zip((logged for logged in rest if logged not in found), free, strict=False))
+
+
+def _world(spanning: list[Communicator]) -> Communicator | None:
     """Of the communicators that span everyone, the one with most known members, and then the earliest."""
-    spanning = [communicator for communicator in communicators if communicator.nranks == size]
     return min(spanning, key=lambda found: (-len(found.logged_ranks), _creation_order(found)), default=None)
 
 

@@ -7,9 +7,12 @@ nothing, since `cat rank*.log` of a single run looks the same.
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
+from rayreplay.columns.arrays import largest
+from rayreplay.columns.tables import array
 from rayreplay.columns.graph import components
 from rayreplay.columns.grouped import group_by
 from rayreplay.errors import InputError
@@ -21,15 +24,12 @@ from rayreplay.units import plural
 Span = tuple[str, int, int]
 """A file, and the first and last line of a process in it."""
 
-_MOST_RUNS_LISTED = 50
 
 
 @dataclass(frozen=True)
 class Run:
-    """The run that was chosen."""
+    """Where one run is in the input."""
 
-    logged_ranks: list[LoggedRank]
-    findings: tuple[Finding, ...]
     spans: dict[str, tuple[int, int]]
     """Its first and last line in each file."""
     other_spans: list[Span]
@@ -93,7 +93,9 @@ class _RunPart:
         if self.whole_job and later.whole_job and interleaved:
             return True
         if self.has_comm_ids and later.has_comm_ids:
-            return same_gpu or (self.whole_job and later.whole_job and self.hosts.isdisjoint(later.hosts))
+            # An attempt that died in set-up lacks ranks, but has a communicator as large as the whole job.
+            another_job = later.whole_job or max(later.comm_sizes) >= len(self.logged_ranks)
+            return same_gpu or (self.whole_job and another_job and self.hosts.isdisjoint(later.hosts))
         # Without Init lines a GPU is known only by its `[0]` prefix. If CUDA_VISIBLE_DEVICES shows each
         # process one GPU, they all print `[0]`, so a repeated number needs more evidence.
         if len(self.gpus) > len(self.hosts):  # the device numbers do differ
@@ -101,35 +103,41 @@ class _RunPart:
         return same_gpu and self.full and later.full
 
 
-def count_runs(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> int:
-    return len(_runs(logs, logged_ranks)[0])
-
-
-def _runs(logs: ParsedLogs, logged_ranks: list[LoggedRank]) -> tuple[list[list[LoggedRank]], dict[int, Span]]:
+def process_spans(logs: ParsedLogs) -> dict[int, Span]:
     columns = (logs.processes[name].to_pylist() for name in ("file", "first_line", "last_line"))
-    spans = {process: span for process, span in enumerate(zip(*columns, strict=True)) if None not in span}
-    runs = _separate(logged_ranks, spans) or [[]]
-    runs = [found for found in runs if _calls(found)] or runs
-    return runs, spans
+    return {process: span for process, span in enumerate(zip(*columns, strict=True)) if None not in span}
 
 
-def choose_run(logs: ParsedLogs, logged_ranks: list[LoggedRank], run: int | None) -> Run:
-    """Run number `run`, from 1, or the last one. Runs without calls count only if no run has any."""
-    runs, spans = _runs(logs, logged_ranks)
-    if run is not None and not 1 <= run <= len(runs):
-        choice = f": choose from 1 to {len(runs)}" if len(runs) > 1 else ""
-        raise InputError(f"there is no run {run}: the input holds {plural(len(runs), 'run')}{choice}")
-    number = len(runs) if run is None else run
-    own = {logged.process for logged in runs[number - 1]}
-    others = {logged.process for logged in logged_ranks} - own
-    return Run(
-        [logged for logged in logged_ranks if logged.process in own],
-        (_list_runs(runs, spans, number, chosen=run is not None),) if len(runs) > 1 else (),
-        _lines_by_file(runs[number - 1], spans),
-        [spans[process] for process in others if process in spans],
-        own,
-        others,
-    )
+def last_work(logs: ParsedLogs) -> np.ndarray:
+    """The line of each process's last call or Init line. Its warnings may come much later."""
+    of_handle = largest(array(logs.calls, "line"), array(logs.calls, "handle"), len(logs.handles))
+    of_handle = np.maximum(of_handle, array(logs.handles, "line"))
+    return largest(of_handle, array(logs.handles, "process"), len(logs.processes))
+
+
+def separate_runs(
+    logged_ranks: list[LoggedRank], spans: dict[int, Span], worked_until: np.ndarray
+) -> list[list[LoggedRank]]:
+    """The ranks of each run, in their given order.
+
+    A process that only made a communicator for itself, as a check of the GPU does, is no run.
+    """
+    working = {
+        process: (file, first, min(last, int(worked_until[process]) or last))
+        for process, (file, first, last) in spans.items()
+    }
+    position = {logged: index for index, logged in enumerate(logged_ranks)}
+    runs = [sorted(run, key=position.__getitem__) for run in _separate(logged_ranks, working)]
+    handles = [[handle for logged in run for handle in logged.handles] for run in runs]
+    real = [any(handle.calls or handle.nranks > 1 for handle in own) for own in handles]
+    return list(compress(runs, real)) or runs
+
+
+def describe_run(logged_ranks: list[LoggedRank], everyone: list[LoggedRank], spans: dict[int, Span]) -> Run:
+    own = {logged.process for logged in logged_ranks}
+    others = {logged.process for logged in everyone} - own
+    other_spans = [spans[process] for process in others if process in spans]
+    return Run(_lines_by_file(logged_ranks, spans), other_spans, own, others)
 
 
 def _separate(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[list[LoggedRank]]:
@@ -177,31 +185,7 @@ def _parts(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> list[_RunP
     ]
 
 
-def _calls(logged_ranks: list[LoggedRank]) -> int:
-    return sum(handle.calls for logged in logged_ranks for handle in logged.handles)
-
-
 def _lines_by_file(logged_ranks: list[LoggedRank], spans: dict[int, Span]) -> dict[str, tuple[int, int]]:
     """The first and last line that these ranks have in each file."""
     by_file = group_by((spans[r.process] for r in logged_ranks if r.process in spans), lambda span: span[0])
     return {file: (min(s[1] for s in own), max(s[2] for s in own)) for file, own in by_file.items()}
-
-
-def _list_runs(runs: list[list[LoggedRank]], spans: dict[int, Span], number: int, *, chosen: bool) -> Finding:
-    details = []
-    for index, ranks in enumerate(runs, 1):
-        if index <= _MOST_RUNS_LISTED or index == number:
-            lines = _lines_by_file(ranks, spans)
-            place = "".join(f", {file} lines {a}-{b}" for file, (a, b) in list(lines.items())[:1])
-            more = f" and {plural(len(lines) - 1, 'more file')}" if len(lines) > 1 else ""
-            details.append(
-                f"run {index}: {plural(len(ranks), 'rank')}, {plural(_calls(ranks), 'task')}{place}{more}"
-            )
-    which = f"run {number}" if chosen else f"run {number}, the last, which is the default"
-    return Finding(
-        rule="several-runs",
-        kind="assumed",
-        severity="note" if chosen else "warning",
-        message=f"The input holds {len(runs):,} runs. This is {which}; --run K picks another.",
-        details=tuple(details),
-    )

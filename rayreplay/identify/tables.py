@@ -15,7 +15,6 @@ from rayreplay.findings import Finding
 from rayreplay.identify.handles import Communicator, check_total_members
 from rayreplay.identify.numbering import Numbering
 from rayreplay.identify.runs import Run
-from rayreplay.model.events import EVENTS
 from rayreplay.model.job import COMMUNICATORS, RANK_LOSSES, RANKS, TASKS, Job
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.units import plural
@@ -28,7 +27,7 @@ def make_job(
     numbering: Numbering,
     findings: tuple[Finding, ...],
 ) -> Job:
-    """The run's calls as tasks, with everything else that the logs say about its ranks."""
+    """The run's calls as tasks, with its ranks and communicators."""
     # These three are by handle, with -1 for the handles of other runs.
     rank_of, communicator_of, comm_rank_of = np.full((3, len(logs.handles)), -1, np.int32)
     for index, communicator in enumerate(communicators):
@@ -51,14 +50,13 @@ def make_job(
     comm, comm_of = used.indices.to_numpy(), number[communicator_of]
     callers = {"rank": rank, "comm": comm, "comm_rank": comm_rank_of[handle_of]}
     losses = _with_ranks(logs.losses, run, numbering, rank_of, comm_of)
-    events = _with_ranks(_events(logs), run, numbering, rank_of, comm_of)
     return Job(
         tasks=_tasks(calls, callers, ranks, listed),
         communicators=listed,
         ranks=ranks,
         queued=calls["task"].combine_chunks() if calls["task"].null_count < len(calls) else None,
         losses=pa.Table.from_pylist(losses, RANK_LOSSES),
-        events=pa.Table.from_pylist(events, EVENTS),
+        size_known=numbering.size_known,
         findings=(*_reader_findings(logs, run, numbering), *findings, *_unknown_members(listed, numbering)),
     )
 
@@ -109,18 +107,12 @@ def _ranks(logs: ParsedLogs, numbering: Numbering) -> pa.Table:
     return make_table(RANKS, columns)
 
 
-def _events(logs: ParsedLogs) -> pa.Table:
-    """The events, with their process's host and pid where their own line shows none."""
-    events, own = logs.events, logs.processes.take(logs.events["process"])
-    return replace(events, **{name: pc.coalesce(events[name], own[name]) for name in ("host", "pid")})
-
-
 def _with_ranks(
     table: pa.Table, run: Run, numbering: Numbering, rank_of: np.ndarray, comm_of: np.ndarray
 ) -> list[dict[str, Any]]:
-    """The run's losses or events, with ranks in place of processes and handles.
+    """The run's losses, with ranks in place of processes and handles.
 
-    A process with several ranks, or with none (a launcher), gives no rank: the row keeps any that it states.
+    A process with several ranks gives no rank.
     """
     rows: list[dict[str, Any]] = []
     for row in table.to_pylist():
@@ -131,7 +123,7 @@ def _with_ranks(
                 rows.append({**row, "rank": int(rank_of[handle]), "comm": comm if comm >= 0 else None})
         elif not run.excludes(row["process"], row["file"], row["line"]):
             own = numbering.ranks_by_process.get(row["process"], [])
-            rows.append({**row, "rank": own[0] if len(own) == 1 else row.get("rank")})
+            rows.append({**row, "rank": own[0] if len(own) == 1 else None})
     return rows
 
 
