@@ -6,14 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from rayreplay.columns.arrays import changes
-from rayreplay.findings import Finding, without_repeats
-from rayreplay.errors import InputError
-from rayreplay.units import plural
 from rayreplay.columns.grouped import group_by
+from rayreplay.errors import InputError
+from rayreplay.findings import Finding, without_repeats
 from rayreplay.identify.attempts import Attempt, attempt_of_dumps, find_attempts
-from rayreplay.identify.evidence import Evidence
 from rayreplay.identify.call_sources import best_calls
 from rayreplay.identify.communicators import stated_communicators
+from rayreplay.identify.evidence import Evidence
 from rayreplay.identify.handles import Communicator, LoggedRank, read_handles
 from rayreplay.identify.inference import pairings
 from rayreplay.identify.logged_ranks import find_logged_ranks
@@ -26,7 +25,7 @@ from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
 from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
-
+from rayreplay.units import plural
 
 _MOST_RUNS_LISTED = 50
 
@@ -49,7 +48,9 @@ class Runs:
         for index, ranks in enumerate(separate_runs(stated, self._spans, worked_until)):
             if index:
                 self._attempts.append(Attempt())
-            self._stated[self._attempts[-1] if index else attempt_of_dumps(self._attempts, logs.events)] = ranks
+            self._stated[self._attempts[-1] if index else attempt_of_dumps(self._attempts, logs.events)] = (
+                ranks
+            )
 
     def __len__(self) -> int:
         return len(self._attempts)
@@ -71,8 +72,10 @@ class Runs:
         listing = [self._list_runs(number, chosen=run is not None)] if len(self) > 1 else []
         # A converted file holds the findings of its first reading, and some have just been made again.
         findings = without_repeats([*listing, *job.findings])
-        job = replace(job, findings=findings, why_no_calls="" if len(job.tasks) else self._why_no_calls(number))
-        return replace(job, **getattr(logs, "stored", None) or {})
+        job = replace(
+            job, findings=findings, why_no_calls="" if len(job.tasks) else self._why_no_calls(number)
+        )
+        return replace(job, **logs.stored)
 
     def _with_calls(
         self, logged_ranks: list[LoggedRank], said: StatedRanks
@@ -91,7 +94,9 @@ class Runs:
         tried = []
         for option in options:
             numbering = number_ranks(logged_ranks, option.communicators, said)
-            job = make_job(logs, run, option.communicators, numbering, (*option.findings, *numbering.findings))
+            job = make_job(
+                logs, run, option.communicators, numbering, (*option.findings, *numbering.findings)
+            )
             job = replace(job, guessed=logs.guessed or options[0].guessed)
             score = _ranks_in_trouble(match(job)) if len(options) > 1 else 0
             tried.append((score, (job, numbering, option.communicators)))
@@ -106,7 +111,9 @@ class Runs:
     def _why_no_calls(self, number: int) -> str:
         others = [index for index, attempt in enumerate(self._attempts, 1) if self._calls(attempt)]
         if others:
-            return f"run {number} of {len(self)} has no calls. The last run that has some is --run {others[-1]}"
+            return (
+                f"run {number} of {len(self)} has no calls. The last run that has some is --run {others[-1]}"
+            )
         return self._logs.why_no_calls or (
             "the input has no NCCL or RCCL calls. "
             "Run the job with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL NCCL_DEBUG_FILE=run.%h.%p.log"

@@ -27,7 +27,8 @@ def best_calls(logged: Job, dumped: Job) -> Job:
     used, unused = reversed(names) if use_dumps else names
     message = (
         f"The calls were taken from {used}, and not again from {unused}. The logs cover "
-        f"{plural(int(in_logs), 'rank')} and the others {in_dumps:,}. To use the other calls, pass only those files."
+        f"{plural(int(in_logs), 'rank')} and the others {in_dumps:,}. "
+        "To use the other calls, pass only those files."
     )
     job = dumped if use_dumps else logged
     note = Finding(rule="source-of-calls", kind="assumed", severity="note", message=message)

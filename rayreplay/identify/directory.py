@@ -32,7 +32,9 @@ def sole_values(pairs: Iterable[tuple[_Key | None, _Value | None]]) -> dict[_Key
 class Directory:
     """Who is who in one attempt. It fills in the `host` and `rank` of the subjects that it is given."""
 
-    def __init__(self, subjects: list[Subject]) -> None:
+    def __init__(self, subjects: list[Subject], numbered: set[int]) -> None:
+        """`numbered` has the processes with communicators, which get their ranks from `numbering`."""
+        self._numbered = numbered
         self.subjects = subjects
         self.names = HostNames(subject.host for subject in subjects if subject.host and subject.speaks)
         self.assumed_hosts: dict[int, str] = {}
@@ -120,7 +122,9 @@ class Directory:
 
     def _follow_launchers(self) -> None:
         """One torchrun's workers are on one host, and their ranks follow its local ranks."""
-        self._fill("host", self._local, lambda one: one.launcher_pid and (one.file, one.label, one.launcher_pid))
+        self._fill(
+            "host", self._local, lambda one: one.launcher_pid and (one.file, one.label, one.launcher_pid)
+        )
         workers = [(one, one.local_rank) for one in self._local if one.host and one.local_rank is not None]
         first = sole_values((one.host, one.rank - local) for one, local in workers if one.rank is not None)
         for subject, local_rank in workers:
@@ -187,9 +191,8 @@ class Directory:
                 by_name |= host_of_file
             for subject in self._local:
                 subject.host = subject.host or by_name.get(subject.file or "")
-            for file, own in files.items():
-                pids = {one.pid for one in own} - {None}
-                if len(pids) <= 1 and all(one.speaks for one in own) and max(map(len, ranks.values())) == 1:
+            for own in files.values() if max(map(len, ranks.values())) == 1 else ():
+                if len({one.pid for one in own} - {None}) <= 1 and all(one.speaks for one in own):
                     self._fill("rank", own, lambda subject: subject.file)
         known = {subject.host for subject in self._local if subject.host}
         for subject in self.subjects:
@@ -199,13 +202,13 @@ class Directory:
                 subject.host = named.pop() if len(named) == 1 else None
 
     def _pair_last_processes(self, host_of: dict[int, str], size: int) -> None:
-        """On a host with one rank that has no pid and one NCCL process that has no rank, they are the same."""
+        """If a host has one rank without a pid and one process without a rank, they are the same."""
         with_pid = {subject.rank for subject in self.subjects if subject.pid}
         free = sole_values((host_of.get(rank), rank) for rank in range(size) if rank not in with_pid)
         unnumbered = [one for one in self._local if one.rank is None and one.pid and one.source != "python"]
         pids = sole_values((subject.host, subject.pid) for subject in unnumbered)
         for subject in unnumbered:
-            if subject.host in pids and self.block_sizes[1:] == [] and subject.process is None:
+            if subject.host in pids and len(self.block_sizes) <= 1 and subject.process not in self._numbered:
                 subject.rank = free.get(subject.host)
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.columns import tables
-from rayreplay.columns.tables import array, make_table, text_in
+from rayreplay.columns.tables import array, text_in
 from rayreplay.identify.directory import Directory, sole_values
 from rayreplay.identify.handles import Communicator, LoggedRank
 from rayreplay.identify.hosts import is_address
@@ -36,7 +36,7 @@ class Evidence:
         subjects = [*self._subjects, *self._of_logged.values(), *self._rendezvous_ranks()]
         # A process that drives several GPUs has several ranks, so a rank on one of its lines numbers none.
         alone = sole_values((logged.process, logged) for logged in logged_ranks)
-        self._directory = Directory(subjects)
+        self._directory = Directory(subjects, {logged.process for logged in logged_ranks})
         self._directory.resolve(self.stated_size)
         self.stated_ranks = {
             logged: subject.rank
@@ -100,7 +100,9 @@ class Evidence:
             size_known=known,
             events=self._placed_events(),
             hosts=self._hosts(),
-            outputs=pa.Table.from_pylist([{"rank": r, **end} for r, end in sorted(outputs.items())], RANK_OUTPUTS),
+            outputs=pa.Table.from_pylist(
+                [{"rank": r, **end} for r, end in sorted(outputs.items())], RANK_OUTPUTS
+            ),
             process_groups=self._process_groups(size, known),
             setups=self._setups(numbering, communicators),
         )
@@ -124,7 +126,9 @@ class Evidence:
         for rank, row in enumerate(rows):
             guessed = rank in directory.assumed_hosts and not row.get("host")
             row["host_assumed"] = guessed or (rank in doubtful and rank not in host_of) or None
-            row["host"] = (host_of.get(rank) if rank in doubtful else None) or row.get("host") or host_of.get(rank)
+            row["host"] = (
+                (host_of.get(rank) if rank in doubtful else None) or row.get("host") or host_of.get(rank)
+            )
             row["pid"] = row.get("pid") or pid_of.get(rank)
             row["logged"] = bool(row.get("logged")) or (not len(job.tasks) and rank in speakers)
             if logged := logged_as.get(rank):
@@ -205,19 +209,12 @@ class Evidence:
         return pa.Table.from_pylist(rows, PROCESS_GROUPS)
 
     def _setups(self, numbering: Numbering, communicators: list[Communicator]) -> pa.Table:
-        """A handle is still being set up if its process printed more START than COMPLETE lines for it."""
-        starts = text_in(self._events, "kind", EventKind.INIT_START.value)
-        rows = np.flatnonzero(starts | text_in(self._events, "kind", EventKind.INIT_COMPLETE.value))
-        inits = self._events.take(rows)
-        keys = zip(inits["process"].to_pylist(), field_column(inits, "comm").to_pylist(), strict=True)
-        last = dict(zip(keys, rows.tolist(), strict=True))
-        open_lines = {
-            (key[0], self._events["line"][row].as_py()) for key, row in last.items() if starts[row]
-        }
+        """A handle with calls is ready, even if its `Init COMPLETE` line was lost."""
+        ready = self._logs.handles["ready"].to_pylist()
         found = []
         for communicator in communicators:
             handles = communicator.handles.values()
-            waiting = [one for one in handles if (one.process, one.line) in open_lines and not one.calls]
+            waiting = [one for one in handles if ready[one.row] is False and not one.calls]
             if waiting:
                 started = {numbering.rank_of[handle.owner] for handle in waiting}
                 first = min(waiting, key=lambda handle: handle.row)

@@ -12,18 +12,14 @@ from itertools import compress
 import numpy as np
 
 from rayreplay.columns.arrays import largest
-from rayreplay.columns.tables import array
 from rayreplay.columns.graph import components
 from rayreplay.columns.grouped import group_by
-from rayreplay.errors import InputError
-from rayreplay.findings import Finding
+from rayreplay.columns.tables import array
 from rayreplay.identify.handles import LoggedRank
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.units import plural
 
 Span = tuple[str, int, int]
 """A file, and the first and last line of a process in it."""
-
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,19 @@ def read_subjects(events: pa.Table) -> tuple[np.ndarray, list[Subject]]:
     ]
     numbers, rows = distinct(columns)
     subjects = []
-    for *names, rank, group_rank, local_rank, launcher_pid, address, tasks, bus_id, comm, size, member in rows:
+    for (
+        *names,
+        rank,
+        group_rank,
+        local_rank,
+        launcher_pid,
+        address,
+        tasks,
+        bus_id,
+        comm,
+        size,
+        member,
+    ) in rows:
         file, source, label, process, host, pid = names
         size, member = as_rank(size), as_rank(member)
         rank = as_rank(group_rank) if rank is None else rank
@@ -113,7 +125,9 @@ def read_subjects(events: pa.Table) -> tuple[np.ndarray, list[Subject]]:
             address=address,
             tasks=as_ranks(tasks),
             bus_id=bus_id,
-            ras_member=(comm, size, member) if comm and size and member is not None and member < size else None,
+            ras_member=(comm, size, member)
+            if comm and size and member is not None and member < size
+            else None,
         )
         subjects.append(subject)
     return numbers, subjects

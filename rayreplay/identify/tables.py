@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayreplay.collectives import ALLOWS_IN_PLACE, in_place_shift
 from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.grouped import group_by, number_within
-from rayreplay.columns.tables import array, make_table, replace, take_rows
+from rayreplay.columns.tables import array, make_table, take_rows
 from rayreplay.findings import Finding
 from rayreplay.identify.handles import Communicator, check_total_members
 from rayreplay.identify.numbering import Numbering

@@ -1,6 +1,6 @@
 """What a reader has to provide (`Format`), what it makes of one file (`Fragment`), and the one `merge`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.columns.grouped import group_by
+from rayreplay.columns.tables import text_in
+from rayreplay.findings import Finding
 from rayreplay.model.events import EVENTS, PROCESS_EVENTS
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.sources import Source
@@ -23,6 +25,8 @@ class Fragment(Generic[_Calls]):
     calls: _Calls
     """The calls in the reader's own form, such as a decoded dump. Only `format.combine` looks inside."""
     events: pa.Table = field(default_factory=EVENTS.empty_table)
+    broken: Mapping[str, str] = field(default_factory=dict)
+    """By file name, why decompression stopped early. Only the process that parsed the file has seen that."""
 
 
 def events_only(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
@@ -51,10 +55,19 @@ class Format(Generic[_Calls]):
     """Picks the files to parse from those that were recognised: the dumps, say, but not a checkpoint."""
 
 
+def parse(format: Format[_Calls], sources: Sequence[Source]) -> list[Fragment[_Calls]]:
+    """The sources' fragments, each with the faults of its archives."""
+    fragments = []
+    for own in [sources] if format.parse_run else ([source] for source in sources):
+        fragment = format.parse_run(own) if format.parse_run else format.parse(own[0])
+        fragments.append(replace(fragment, broken={one.name: one.broken for one in own if one.broken}))
+    return fragments
+
+
 def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
     """Fragments of any formats, given in the order of the input, as one `ParsedLogs`."""
     by_format = group_by(fragments, lambda fragment: fragment.format)
-    logs, *others = (format.combine(own) for format, own in by_format.items())
+    logs, *others = _calls_once({format.name: format.combine(own) for format, own in by_format.items()})
     if not others:
         return logs
     for other in others:
@@ -62,6 +75,31 @@ def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
     # Each format's events are together now. Put them back in the order of the files.
     files = pa.concat_tables(fragment.events for fragment in fragments)["file"].unique()
     return replace(logs, events=logs.events.take(pc.sort_indices(pc.index_in(logs.events["file"], files))))
+
+
+def _calls_once(by_format: dict[str, ParsedLogs]) -> list[ParsedLogs]:
+    """Where two formats of one sort have the job's calls, keep those of the one with more processes.
+
+    Dumps and profiles are one sort: they state ranks. Logs and RCCL's recordings are the other: they name
+    processes. Between the two sorts `identify` chooses, because that depends on the attempt.
+    """
+
+    def worth(name: str) -> tuple[int, bool, int]:
+        calls, handles = by_format[name].calls, by_format[name].handles
+        unfinished = bool(text_in(calls, "state", "enqueued", "started").any())
+        return len(handles["process"].unique()) if len(calls) else 0, unfinished, len(calls)
+
+    kept = dict(by_format)
+    with_handles = (name for name, logs in by_format.items() if len(logs.handles))
+    for names in group_by(with_handles, lambda name: by_format[name].handles["rank"].null_count > 0).values():
+        best, *others = sorted(names, key=worth, reverse=True) if names[1:] else names
+        for name in others:
+            message = f"The calls were taken from the {best} files, and not again from the {name} files."
+            note = Finding(rule="source-of-calls", kind="assumed", severity="note", message=message)
+            logs = by_format[name]
+            notes = (note,) if len(logs.calls) else ()
+            kept[name] = ParsedLogs(processes=logs.processes, events=logs.events, findings=notes)
+    return list(kept.values())
 
 
 def _append(first: ParsedLogs, second: ParsedLogs) -> ParsedLogs:

@@ -33,7 +33,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
 }
 _WILDCARD = re.compile(r"[*?[]")
 _ROTATED = re.compile(
-    r"(?P<current>.+?)(?:\.(?P<number>[0-9]{1,3})|[.-]20[0-9]{2}[0-9_-]{4,})(?:\.(?:gz|zst|xz|bz2))?"
+    r"(?P<current>.+?)(?:\.(?P<number>[0-9]{1,3})|[.-]20[0-9]{2}[0-9_-]{4,})"
+    r"(?P<suffix>\.(?:log|txt|out|err))?(?:\.(?:gz|zst|xz|bz2))?"
 )
 _RAY_JOB_ADVICE = (
     ". This is a Ray job, which sees only what `ray job submit --working-dir DIR` uploaded. The upload "
@@ -138,13 +139,16 @@ def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
 
 
 def _oldest_first(sources: list[Source]) -> list[Source]:
-    """A rotated log's parts in the order written: `a.2`, `a.1`, `a`, or by date and then `a`."""
+    """A rotated log's parts in the order written: `a.2`, `a.1`, `a`, or by date and then `a`.
+
+    The number may also stand before the suffix: `a.2.log`, `a.1.log`, `a.log`.
+    """
     places = {source.name: place for place, source in enumerate(sources)}
 
     def age(source: Source) -> tuple[int, int]:
         found = _ROTATED.fullmatch(source.name)
-        if found and found["current"] in places:
-            return places[found["current"]], -1 - int(found["number"] or 0)
+        if found and (current := found["current"] + (found["suffix"] or "")) in places:
+            return places[current], -1 - int(found["number"] or 0)
         return places[source.name], 0
 
     return sorted(sources, key=age)

@@ -46,7 +46,7 @@ def test_without_handles_events_keep_their_process_and_the_rank_that_they_state(
     job = identify(logs([10, 11], events=events))
     assert who(job) == [(None, "node", 11), (5, "node", 10), (None, "login", None)]
     assert job.events["text"][0].as_py() == "out of memory"
-    assert len(job.tasks) == len(job.ranks) == 0
+    assert (len(job.tasks), len(job.ranks), job.size_known) == (0, 6, False)
 
 
 def test_init_lines_alone_give_events_their_ranks():
