@@ -24,7 +24,8 @@ class Reports(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if message.startswith("internal record id"):  # the second line of every report
+        # Each of these is in one kind of report. Only the first kind goes on to name ranks.
+        if message.startswith(("internal record id", "MISMATCH", "We cannot decide")):
             self.ranks.append([])
         elif message.startswith("missing ranks"):
             self.ranks[-1] += map(int, re.findall(r"\d+", message))

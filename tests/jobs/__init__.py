@@ -18,6 +18,11 @@ Check the result (checks.py):
 
     assert_same_tasks(trace, job)
     assert errors(trace) == [("mismatch", (job.fault.culprit,))]
+
+A seeded job that hangs, crashes or is cancelled, with all that it prints (scenarios.py, inputs.py):
+
+    truth = write_input(scenario(seed), folder)
+    assert mark(truth, check(folder)) == ("right", "")     # scoring.py
 """
 
 from tests.jobs.checks import (

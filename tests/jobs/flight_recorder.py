@@ -114,6 +114,7 @@ def dump_group(dump, name, calls, done):
     else:
         blocks = counts * len(members) if call.root == members.index(dump.rank) else [0]
         arguments = {
+            "AllReduce": ("all_reduce", counts),
             "AllGather": ("_all_gather_base", counts, wide),
             "ReduceScatter": ("_reduce_scatter_base", wide, counts),
             "AllToAll": ("all_to_all", wide),

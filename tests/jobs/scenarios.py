@@ -136,6 +136,12 @@ def kind_of(seed):
     return _draw_kind(random.Random(seed))
 
 
+def shape_of(seed):
+    rng = random.Random(seed)
+    _draw_kind(rng)
+    return _draw_shape(rng)
+
+
 def _draw(rng, weights):
     return rng.choices(list(weights), list(weights.values()))[0]
 
