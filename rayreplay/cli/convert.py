@@ -23,7 +23,9 @@ from rayreplay.units import format_size, printable
     help="The file to write: NAME.parquet or NAME.log.",
 )
 @flag("calls")
-@click.option("--anonymize", is_flag=True, help="Leave out hosts, pids, paths, stacks and quoted text.")
+@click.option(
+    "--anonymize", is_flag=True, help="Give hosts, addresses and pids aliases; remove paths and messages."
+)
 @run_option
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 def command(
@@ -31,11 +33,11 @@ def command(
 ) -> None:
     """Rewrite a trace as one Parquet file or one clean log, which every command reads.
 
-    The new file is read back, and kept only if it gives the same calls and the same culprits.
+    The new file is read back, and kept only if it gives the same calls and the same verdict.
     """
-    plan, left_out = convert(inputs, output, calls=calls, anonymize=anonymize, run=run, force=force)
+    plan, remarks = convert(inputs, output, calls=calls, anonymize=anonymize, run=run, force=force)
     warnings = console(stderr=True)
     print_findings(warnings, plan.findings)
-    if left_out:
-        warnings.print(f"A log cannot hold {', '.join(left_out)}. A .parquet file keeps them.")
+    for remark in remarks:
+        warnings.print(remark)
     click.echo(printable(f"Wrote {output} ({format_size(output.stat().st_size)}): {headline(plan)}"))

@@ -78,7 +78,7 @@ def explain(plan: Plan) -> Explanation:
         quoted = [evidence.text for evidence in verdict.evidence]
         details = [line for line in deciding.details if not any(text in line for text in quoted)]
         if not verdict.evidence:
-            details += [f"at {place(location)}" for location in deciding.locations[:2]]
+            details[:0] = [f"at {place(location)}" for location in deciding.locations[:2]]
     return Explanation(
         message="" if message == f"{title(plan)}." or message == Verdict().message else message,
         evidence=verdict.evidence,

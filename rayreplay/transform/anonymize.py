@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,71 +11,96 @@ import pyarrow.compute as pc
 from rayreplay.columns.tables import replace
 from rayreplay.findings import Finding, Location
 from rayreplay.model.job import Job
+from rayreplay.transform.anonymize_events import Aliases, EventAnonymizer
 
 _LIBRARY = re.compile(r"[NR]CCL( \d+(\.\d+)*)?")
-_Aliases = dict[str | None, str]
 # These names stay. A table that a user built may have any other text in those two columns.
 _TUNING_NAMES = "TREE RING COLLNET_DIRECT COLLNET_CHAIN NVLS NVLS_TREE PAT LL LL128 SIMPLE"
-_TUNING: _Aliases = {name: name for name in _TUNING_NAMES.split()}
+_TUNING = {name: name for name in _TUNING_NAMES.split()}
 _PRIVATE = re.compile(r"(?<=pid )\d+|0x[0-9a-fA-F]+|\b\d+(?:\.\d+){3}\b|(?!Send/Recv)(?<!\S)\S*[/\\]\S+")
 
 
-def anonymize(job: Job, names: Iterable[str]) -> Job:
-    """The trace with `host1` and `file1` for hosts and files, and without pids or quoted text.
+def anonymize(job: Job, names: Iterable[str | None]) -> Job:
+    """The job with aliases such as `host1` and `file1`, and without the text of its messages.
 
-    Stacks, communicator names, the library's warnings and the evidence under a finding can hold anything,
-    and no pattern finds every name in them, so they go whole. A finding's message is our own sentence:
-    it stays, without the hosts, the files and the other `names` that the input is known to contain.
+    Stacks, communicator names and the evidence under a finding can hold anything, so they go whole.
+    A finding's message is our own sentence: it stays, without the hosts, the files and the other `names`
+    that the input is known to contain.
     """
-    places = [place for finding in job.findings for place in finding.locations]
-    hosts = _aliases("host", [*job.ranks["host"].to_pylist(), *(place.host for place in places)])
-    files = job.tasks["file"].unique().to_pylist() + job.losses["file"].to_pylist()
-    files = _aliases("file", [*files, *(place.file for place in places)])
-    others = [*names, *job.communicators["name"].to_pylist()]
-    aliases = {name: "(removed)" for name in others if name and not name.isdigit()} | hosts | files
+    anonymizer = _Anonymizer(job)
+    ranks = anonymizer.table(job.ranks)  # first, so that hosts are numbered in the order of their ranks
     libraries = [_LIBRARY.match(name or "") for name in job.ranks["library"].to_pylist()]
-    tasks = replace(job.tasks, pid=None, stack=None)
-    for name, new in {"host": hosts, "file": files, "algorithm": _TUNING, "protocol": _TUNING}.items():
-        tasks = replace(tasks, **{name: _renamed(tasks[name], new)})
-    # Counting from the first call keeps the gaps between calls, and hides when the job ran.
-    tasks = replace(tasks, time_us=pc.subtract(tasks["time_us"], pc.min(tasks["time_us"])))
-    ranks = replace(job.ranks, pid=None, library=[found and found[0] for found in libraries])
+    events = [anonymizer.events.event(row) for row in job.events.to_pylist()]
+    group_names = [anonymizer.events.field("group", name) for name in job.process_groups["name"].to_pylist()]
     return dataclasses.replace(
         job,
-        tasks=tasks,
+        ranks=replace(ranks, library=[found and found[0] for found in libraries]),
+        tasks=anonymizer.tasks(job.tasks),
         communicators=replace(job.communicators, name=None),
-        ranks=replace(ranks, host=[hosts.get(host) for host in ranks["host"].to_pylist()]),
-        losses=replace(job.losses, file=[files.get(file) for file in job.losses["file"].to_pylist()]),
-        events=job.events.schema.empty_table(),
-        findings=tuple(_scrubbed(job.findings, aliases, hosts, files)),
+        losses=anonymizer.table(job.losses),
+        events=anonymizer.table(pa.Table.from_pylist(events, job.events.schema)),
+        hosts=replace(anonymizer.table(job.hosts), aliases=[[]] * len(job.hosts)),
+        outputs=anonymizer.table(job.outputs),
+        process_groups=replace(job.process_groups, name=group_names),
+        setups=anonymizer.table(job.setups),
+        findings=anonymizer.findings(job.findings, [*names, *job.communicators["name"].to_pylist()]),
+        why_no_calls="",
     )
 
 
-def _aliases(stem: str, names: Iterable[str | None]) -> _Aliases:
-    distinct = dict.fromkeys(name for name in names if name)
-    return {name: f"{stem}{number}" for number, name in enumerate(distinct, 1)}
+class _Anonymizer:
+    def __init__(self, job: Job) -> None:
+        self._hosts, self._files, self._pids = Aliases("host"), Aliases("file"), Aliases("")
+        self._host_of = {
+            alias: row["host"] for row in job.hosts.to_pylist() for alias in row["aliases"] or ()
+        }
+        self.events = EventAnonymizer(self._host, self._pids)
+        # Counting from the first call or event keeps the gaps between them, and hides when the job ran.
+        firsts = [pc.min(table["time_us"]).as_py() for table in (job.tasks, job.events)]
+        self._start_us = min((first for first in firsts if first is not None), default=0.0)
+
+    def table(self, table: pa.Table) -> pa.Table:
+        """Any of the job's tables but its tasks, with new hosts, files, pids and times."""
+        changes: dict[str, Callable[[Any], object]] = {"host": self._host, "file": self._files}
+        changes |= {"pid": self._pids.number, "time_us": self._time, "last_time_us": self._time}
+        present = [name for name in changes if name in table.column_names]
+        return replace(table, **{name: list(map(changes[name], table[name].to_pylist())) for name in present})
+
+    def tasks(self, tasks: pa.Table) -> pa.Table:
+        tasks = replace(tasks, pid=None, stack=None, time_us=pc.subtract(tasks["time_us"], self._start_us))
+        changes: dict[str, Callable[[Any], str | None]] = {"host": self._host, "file": self._files}
+        changes |= {"algorithm": _TUNING.get, "protocol": _TUNING.get}
+        return replace(tasks, **{name: _renamed(tasks[name], change) for name, change in changes.items()})
+
+    def findings(self, findings: Iterable[Finding], names: list[str | None]) -> tuple[Finding, ...]:
+        located = [(finding, tuple(map(self._location, finding.locations))) for finding in findings]
+        aliases = {name: "(removed)" for name in names if name and not name.isdigit()}
+        aliases |= {str(name): str(self._host(str(name))) for name in [*self._hosts.numbers, *self._host_of]}
+        aliases |= {str(name): str(self._files(str(name))) for name in self._files.numbers}
+        known = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
+        scrubbed = []
+        for finding, locations in located:
+            message = finding.message
+            if known:
+                # A number after a name is a pid or a line.
+                message = re.sub(rf"(?<!\w)({known})(?!\w)(?::\d+)*", lambda name: aliases[name[1]], message)
+            message = _PRIVATE.sub("(removed)", message)
+            scrubbed.append(dataclasses.replace(finding, message=message, locations=locations, details=()))
+        return tuple(scrubbed)
+
+    def _host(self, name: str | None) -> str | None:
+        """A host's addresses and other names get the same alias as the host."""
+        return self._hosts(self._host_of.get(name, name))
+
+    def _time(self, time_us: float | None) -> float | None:
+        return None if time_us is None else time_us - self._start_us
+
+    def _location(self, at: Location) -> Location:
+        return Location(rank=at.rank, host=self._host(at.host), file=self._files(at.file), line=at.line)
 
 
-def _renamed(column: pa.ChunkedArray, aliases: _Aliases) -> pa.Array:
+def _renamed(column: pa.ChunkedArray, rename: Callable[[Any], str | None]) -> pa.Array:
     """Each value's alias, or null. The dictionary is made anew, since Parquet would store the old names."""
     old = column.combine_chunks()
-    new = pa.array([aliases.get(name) for name in old.dictionary.to_pylist()], pa.string())
+    new = pa.array([rename(name) for name in old.dictionary.to_pylist()], pa.string())
     return new.take(old.indices).dictionary_encode()
-
-
-def _scrubbed(
-    findings: Iterable[Finding], aliases: _Aliases, hosts: _Aliases, files: _Aliases
-) -> Iterable[Finding]:
-    known = "|".join(re.escape(name) for name in sorted(filter(None, aliases), key=len, reverse=True))
-    for finding in findings:
-        message = finding.message
-        if known:
-            # A number after a name is a pid or a line.
-            message = re.sub(rf"(?<!\w)({known})(?!\w)(?::\d+)*", lambda found: aliases[found[1]], message)
-        locations = tuple(
-            Location(rank=place.rank, host=hosts.get(place.host), file=files.get(place.file), line=place.line)
-            for place in finding.locations
-        )
-        yield dataclasses.replace(
-            finding, message=_PRIVATE.sub("(removed)", message), locations=locations, details=()
-        )

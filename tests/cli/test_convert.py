@@ -1,9 +1,12 @@
 """`rayreplay convert`: both formats read back as the same plan, and nothing is overwritten or leaked."""
 
+import base64
 import gzip
 import json
+import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,6 +24,7 @@ from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
 from tests.log_lines import call
 
 DDP = TRACES / "ddp" / "logs" / "job.log"
+FAILURES = TRACES.parent / "failures"
 VERSION_1 = Path(__file__).parent.parent / "data" / "trace_v1.parquet"
 IN_TEXT = ["rank", "comm", "comm_rank", "func", "count", "datatype", "op", "root", "in_place", "stream"]
 IN_TEXT += ["group", "operation", "call"]
@@ -129,7 +133,9 @@ def everything_in(path):
         return path.read_text()
     table = pq.read_table(path)
     dictionaries = [c.dictionary.to_pylist() for col in table for c in col.chunks if hasattr(c, "dictionary")]
-    return repr([table.to_pylist(), dictionaries, pq.read_metadata(path).metadata, path.read_bytes()])
+    metadata = json.loads(table.schema.metadata[b"rayreplay.trace"])
+    metadata["tables"] = zlib.decompress(base64.b64decode(metadata["tables"]))
+    return repr([table.to_pylist(), dictionaries, metadata, list(pq.read_metadata(path).metadata)])
 
 
 @both_formats
@@ -181,12 +187,19 @@ def test_a_window_never_blames_another_rank(tmp_path):
     source = TRACES / "fault_order" / "logs"
     total = len(load(source).group_calls)
     for number in range(total - 3, total):
-        output = tmp_path / f"{number}.parquet"
-        if convert(source, "-o", output, "--calls", number).exit_code == 0:
-            assert {rank for each in load(output).findings for rank in each.culprits} <= {3}
-        else:
-            assert not output.exists()
+        window = load(converted(tmp_path, source, ".parquet", "--calls", number, "--force"))
+        assert {rank for each in window.findings for rank in each.culprits} <= {3}
     assert load(converted(tmp_path, source, ".log", "--calls", "-3:")).findings[0].culprits == (3,)
+
+
+def test_a_window_at_the_end_is_widened_until_it_gives_the_verdict(tmp_path):
+    counts = [[8] * 20, [8] * 20, [8] * 14 + [4] + [8] * 5]
+    calls = [{"rank": rank, "count": count} for rank, own in enumerate(counts) for count in own]
+    table = pa.Table.from_pylist([row | {"func": "AllReduce", "datatype": "int8"} for row in calls])
+    pq.write_table(table, tmp_path / "job.parquet")
+    result = convert(tmp_path / "job.parquet", "-o", tmp_path / "end.parquet", "--calls", "-2:")
+    assert (result.exit_code, "so the file has calls 12:20" in result.stderr) == (0, True)
+    assert load(tmp_path / "end.parquet").verdict.culprits == (2,)
 
 
 def test_a_log_says_what_it_cannot_hold(tmp_path):
@@ -288,6 +301,7 @@ def test_parquet_keeps_times_and_states_and_anonymize_hides_the_date(tmp_path):
         ({"communicators": [{"comm": 0, "nranks": 2, "ranks": [0, 1]}]}, "is damaged"),
         ({"findings": [{"kind": "assumed"}]}, r"is damaged: .*severity.*findings\[0\]"),
         ({"losses": 3}, "is damaged"),
+        ({"tables": "AAAA"}, "is damaged"),
     ],
 )
 def test_newer_or_broken_parquet_is_refused(tmp_path, change, error):
@@ -324,4 +338,75 @@ def test_a_changed_byte_is_noticed(tmp_path):
     content[column.dictionary_page_offset + column.total_compressed_size - 1] ^= 1
     path.write_bytes(content)
     with pytest.raises(InputError, match="checksum"):
+        load(path)
+
+
+def gist(verdict):
+    return verdict.outcome, verdict.cause, verdict.culprits, verdict.suspects, verdict.waiting, verdict.action
+
+
+def failure_cases():
+    for folder in ("captured", "written"):
+        for case, truth in json.loads((FAILURES / folder / "expected.json").read_text()).items():
+            inputs = [FAILURES / folder / case / part for part in list(truth["inputs"])[-1].split()]
+            yield pytest.param(inputs, truth.get("hosts", []), id=case)
+
+
+@pytest.mark.parametrize(("inputs", "hosts"), list(failure_cases()))
+def test_an_anonymized_failure_keeps_its_verdict_and_nothing_private(tmp_path, inputs, hosts):
+    output = tmp_path / "out.parquet"
+    assert convert(*inputs, "-o", output, "--anonymize").exit_code == 0
+    before, after = load(inputs), load(output)
+    assert gist(after.verdict) == gist(before.verdict)
+    assert after.events["kind"].to_pylist() == before.events["kind"].to_pylist()
+    content = everything_in(output) + json.dumps(after.verdict.to_dict())
+    private = {
+        *hosts,
+        *filter(None, before.events["host"].to_pylist()),
+        "train.py",
+        "/workspace",
+        "examples/",
+    }
+    assert [word for word in private if re.search(rf"\b{re.escape(word)}\b", content)] == []
+    assert re.findall(r"\b(?:10\.77|192\.0)\.\d+\.\d+", content) == []
+
+
+@both_formats
+@pytest.mark.parametrize("case", ["oom_a", "gpu_stuck_a", "node_lost_a", "init_stall_a"])
+def test_a_converted_failure_keeps_its_events_and_its_whole_verdict(tmp_path, case, suffix):
+    source = FAILURES / "captured" / case / "logs"
+    before, after = load(source), load(converted(tmp_path, source, suffix))
+    assert after.events.to_pylist() == before.events.to_pylist()
+    assert after.verdict == before.verdict
+
+
+@both_formats
+def test_anonymize_scrubs_messages_settings_and_labels(tmp_path, suffix):
+    prefix = "[pod/secretpod/main] secrethost:424242:424242 [0] NCCL INFO"
+    (source := tmp_path / "secret.out").write_text(
+        f"{prefix} NCCL_TOPO_FILE set by environment to /home/secretuser/topo.xml\n"
+        f"{prefix} NCCL_PROTO set by environment to Simple\n"
+        f"{prefix} comm 0x55aa10 rank 0 nranks 1 cudaDev 0 busId 1000 commId 0xabcdef - Init COMPLETE\n"
+        "[rank0]: Traceback (most recent call last):\n"
+        '[rank0]:   File "/home/secretuser/secret.py", line 8, in secret_step\n'
+        "[rank0]: secretlib.SecretError: no key secretkey for secretuser at 10.9.8.7\n"
+    )
+    output = converted(tmp_path, source, suffix, "--anonymize")
+    content = everything_in(output).lower()
+    assert [word for word in ("secret", "424242", "10.9.8.7", "0x55aa", "abcdef") if word in content] == []
+    trace = load(output)
+    assert (trace.verdict.cause, trace.verdict.culprits, trace.verdict.hosts) == (
+        "exception",
+        (0,),
+        ("host1",),
+    )
+    assert {"name": "NCCL_PROTO", "value": "Simple"} in [
+        dict(each) for each in trace.events["fields"].to_pylist()
+    ]
+
+
+def test_a_stored_event_of_a_rank_that_the_job_lacks_is_refused(tmp_path):
+    path = converted(tmp_path, DDP, ".log")
+    path.write_text(path.read_text() + '# events {"kind": "timeout", "rank": 4}\n')
+    with pytest.raises(InputError, match=r"is damaged.*a job of 4"):
         load(path)

@@ -4,6 +4,7 @@ Both store a `Job`, which is one run after its ranks are identified and before i
 The diagnosis is not stored, so a later version of rayreplay diagnoses the file afresh.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +17,15 @@ from rayreplay.readers.fragments import Fragment
 from rayreplay.readers.sources import Source
 
 FORMAT_VERSION = 1
+_DECODING_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    zlib.error,
+    pa.ArrowException,
+)
 
 
 def only_source(sources: Sequence[Source]) -> Sequence[Source]:
@@ -48,5 +58,5 @@ def decoding(origin: str) -> Iterator[None]:
         yield
     except msgspec.ValidationError as error:
         raise InputError(f"{origin} is damaged: {error!s:.200}") from error
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, pa.ArrowException) as error:
+    except _DECODING_ERRORS as error:
         raise InputError(f"{origin} is damaged: {error!r:.200}") from error

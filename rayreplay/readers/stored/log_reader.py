@@ -2,31 +2,54 @@
 
 import dataclasses
 import json
+import re
+import tempfile
+from typing import IO, Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from rayreplay.columns.tables import array
-from rayreplay.findings import Finding
+from rayreplay.columns.tables import array, replace
+from rayreplay.errors import InputError
+from rayreplay.filesystem import FilePath
+from rayreplay.findings import Finding, Location
 from rayreplay.limits import MAX_LINE_BYTES
-from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.events import PROCESS_EVENTS
 from rayreplay.model.logs import LOSSES, ParsedLogs
 from rayreplay.readers import text
 from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source
+from rayreplay.readers.stored import job_tables
 from rayreplay.readers.stored.converted import check_version, decoding, only_fragment, only_source
 from rayreplay.readers.stored.log_writer import GUESSED, HEADER
 
 
 class _ProcessNote(msgspec.Struct):
-    """A `# lost` or a `# warning` note."""
+    """A `# lost` note, or a `# warning` note from before `convert` kept all events."""
 
     host: str | None
     pid: int | None
     comm: int | None = None  # the pointer that the call lines show
     records: int | None = None
     text: str | None = None
+
+
+class _JobNote(msgspec.Struct):
+    size_known: bool = True
+
+
+_NOTE = re.compile(rb"# ([a-z_]+) (?=\{)")
+_NOTE_TYPES: dict[str, Any] = {
+    "finding": Finding,
+    "lost": _ProcessNote,
+    "warning": _ProcessNote,
+    "at": Location,
+    "job": _JobNote,
+    **dict.fromkeys(job_tables.SCHEMAS, dict[str, Any]),
+}
+_Notes = dict[str, list[tuple[int, Any]]]
 
 
 def recognises(head: bytes) -> bool:
@@ -37,42 +60,76 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
     head = source.head().splitlines()
     with decoding(f"{source.name}:1"):
         check_version(int(head[0][len(HEADER) :]), source.name)
-    logs = merge([text.FORMAT.parse(source)])
-    processes = {(row["host"], row["pid"]): n for n, row in enumerate(logs.processes.to_pylist())}
-    handles = {(row["process"], row["pointer"]): n for n, row in enumerate(logs.handles.to_pylist())}
-    findings, losses, warnings = [], [], []
-    call_lines = array(logs.calls, "line")
-    for line, kind, body in _notes(source):
-        with decoding(f"{source.name}:{line}"):
-            if kind == b"finding":
-                findings.append(msgspec.convert(json.loads(body), Finding))
-                continue
-            note = msgspec.convert(json.loads(body), _ProcessNote)
-            process = processes.get((note.host, note.pid))
-            place = {"process": process, "file": source.name, "line": line}
-            if kind == b"lost":
-                place |= {"handle": handles.get((process, note.comm)), "records": note.records}
-                losses.append(place | {"before": int(np.searchsorted(call_lines, line))})
-            else:
-                warnings.append(place | {"kind": LIBRARY_WARNING, "text": note.text})
+    try:
+        # The text reader gets a copy without the notes, or it would read the lines that they quote.
+        with tempfile.NamedTemporaryFile(prefix="rayreplay-") as copy:
+            notes = _split_off_notes(source, copy)
+            copy.flush()
+            logs = merge([text.FORMAT.parse(Source(source.name, FilePath(copy.name)))])
+    except OSError as error:
+        raise InputError(f"cannot copy {source.name} to a temporary file: {error.strerror}") from None
     with decoding(source.name):
+        losses, warnings = _losses_and_warnings(logs, notes, source.name)
         logs = dataclasses.replace(
             logs,
-            losses=pa.concat_tables([logs.losses, pa.Table.from_pylist(losses, LOSSES)]),
-            events=pa.concat_tables([logs.events, pa.Table.from_pylist(warnings, PROCESS_EVENTS)]),
-            findings=(*findings, *logs.findings),
+            losses=pa.concat_tables([logs.losses, losses]),
+            events=warnings,
+            findings=(*(finding for _, finding in notes["finding"]), *logs.findings),
             guessed=GUESSED.encode() in head,
         )
+        if places := notes["at"]:
+            calls, losses = (_with_original_places(table, places) for table in (logs.calls, logs.losses))
+            logs = dataclasses.replace(logs, calls=calls, losses=losses)
+        if notes["job"]:
+            logs = dataclasses.replace(logs, stored=_stored(logs, notes, source.name))
     return Fragment(format=FORMAT, calls=logs)
 
 
-def _notes(source: Source) -> list[tuple[int, bytes, bytes]]:
-    """(line number, kind, JSON). Other lines that start with `#` are a user's comments."""
+def _split_off_notes(source: Source, rest: IO[bytes]) -> _Notes:
+    """The notes of each kind, with their line numbers. `rest` gets the log with an empty line for each."""
+    notes: _Notes = {kind: [] for kind in _NOTE_TYPES}
     with source.open() as stream:
-        lines = enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 1)
-        starts = (b"# finding ", b"# lost ", b"# warning ")
-        notes = [(number, line[2:].partition(b" ")) for number, line in lines if line.startswith(starts)]
-    return [(number, kind, body) for number, (kind, _, body) in notes if body.startswith(b"{")]
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), b""), 1):
+            if (found := _NOTE.match(line)) and (kind := found[1].decode()) in _NOTE_TYPES:
+                with decoding(f"{source.name}:{number}"):
+                    content = json.loads(line[found.end() :])
+                    notes[kind].append((number, msgspec.convert(content, _NOTE_TYPES[kind])))
+                line = b"\n"
+            rest.write(line)
+    return notes
+
+
+def _losses_and_warnings(logs: ParsedLogs, notes: _Notes, file: str) -> tuple[pa.Table, pa.Table]:
+    processes = {(row["host"], row["pid"]): n for n, row in enumerate(logs.processes.to_pylist())}
+    handles = {(row["process"], row["pointer"]): n for n, row in enumerate(logs.handles.to_pylist())}
+    call_lines = array(logs.calls, "line")
+    losses, warnings = [], []
+    for line, note in notes["lost"]:
+        process = processes.get((note.host, note.pid))
+        row = {"process": process, "handle": handles.get((process, note.comm)), "records": note.records}
+        losses.append(row | {"before": int(np.searchsorted(call_lines, line)), "file": file, "line": line})
+    for line, note in notes["warning"]:
+        place = {"process": processes.get((note.host, note.pid)), "file": file, "line": line}
+        warnings.append(job_tables.OLD_WARNING | place | {"text": note.text})
+    return pa.Table.from_pylist(losses, LOSSES), pa.Table.from_pylist(warnings, PROCESS_EVENTS)
+
+
+def _with_original_places(table: pa.Table, notes: list[tuple[int, Location]]) -> pa.Table:
+    """Give each row the file and line of the last `# at` note above it, or else of the first note."""
+    above = np.maximum(np.searchsorted([line for line, _ in notes], array(table, "line")) - 1, 0)
+    files = pa.array([place.file for _, place in notes], pa.string())
+    lines = pa.array([place.line for _, place in notes], pa.int64())
+    return replace(table, file=files.take(above), line=lines.take(above))
+
+
+def _stored(logs: ParsedLogs, notes: _Notes, file: str) -> dict[str, Any]:
+    rows = {name: [row for _, row in notes[name]] for name in job_tables.SCHEMAS}
+    size = pc.max(logs.handles["nranks"]).as_py()
+    if len(logs.calls) and size != len(rows["ranks"]):
+        raise ValueError(f"its lines show {size} ranks, and it has {len(rows['ranks'])} `# ranks` notes")
+    _, job = notes["job"][0]
+    no_calls_in = None if len(logs.calls) else file
+    return job_tables.from_rows(rows, size_known=job.size_known, no_calls_in=no_calls_in)
 
 
 FORMAT: Format[ParsedLogs] = Format(

@@ -1,6 +1,6 @@
 """Writes a job as a clean debug log: only version, Init and call lines, none of them damaged.
 
-What no library line can say (findings, warnings, the places of lost records) goes in `#` notes, which
+What no library line can say (findings, events, the places of lost records) goes in `#` notes, which
 `log_reader` understands and other tools pass over.
 """
 
@@ -16,6 +16,8 @@ from rayreplay.collectives import P2P, Func, in_place_shift
 from rayreplay.columns.arrays import changes, spread
 from rayreplay.columns.tables import array, replace
 from rayreplay.model.job import Job
+from rayreplay.model.routine import is_routine
+from rayreplay.readers.stored import job_tables
 from rayreplay.readers.stored.converted import FORMAT_VERSION
 from rayreplay.units import printable
 
@@ -61,15 +63,28 @@ class _Log:
             yield GUESSED
         for finding in self._job.findings:
             yield _note("finding", finding.to_dict())
-        yield from self._init_lines()
-        notes = [("lost", row) for row in self._job.losses.to_pylist()]
-        notes += [("warning", row) for row in self._job.events.to_pylist()]
-        tasks = self._job.tasks
-        order = _input_order(tasks, [row for _, row in notes])
-        batches = _printed_columns(self._job).take(order[order < len(tasks)]).to_batches(16384)
-        calls = (self._call(task) for batch in batches for task in batch.to_pylist())
-        for row in order:
-            yield next(calls) if row < len(tasks) else self._placed_note(*notes[row - len(tasks)])
+        if len(self._job.tasks):
+            yield from self._init_lines()
+            yield from self._calls_and_losses()
+        yield _note("job", {"size_known": self._job.size_known})
+        for name, rows in job_tables.to_rows(self._job).items():
+            yield from (_note(name, row) for row in rows)
+
+    def _calls_and_losses(self) -> Iterator[str]:
+        tasks, losses = self._job.tasks, self._job.losses.to_pylist()
+        order = _input_order(tasks, losses)
+        printed = _printed_columns(self._job)
+        # Whether a call came before or after an error shows only from their places in the input.
+        keep_places = not all(is_routine(self._job.events).to_pylist())
+        for name in ("file", "line") if keep_places else ():
+            printed = printed.append_column(name, tasks[name])
+        batches = printed.take(order[order < len(tasks)]).to_batches(16384)
+        calls = (task for batch in batches for task in batch.to_pylist())
+        for number in order:
+            row = next(calls) if number < len(tasks) else losses[number - len(tasks)]
+            if keep_places:
+                yield _note("at", {"file": row["file"], "line": row["line"]})
+            yield self._call(row) if number < len(tasks) else self._loss(row)
 
     def _init_lines(self) -> Iterator[str]:
         for row in self._ranks:
@@ -92,12 +107,10 @@ class _Log:
                 f"commId {comm + 1:#x} - Init COMPLETE"
             )
 
-    def _placed_note(self, kind: str, row: dict[str, Any]) -> str:
+    def _loss(self, row: dict[str, Any]) -> str:
         host, pid = self._who.get(row["rank"], (None, None))
-        if kind == "lost":
-            pointer = None if row["comm"] is None else _pointer(row["comm"])
-            return _note(kind, {"host": host, "pid": pid, "comm": pointer, "records": row["records"]})
-        return _note(kind, {"host": host, "pid": pid, "text": row["text"]})
+        pointer = None if row["comm"] is None else _pointer(row["comm"])
+        return _note("lost", {"host": host, "pid": pid, "comm": pointer, "records": row["records"]})
 
     def _call(self, task: dict[str, Any]) -> str:
         """The lines of one task, as one string."""

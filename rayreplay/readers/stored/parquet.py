@@ -1,7 +1,9 @@
 """A trace as one Parquet file: a row for each task, and everything else as JSON in the file's metadata."""
 
+import base64
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -9,21 +11,23 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
-from rayreplay.model.events import LIBRARY_WARNING, PROCESS_EVENTS
+from rayreplay.model.events import PROCESS_EVENTS, WARN_SOURCE
 from rayreplay.model.job import COMMUNICATORS, RANKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import Source
-from rayreplay.readers.stored import converted
+from rayreplay.readers.stored import converted, job_tables
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
 from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
 _KEY = b"rayreplay.trace"
+_MAX_TABLES_BYTES = 1 << 31
 
 
 class _Metadata(msgspec.Struct):
@@ -35,19 +39,27 @@ class _Metadata(msgspec.Struct):
     warnings: list[dict[str, Any]]
     guessed: bool
     findings: tuple[Finding, ...]
+    size_known: bool = True
+    tables: str | None = None
+    """The other rows of `job_tables`, compressed, since Parquet does not compress its metadata."""
     format_version: int = converted.FORMAT_VERSION
 
 
 def write(job: Job, file: BinaryIO) -> None:
     import pyarrow.parquet as pq  # slow to import, and most inputs are logs
 
+    tables = job_tables.to_rows(job)
+    del tables["ranks"]  # which has a key of its own
+    warnings = job.events.filter(pc.equal(job.events["source"], WARN_SOURCE))
     metadata = _Metadata(
         communicators=job.communicators.to_pylist(),
         ranks=job.ranks.to_pylist(),
         losses=job.losses.to_pylist(),
-        warnings=job.events.select(["rank", "text", "file", "line", "time_us"]).to_pylist(),
+        warnings=warnings.select(["rank", "text", "file", "line", "time_us"]).to_pylist(),
         guessed=job.guessed,
         findings=job.findings,
+        size_known=job.size_known,
+        tables=base64.b64encode(zlib.compress(json.dumps(tables).encode())).decode(),
     )
     table = job.tasks.drop_columns(["operation", "call"])
     if job.queued is not None:
@@ -74,11 +86,29 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
     with converted.decoding(source.name):
         content = json.loads(stored)
         converted.check_version(content["format_version"], source.name)
-        logs = to_logs(checked_tasks(table, source.name))
-        if "task" in table.column_names:
-            queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
-            logs = dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
-        return Fragment(format=FORMAT, calls=_with_metadata(logs, msgspec.convert(content, _Metadata)))
+        metadata = msgspec.convert(content, _Metadata)
+        logs = ParsedLogs(findings=metadata.findings, guessed=metadata.guessed)
+        if len(table) or metadata.tables is None:
+            logs = _with_metadata(_calls(table, source.name), metadata)
+        if metadata.tables is not None:
+            no_calls_in = None if len(table) else source.name
+            rows = _unpacked(metadata.tables) | {"ranks": metadata.ranks}
+            fields = job_tables.from_rows(rows, size_known=metadata.size_known, no_calls_in=no_calls_in)
+            logs = dataclasses.replace(logs, events=PROCESS_EVENTS.empty_table(), stored=fields)
+        return Fragment(format=FORMAT, calls=logs)
+
+
+def _calls(table: pa.Table, origin: str) -> ParsedLogs:
+    logs = to_logs(checked_tasks(table, origin))
+    if "task" not in table.column_names:
+        return logs
+    queued = table["task"].take(np.argsort(array(table, "rank"), kind="stable"))
+    return dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
+
+
+def _unpacked(text: str) -> dict[str, job_tables.Rows]:
+    content = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_TABLES_BYTES)
+    return msgspec.convert(json.loads(content), dict[str, job_tables.Rows])
 
 
 def holds_calls(source: Source) -> bool:
@@ -138,7 +168,7 @@ def _with_metadata(logs: ParsedLogs, metadata: _Metadata) -> ParsedLogs:
             raise ValueError(f"the rows of rank {rank} do not fit the stored members of communicator {comm}")
         renumbered.append(handle_of[rank, comm])
     for row in metadata.warnings:
-        row |= {"kind": LIBRARY_WARNING, "process": process_of.get(row["rank"])}
+        row |= job_tables.OLD_WARNING | {"process": process_of.get(row["rank"])}
     for row in metadata.losses:
         row |= {"before": 0, "process": process_of.get(row["rank"])}
         row["handle"] = handle_of.get((row["rank"], row["comm"]))
