@@ -1,13 +1,16 @@
 """What the rules work from: the matching, and the analyses of it that several rules share."""
 
 from collections import defaultdict
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from rayreplay.columns.arrays import changes, pair, sort_order
+from rayreplay.columns.arrays import changes, marked, pair, runs, sort_order
+from rayreplay.diagnose.doubts import Doubts
 from rayreplay.diagnose.hang import Hang
-from rayreplay.diagnose.repetition import Repetition
+from rayreplay.diagnose.repetition import Outlier, Repetition
+from rayreplay.diagnose.stops import Stops
 from rayreplay.diagnose.wording import Wording
 from rayreplay.match.matching import Matching
 
@@ -26,9 +29,29 @@ class JobFacts:
         self.words = Wording(matching)
         self.repetition = Repetition(matching)
         self.hang = Hang(matching, self.repetition)
+        self.stops = Stops(matching, self.hang)
+        self.doubts = Doubts(matching, self.stops)
         self.diverging, self.unexamined = _diverging_calls(matching)
         """The first group calls in which ranks diverge, by how they do, and the number of further ones.
         Each is a list of its diverging operations on one communicator."""
+        faulty = matching.diverging | matching.cyclic | self.operations.stalled
+        self.has_faulty_calls = faulty.any() or any(
+            each.severity == "error" for each in self.rows.job.findings
+        )
+        """Some call differs, is missing or deadlocks, if only among those that the reader left out."""
+
+    @cached_property
+    def entered_calls(self) -> np.ndarray:
+        """By row: it is in the first group that its rank's dump shows to be in flight."""
+        tasks = np.flatnonzero(self.rows.in_flight)
+        opens_rank, group = changes(self.rows.rank[tasks]), self.order.group[tasks]
+        return marked(tasks[group == group[opens_rank][runs(opens_rank)]], self.rows.size)
+
+    def odd_maker(self, operation: int) -> Outlier | None:
+        """The outlier, if it alone makes an operation that one other rank leaves out."""
+        tasks, lacking = self.operations.rows(operation), self.operations.lacking(operation)
+        outlier = self.repetition.outlier([operation], lacking) if len(tasks) == len(lacking) == 1 else None
+        return outlier if outlier and outlier.rank not in lacking else None
 
 
 def _diverging_calls(matching: Matching) -> tuple[dict[Divergence, list[list[int]]], int]:

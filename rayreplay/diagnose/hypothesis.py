@@ -56,11 +56,5 @@ class Hypothesis:
     """This and `advice` replace what `diagnose/advice.py` says for the cause."""
     advice: str = ""
     assumed: list[str] = field(default_factory=list)
-    tie: bool = False
-    """Only some of the culprits are at fault, and the log does not show which."""
-    disputed: list[int] = field(default_factory=list)
-    """The operations at issue, if the blame could also lie with another of their ranks."""
-    at_end: bool = False
-    """It is about where the ranks are when their logs end, so an earlier fault may have caused it."""
     rule: str = UNKNOWN_RULE
     """Filled in by `apply_rules`."""

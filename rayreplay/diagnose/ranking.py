@@ -5,13 +5,10 @@ from dataclasses import replace
 from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
-from rayreplay.diagnose.revising import revise
 from rayreplay.findings import name_ranks
 from rayreplay.units import plural
 
 _MOST_FINDINGS = 32
-_MANY_STOPS = 4
-"""If logs end early in this many places, one event such as a kill is likelier than so many faults."""
 
 
 def rank_hypotheses(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
@@ -20,21 +17,19 @@ def rank_hypotheses(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hypot
     Errors come before warnings, then earlier steps before later ones, then faults that hold up more ranks.
     """
     faults = [hypothesis for hypothesis in hypotheses if hypothesis.row >= 0]
-    revise(facts, faults)
     faults.sort(
         key=lambda fault: (
             fault.severity != "error",
             int(facts.order.step_of(fault.row)),
+            -fault.weight,
             -len(fault.waiting.difference(fault.culprits)),
             facts.order.call[fault.row],
-            fault.at_end,
         )
     )
     faults = _merge_repeats(facts, faults)
     if facts.unexamined:
         more = plural(facts.unexamined, "more faulty group call")
         faults[0].details.append(f"The log has {more}, not looked into.")
-    faults = _merge_stops(faults)
     if len(faults) > _MOST_FINDINGS:
         faults[_MOST_FINDINGS - 1 :] = _summarise(faults[_MOST_FINDINGS - 1 :])
     # A rank that is the culprit of an error is not listed as waiting for another.
@@ -50,11 +45,12 @@ def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis
     blamed: dict[int, int] = {}
     repeats: dict[int, list[Hypothesis]] = {}
     for fault in faults:
-        known = [blamed[rank] for rank in fault.culprits if rank in blamed]
-        if known and (fault.tie or len(known) == len(fault.culprits)):
+        parties = fault.culprits or fault.suspects
+        known = [blamed[rank] for rank in parties if rank in blamed]
+        if known and (not fault.culprits or len(known) == len(parties)):
             repeats.setdefault(min(known), []).append(fault)
         else:
-            blamed |= {rank: len(kept) for rank in fault.culprits if rank not in blamed}
+            blamed |= {rank: len(kept) for rank in parties if rank not in blamed}
             kept.append(fault)
     for index, later in repeats.items():
         kept[index].waiting.update(*(fault.waiting for fault in later))
@@ -63,22 +59,6 @@ def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis
             f"{facts.words.place(later[0].row)} ({later[0].kind})."
         )
     return kept
-
-
-def _merge_stops(faults: list[Hypothesis]) -> list[Hypothesis]:
-    """Many ranks that stop, each in a different place, become one finding."""
-    stops = [fault for fault in faults if fault.rule == "stopped-rank" and fault.severity == "error"]
-    if len(stops) < _MANY_STOPS:
-        return faults
-    first, *later = stops
-    others = name_ranks(rank for fault in later for rank in fault.culprits)
-    first.message += (
-        f" The logs of {others} stop short too, in {len(later):,} other places: "
-        "the job may have been killed, or its logs copied, while it was still running."
-    )
-    first.details += [fault.message for fault in later[:MOST_LINES]]
-    merged = set(map(id, later))
-    return [fault for fault in faults if id(fault) not in merged]
 
 
 def _summarise(faults: list[Hypothesis]) -> list[Hypothesis]:

@@ -2,7 +2,7 @@
 
 Rank 0 has one more Send than rank 1 has Recvs. Did rank 0 add a call, or did rank 1 skip one? A majority
 cannot tell. But jobs repeat themselves across iterations and ranks. If `A B` is followed by `C` everywhere
-else, and once on rank 1 by `D`, then rank 1 is the *outlier*.
+else, and once on rank 1 by `D`, then rank 1 is the *outlier*. The calls `A B` are the *context* of `D`.
 """
 
 from collections.abc import Collection
@@ -11,15 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.columns.arrays import changes, pair, runs, scramble
+from rayreplay.columns.arrays import changes, marked, pair, runs, scramble, spread
 from rayreplay.match.matching import Matching
 
-_CONTEXTS = (1, 2, 4, 8, 16, 32, 64)
-"""A call's context is this many calls before it on its rank. Each length is twice the last."""
 _CALL_BITS = 24
 """A key holds a hash of the call in this many low bits, and a hash of its context in the rest."""
-_STEPS_BEFORE, _STEPS_AFTER = 256, 16
-"""How far from a fault its cause is looked for. Among identical calls, a fault shows only where they end."""
 
 
 class Outlier(NamedTuple):
@@ -35,61 +31,101 @@ class Repetition:
     def __init__(self, matching: Matching) -> None:
         self._matching, self._rows = matching, matching.rows
 
-    @cached_property
-    def _fingerprint(self) -> np.ndarray:
-        """By row: a hash that is equal for like calls on any rank, such as all `Send to the next rank`."""
-        rows = self._rows
-        distance = np.where(rows.p2p, (rows.root - rows.comm_rank) % rows.nranks, 0)
-        return scramble(rows.signature + scramble(pair(pair(rows.nranks, distance), rows.receives)))
+    def outlier(self, operations: list[int], ranks: Collection[int] = ()) -> Outlier | None:
+        """The call that explains a fault in these operations, if just one of their ranks or `ranks` has any.
 
-    @cached_property
-    def _exceptions(self) -> np.ndarray:
-        """Columns of two rows: a call that is the only exception after its context, and the usual call."""
-        rows, fingerprint = self._rows, self._fingerprint
-        made = np.arange(rows.size) - rows.rank_starts[rows.rank]
-        found, recent = [], fingerprint
-        for length in _CONTEXTS:
-            context = np.where(made > 0, np.roll(recent, 1), 0)
-            found.append(_only_exceptions(context << _CALL_BITS | fingerprint >> (64 - _CALL_BITS)))
-            recent = scramble(recent) + np.where(made >= length, np.roll(recent, length), 0)
-        exceptions = np.concatenate(found[::-1], axis=1)
-        return exceptions[:, exceptions[0].argsort(kind="stable")]
-
-    def outlier(self, operations: list[int], row: int, culprits: Collection[int]) -> Outlier | None:
-        """The outlier near a fault in these operations, which shows at `row`, if just one rank has any."""
-        rows, order = self._rows, self._matching.order
+        It has to be on one of their communicators, or to take the place of a call like those on them.
+        """
+        rows, step_of = self._rows, self._matching.order.step_of
         tasks = self._matching.operations.rows_of(operations)
-        odd, usual = self._exceptions
-        lag = order.step_of(row) - order.step_of(odd)
-        near = (lag <= _STEPS_BEFORE) & (lag >= -_STEPS_AFTER)
-        near &= np.isin(rows.rank[odd], [*culprits, *rows.ranks_of(tasks)])
-        same_comm = np.isin(rows.comm[odd], rows.comm[tasks])
-        near &= same_comm | np.isin(rows.signature[usual], rows.signature[tasks])
+        parties = np.union1d(rows.rank[tasks], np.array(list(ranks), int))
+        odd, usual, _ = self._exceptions
+        related = np.isin(rows.rank[odd], parties)
+        if not related.any():
+            return None
+        party, place = spread((rows.rank_ends - rows.rank_starts)[parties])
+        own = rows.rank_starts[parties][party] + place
+        on_comm = own[np.isin(rows.comm[own], rows.comm[tasks])]
+        related &= np.isin(odd, on_comm) | np.isin(rows.signature[usual], rows.signature[on_comm])
+        before, after = self._in_step_around(tasks, own, len(parties))
+        related &= (before < step_of(odd)) & (step_of(odd) <= after)
         outliers: dict[int, Outlier] = {}
-        for odd_row, usual_row in self._exceptions[:, near].T.tolist():
+        for odd_row, usual_row, length in self._exceptions[:, related].T.tolist():
             outlier = Outlier(int(rows.rank[odd_row]), odd_row, usual_row)
-            if outlier.rank not in outliers and not self._is_harmless(outlier):
+            if outlier.rank not in outliers and not self._is_harmless(outlier, length):
                 outliers[outlier.rank] = outlier
             if len(outliers) > 1:
                 return None
         return next(iter(outliers.values()), None)
 
-    def _is_harmless(self, outlier: Outlier) -> bool:
+    def _in_step_around(self, tasks: np.ndarray, own: np.ndarray, parties: int) -> tuple[int, int]:
+        """The nearest steps, before and after a fault, at which all its parties made one call together.
+
+        `own` is all the parties' rows. The cause lies between those steps. A call like the faulty ones does
+        not count: among identical calls, one that was skipped shows only at their end.
+        """
+        rows, operations, order = self._rows, self._matching.operations, self._matching.order
+        made, makers = np.unique(operations.of_row[own], return_counts=True)
+        shared = operations.first_row[made[(makers == parties) & ~self._matching.diverging[made]]]
+        alike = np.isin(rows.comm[shared], rows.comm[tasks])
+        alike &= np.isin(rows.signature[shared], rows.signature[tasks])
+        steps, fault = order.step_of(shared[~alike & ~rows.p2p[shared]]), order.step_of(tasks)
+        return steps[steps < fault.min()].max(initial=-1), steps[steps > fault.max()].min(initial=rows.size)
+
+    @cached_property
+    def _fingerprint(self) -> np.ndarray:
+        """By row: a hash that is equal for like calls on any rank, such as all `Send to the next rank`."""
+        return scramble(self._rows.signature + self._route)
+
+    @cached_property
+    def _route(self) -> np.ndarray:
+        """By row: a hash of the communicator's size, and of a message's direction and distance."""
+        rows = self._rows
+        distance = np.where(rows.p2p, (rows.root - rows.comm_rank) % rows.nranks, 0)
+        return scramble(pair(pair(rows.nranks, distance), rows.receives))
+
+    @cached_property
+    def _exceptions(self) -> np.ndarray:
+        """Columns, by row: a call that is the only exception after its context, the usual call there, and
+        the length of the context.
+
+        The context starts as one call, and doubles for as long as different calls follow it.
+        """
+        rows, fingerprint = self._rows, self._fingerprint
+        made = np.arange(rows.size) - rows.rank_starts[rows.rank]
+        found = [np.zeros((3, 0), np.int64)]
+        # The sizes of messages often depend on the data, so a context leaves them out.
+        recent = np.where(rows.p2p, self._route, fingerprint)
+        length, undecided = 1, np.arange(rows.size)
+        while len(undecided) and length <= 2 * made.max():
+            context = np.where(made[undecided] > 0, recent[undecided - 1], 0)
+            keys = context << _CALL_BITS | fingerprint[undecided] >> (64 - _CALL_BITS)
+            exceptions, varies = _only_exceptions(keys)
+            found.append(np.vstack([undecided[exceptions], np.full(exceptions.shape[1], length)]))
+            recent = scramble(recent) + np.where(made >= length, np.roll(recent, length), 0)
+            undecided, length = undecided[varies], 2 * length
+        columns = np.concatenate(found[::-1], axis=1)
+        return columns[:, columns[0].argsort(kind="stable")]
+
+    def _is_harmless(self, outlier: Outlier, context: int) -> bool:
         """A lost record breaks the repetition too. So does a special role, such as a pipeline's end."""
         rank, row, usual = outlier
         own = self._fingerprint[self._rows.rank_starts[rank] : self._rows.rank_ends[rank]]
         has_role = np.count_nonzero(own == self._fingerprint[row]) > 1 and self._fingerprint[usual] not in own
-        return has_role or self._matching.losses.within(rank, row - _CONTEXTS[-1], row) > 0
+        return has_role or self._matching.losses.within(rank, row - context, row) > 0
 
 
-def _only_exceptions(keys: np.ndarray) -> np.ndarray:
-    """Where all keys of a context repeat but one: columns of that one's row, and a row of each other key."""
-    ordered = np.sort(keys)
-    starts = np.flatnonzero(changes(ordered))
+def _only_exceptions(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where all keys of a context repeat but one: columns of that one's index, and one of each other key.
+
+    Also a mask of the keys whose context is followed by more than one call.
+    """
+    order = np.argsort(keys)
+    opens_key = changes(keys[order])
+    starts = np.flatnonzero(opens_key)
     once = np.diff(starts, append=len(keys)) == 1
-    context = runs(changes(ordered[starts] >> _CALL_BITS))
+    context = runs(changes(keys[order[starts]] >> _CALL_BITS))
     usual = np.flatnonzero(~once & (np.bincount(context, once)[context] == 1))
-    if not len(usual):
-        return np.zeros((2, 0), np.int64)
     exceptions = np.flatnonzero(once)[np.searchsorted(context[once], context[usual])]
-    return np.argsort(keys)[starts[np.stack([exceptions, usual])]]
+    varies = (np.bincount(context)[context] > 1)[runs(opens_key)]
+    return order[starts[np.stack([exceptions, usual])]], marked(order[varies], len(keys))

@@ -53,6 +53,10 @@ class WaitGraph:
         """The ranks that wait for these nodes, directly or not."""
         return {node for node in _search(self.awaited_by, nodes) if node < self.ranks}
 
+    def is_ahead(self, rank: int, operation: int) -> bool:
+        """Whether a rank that lacks an operation waits in a later call, beside ranks that do not lack it."""
+        return bool(set(self.side[rank]).difference(self.lacking[operation]))
+
     def operations_among(self, nodes: set[int]) -> list[int]:
         return sorted(node - self.ranks for node in nodes if node >= self.ranks)
 
@@ -90,8 +94,9 @@ def _search(edges: dict[int, list[int]], starts: Iterable[int]) -> dict[int, int
 class WaitCycle:
     """One of a graph's `cycles`, with the ranks that are out of order in it.
 
-    If ranks 0-2 wait in one collective and rank 3 in another, ranks 0-2 are the `majority`. The `culprits`
-    are the ranks that the majority waits for, here rank 3. In a `tie` they are all the cycle's `ranks`.
+    If ranks 0-2 wait in one collective and rank 3 in another, ranks 0-2 are the `majority`. The `minority`
+    is the ranks that they wait for, here rank 3. It is empty in a tie, and if those ranks wait in several
+    places, as the victims of one of the majority would.
     """
 
     def __init__(self, waits: WaitGraph, nodes: set[int]) -> None:
@@ -101,7 +106,7 @@ class WaitCycle:
         self.majority, *others = sorted(sides.values(), key=len, reverse=True)
         entered = {node for rank in self.majority for node in waits.waits_for[rank]}
         awaited = {rank for node in entered for rank in waits.waits_for[node]}
-        culprits = [rank for rank in self.ranks if rank in awaited and waits.side[rank] is not self.majority]
-        self.tie = not culprits or len(self.majority) == len(others[0])
-        self.culprits = self.ranks if self.tie else culprits
-        self.loop = waits.shortest_loop(self.culprits[0])
+        minority = [rank for rank in self.ranks if rank in awaited and waits.side[rank] is not self.majority]
+        tie = bool(others) and len(self.majority) == len(others[0])
+        scattered = len({waits.side[rank][0] for rank in minority}) > 1
+        self.minority = self.ranks if len(self.ranks) == 1 else [] if tie or scattered else minority

@@ -8,12 +8,14 @@ import pyarrow as pa
 from rayreplay.columns.arrays import distinct
 from rayreplay.columns.tables import array
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.diagnose.repetition import Outlier
 from rayreplay.findings import Finding, Location, name_ranks, rank_ranges
 from rayreplay.match.matching import Matching
 from rayreplay.units import first_few, plural
 
 SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
 NO_MAJORITY = "There is no majority, so the log does not show which is right."
+MERELY_ENDS = "Nothing shows that the job hung: an excerpt, or the log of a running job, ends like this."
 LATER_CALLS_MATCH = "The calls after it were enqueued, and match if this one is left out."
 
 
@@ -84,6 +86,19 @@ class Wording:
             return f"the {'Send' if self.rows.receives[row] else 'Recv'} for {makers}'s {self.call_at(row)}"
         return f"the {self.call(row)} that {makers} enqueued as {self.place(row)}"
 
+    def instead(self, outlier: Outlier) -> str:
+        """`it enters AllReduce of 8 int8 on ..., where the same calls are otherwise followed by ...`."""
+        _, row, usual_row = outlier
+        usual = self.operation(usual_row)
+        if usual == self.operation(row):
+            same_comm = self.rows.comm[row] == self.rows.comm[usual_row]
+            usual = "the same with another peer" if same_comm else "the same on another communicator"
+        return f"it enters {self.call_on(row)}, where the same calls are otherwise followed by {usual}"
+
+    def departure(self, outlier: Outlier) -> str:
+        """`rank 3 departs from the job's pattern: it enters ...`."""
+        return f"rank {outlier.rank} departs from the job's pattern: {self.instead(outlier)}"
+
     def group_calls(self, tasks: np.ndarray) -> str:
         """`3 group calls`, given a mask of their tasks."""
         return plural(len(distinct(self.order.call[tasks])), "group call")
@@ -112,7 +127,7 @@ class Wording:
     def finding(self, hypothesis: Hypothesis) -> Finding:
         """The hypothesis with its log lines, its ranks' WARN lines and its culprit's stack."""
         culprits = sorted(int(rank) for rank in hypothesis.culprits)
-        waiting = sorted(hypothesis.waiting.difference(culprits))
+        waiting = sorted(hypothesis.waiting.difference(culprits, hypothesis.suspects))
         shown = list(dict.fromkeys(hypothesis.shown))[:MOST_LINES]
         names = ["rank", "host", "pid", "file", "line"]
         places = self.rows.job.tasks.select(names)
@@ -128,6 +143,7 @@ class Wording:
             message=hypothesis.message,
             culprits=tuple(culprits),
             waiting=tuple(waiting),
+            suspects=tuple(sorted(map(int, hypothesis.suspects))),
             locations=tuple(locations[:MOST_LINES]),
             details=(*hypothesis.details, *self._warnings(culprits, waiting), *self._stack(shown)),
         )

@@ -51,6 +51,23 @@ class Matching:
         return downstream(self.rows, self.operations, self.order, self.operations.stalled | self.cyclic)
 
     @cached_property
+    def inferred(self) -> bool:
+        """Whether the members of communicators were inferred from their calls, for lack of Init lines."""
+        return any(finding.rule == "inferred-communicators" for finding in self.rows.job.findings)
+
+    @cached_property
+    def starts_late(self) -> bool:
+        """Whether the input lacks the job's beginning.
+
+        Where `opCount` does not show that, the sign is a rank without Init lines that lacks a first call.
+        """
+        rows, operations = self.rows, self.operations
+        if any(finding.rule == "late-start" for finding in rows.job.findings):
+            return True
+        lacks_first = (operations.position == 0) & operations.incomplete & ~operations.stalled
+        return self.inferred and bool(lacks_first.any() or (rows.op_count[rows.opens_rank] > 1).any())
+
+    @cached_property
     def may_wait_unseen(self) -> np.ndarray:
         """By group call: it needs a rank with no log or a lost record, and no rank is seen to get past it."""
         rows, operations, order = self.rows, self.operations, self.order

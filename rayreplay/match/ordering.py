@@ -30,6 +30,7 @@ from rayreplay.columns.arrays import (
     sort_order,
 )
 from rayreplay.columns.graph import components, condense, cycles, reachable
+from rayreplay.columns.relations import number as number_rows
 from rayreplay.columns.tables import array
 from rayreplay.match.grouping import GroupLinks
 from rayreplay.match.operations import Operations
@@ -217,7 +218,8 @@ def _crossed(rows: TaskColumns, operations: Operations, joined: np.ndarray, cycl
     """The cycles that the job got past, because their calls were on different streams.
 
     Rank 0 enqueues a on stream 1 and then b on stream 2, and rank 1 enqueues b first. A GPU can run both at
-    once. If every rank went on to later calls, we take it that it did.
+    once. A dump says whether it did. A host logs a few more calls even behind one that hangs, so a log shows
+    it only if every rank comes round to making the same calls again.
     """
     subset = np.flatnonzero(cycle >= 0)
     if not len(subset):
@@ -226,7 +228,9 @@ def _crossed(rows: TaskColumns, operations: Operations, joined: np.ndarray, cycl
     opens_group = changes(runs(~joined)[subset])
     edges = _wait_edges(operation, opens_group, *_serialised(rows, subset, number))
     blocked = marked(number[(_cyclic(operation, edges) >= 0) | operations.incomplete[operation]], size)
-    at_end = marked(number[np.roll(rows.opens_rank, -1)[subset]], size)
+    blocked |= marked(number[rows.in_flight[subset]], size)
+    repeated = marked(previous_rows(number_rows(rows.rank, rows.comm, rows.signature)) + 1, rows.size + 1)[1:]
+    at_end = marked(number[~(repeated | rows.completed)[subset]], size)
     # The last round of a loop has nothing after it, so it counts as passed if an earlier round was.
     proven = marked(rows.comm[subset[~(blocked | at_end)[number]]], len(rows.comm_sizes))
     passed = ~blocked & ~marked(number[~proven[rows.comm[subset]]], size)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rayreplay.collectives import P2P, Func
 from rayreplay.columns.arrays import changes, pair, previous_rows
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.model.job import Job
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -60,6 +60,32 @@ class TaskColumns:
         """The global rank at the other end of a Send or Recv, if it has a log."""
         member = self._first_member[self.comm] + np.where(self.p2p, self.root, 0)
         return np.where(self.p2p, self._members[member], -1)
+
+    @cached_property
+    def absent_ranks(self) -> list[int]:
+        """The ranks that have no log."""
+        return np.flatnonzero(~array(self.job.ranks, "logged", False)).tolist()
+
+    @cached_property
+    def has_states(self) -> bool:
+        """Whether the input says how far calls got, as dumps do. If not, the next three are all false."""
+        return self.job.tasks["state"].null_count < self.size
+
+    @cached_property
+    def completed(self) -> np.ndarray:
+        return self._in_state("completed")
+
+    @cached_property
+    def started(self) -> np.ndarray:
+        return self._in_state("started")
+
+    @cached_property
+    def in_flight(self) -> np.ndarray:
+        """It is enqueued or started."""
+        return self._in_state("enqueued", "started")
+
+    def _in_state(self, *states: str) -> np.ndarray:
+        return text_in(self.job.tasks, "state", *states) if self.has_states else np.zeros(self.size, bool)
 
     @cached_property
     def op_count(self) -> np.ndarray:

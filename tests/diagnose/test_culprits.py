@@ -84,17 +84,17 @@ def test_a_rare_call_is_not_blamed_for_its_partners_death():
     assert errors(plan_of(scripts, MESH)) == [("missing", (1,))]
 
 
-def test_a_tie_in_a_pair_blames_both():
+def test_a_tie_in_a_pair_blames_the_rank_that_breaks_the_repetition():
     scripts = [training(rank) for rank in range(4)]
     scripts[3][6] = all_reduce(5, 2)
     plan = plan_of(scripts, MESH)
-    assert errors(plan) == [("mismatch", (2, 3))]
+    assert errors(plan) == [("mismatch", (3,))]
     assert rules(plan) == ["collective-mismatch"]
 
 
 def test_logs_that_end_at_different_calls_do_not_make_a_mismatch_an_extra_call():
     scripts = [[all_reduce(), all_reduce(5), all_reduce(), all_reduce()], [all_reduce()] * 3]
-    assert errors(plan_of(scripts)) == [("mismatch", (0, 1))]
+    assert errors(plan_of(scripts)) == [("mismatch", (0,))]
 
 
 def test_one_rank_ahead_of_all_others_is_one_finding():
@@ -102,10 +102,10 @@ def test_one_rank_ahead_of_all_others_is_one_finding():
     assert rules(plan) == ["stopped-rank"]
 
 
-def test_logs_cut_at_many_places_are_one_finding():
+def test_logs_cut_at_many_places_are_one_warning():
     pairs = [[rank, rank + 1] for rank in range(0, 10, 2)]
     plan = plan_of([[all_reduce(8, rank // 2)] * (3 + rank % 2) for rank in range(10)], pairs)
-    assert errors(plan) == [("missing", (0,))]
+    assert errors(plan) == []
     assert rules(plan) == ["stopped-rank"]
 
 

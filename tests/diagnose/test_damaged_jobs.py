@@ -45,7 +45,9 @@ def test_a_member_that_nobody_can_name_is_absent():
 
 def test_faults_among_the_ranks_present_are_found():
     assert errors(plan_of([[all_reduce()], None, [all_reduce(4)], [all_reduce()]])) == [("mismatch", (2,))]
-    assert errors(plan_of([[all_reduce()] * 2, None, [all_reduce()]])) == [("missing", (2,))]
+    pair = all_reduce(comm=1)
+    scripts = [[all_reduce(), pair, pair], None, [all_reduce(), pair]]
+    assert errors(plan_of(scripts, [range(3), [0, 2]])) == [("missing", (2,))]
 
 
 @pytest.mark.parametrize("groups", ["stated", "never"])
@@ -142,7 +144,7 @@ def test_a_rank_that_may_be_waiting_for_an_absent_one_is_not_blamed():
         None,
     ]
     found = plan_of(scripts, [range(4), [2, 3]]).findings[0]
-    assert (found.severity, found.culprits, found.waiting) == ("warning", (), (0, 1, 2))
+    assert (found.severity, found.culprits, found.suspects) == ("error", (), (2, 3))
     assert found.rule == "unseen-wait"
 
 
@@ -158,7 +160,7 @@ def test_a_rank_that_may_be_waiting_in_a_lost_call_is_not_blamed():
 
 def test_a_deadlock_among_guessed_ranks_is_a_warning():
     job = to_job(job_of([[send(1), recv(1)], [send(0), recv(0)]]))
-    assert warnings(build_plan(replace(job, guessed=True))) == [("deadlock", (0, 1))]
+    assert warnings(build_plan(replace(job, guessed=True))) == [("deadlock", ())]
 
 
 def test_a_loss_does_not_explain_a_call_that_comes_after_later_ones():

@@ -72,13 +72,13 @@ def test_a_mismatch_blames_the_minority(odd):
     assert column(plan, "tasks") == [4, 4, 4]
 
 
-def test_a_tie_blames_both_sides():
+def test_a_tie_makes_both_sides_suspects():
     [found] = plan_of([[all_reduce(8 + rank // 2)] for rank in range(4)]).findings
-    assert (found.rule, found.culprits) == ("collective-mismatch", (0, 1, 2, 3))
+    assert (found.rule, found.culprits, found.suspects) == ("collective-mismatch", (), (0, 1, 2, 3))
 
 
 def test_a_send_and_its_recv_tie_but_two_disputes_name_their_common_rank():
-    assert errors(plan_of([[send(1, 4)], [recv(0)]])) == [("mismatch", (0, 1))]
+    assert errors(plan_of([[send(1, 4)], [recv(0)]])) == [("mismatch", ())]
     counts = [8, 4, 8, 8]
     ring = [[[send((rank + 1) % 4, count), recv((rank - 1) % 4, count)]] for rank, count in enumerate(counts)]
     assert rules(plan_of(ring)) == ["message-mismatch"]
@@ -133,9 +133,9 @@ def test_a_rank_blocked_in_a_call_that_was_enqueued_is_waiting():
     assert (found.culprits, found.waiting, found.locations[0].pid) == ((0,), (1, 2, 3), 100)
 
 
-def test_independent_culprits_are_all_named():
+def test_independent_faults_are_all_reported():
     plan = plan_of([[pair(0)], [], [pair(2, 1)], [pair(3, 2)]], PAIRS)
-    assert errors(plan) == [("missing", (1,)), ("mismatch", (2, 3))]
+    assert [(found.culprits, found.suspects) for found in plan.findings] == [((), (2, 3)), ((1,), ())]
 
 
 def test_ranks_that_a_mismatch_blocks_are_not_missing_from_later_calls():
@@ -147,7 +147,7 @@ def test_ranks_that_a_mismatch_blocks_are_not_missing_from_later_calls():
 
 def test_a_log_that_ends_early_after_a_mismatch_is_only_a_warning():
     plan = plan_of([[all_reduce(4), all_reduce(), all_reduce()], [all_reduce()] * 3, [all_reduce()] * 2])
-    assert (errors(plan), warnings(plan)) == ([("mismatch", (0,))], [("missing", (2,))])
+    assert (errors(plan), warnings(plan)) == ([("mismatch", (0,))], [("missing", ())])
 
 
 @pytest.mark.parametrize("counts", [[1, 2, 3], [8]], ids=["distinct calls", "identical calls"])
@@ -274,5 +274,5 @@ def test_whatever_is_not_skipped_replays_and_every_skip_has_a_finding():
         rng = random.Random(seed)
         plan = plan_of(*scrambled_job(rng), groups=rng.choice(GROUPINGS))
         assert_replayable(plan)
-        doubted = [ranks for kind, ranks in warnings(plan) if kind == "deadlock" and ranks]
+        doubted = [found for found in plan.findings if found.suspects or "Nothing shows" in found.message]
         assert bool(errors(plan) or doubted) == bool(skipped(plan)), seed

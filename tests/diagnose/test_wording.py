@@ -31,7 +31,7 @@ def test_a_tie_says_so():
 def test_a_tie_names_the_side_that_departs_from_the_other_pair():
     scripts = [[all_reduce(128, 1 + rank // 2), all_reduce(1)] * 3 for rank in range(4)]
     scripts[3][2] = all_reduce(5, 2)
-    assert "likelier culprit is rank 3" in wording(plan_of(scripts, PAIRS), "collective-mismatch")
+    assert "rank 3 departs from the job's pattern" in wording(plan_of(scripts, PAIRS), "collective-mismatch")
 
 
 def test_an_all_to_all_v_mismatch_names_the_pair():
@@ -51,7 +51,7 @@ def test_one_rank_ahead_of_all_others_may_have_a_call_too_many():
 def test_other_logs_that_end_early_are_listed():
     pairs = [[rank, rank + 1] for rank in range(0, 10, 2)]
     plan = plan_of([[all_reduce(8, rank // 2)] * (3 + rank % 2) for rank in range(10)], pairs)
-    assert "ranks 2, 4, 6, 8 stop short too" in wording(plan, "stopped-rank")
+    assert "Ranks 2, 4, 6, 8 (hosts node0, node1) lack other calls" in wording(plan, "stopped-rank")
 
 
 @pytest.mark.parametrize("counts", [[1, 2, 3], [8]], ids=["distinct calls", "identical calls"])

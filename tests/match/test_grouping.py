@@ -177,7 +177,7 @@ def test_a_counter_that_stalls_for_messages_within_a_host():
 def test_send_meets_send_is_a_deadlock_only_in_known_groups(groups, library, shown):
     plan = plan_of([[all_reduce(), *ring(rank, 2)] for rank in range(2)], groups=groups, library=library)
     assert rules(plan) == ["deadlock" if shown else "inferred-groups"]
-    assert errors(plan) == [("deadlock", (0, 1))] * shown
+    assert errors(plan) == [("deadlock", ())] * shown
 
 
 def test_one_group_in_the_log_shows_that_the_counter_counts_launches():

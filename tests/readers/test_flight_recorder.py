@@ -233,7 +233,7 @@ def test_calls_keep_when_they_were_enqueued_and_how_far_they_got(tmp_path):
     dump.entries[-1]["state"] = "completed"  # but not retired: it was never launched
     trace = loaded(tmp_path, dumps)
     assert column(trace, "time_us", 0)[:2] == [pytest.approx(1_700_000_000_000_001.5, abs=0.3), None]
-    batches = ["completed"] * 2 + ["enqueued"] * 2
+    batches = ["completed"] * 2 + [None] * 2
     assert column(trace, "state", 0) == ["completed", "started", "enqueued", *batches]
 
 

@@ -3,15 +3,14 @@
     rank 0:  send_counts [0, 8]
     rank 1:  recv_counts [16, 0]
 
-The rank that is in most such transfers is blamed. With a single transfer, both ends are.
+A rank that is in all of several such transfers is blamed. Otherwise the job's repetition has to decide.
 """
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.common import common_end, transfer_mismatch
+from rayreplay.diagnose.common import transfer_mismatch
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
-from rayreplay.diagnose.wording import NO_MAJORITY
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
@@ -19,15 +18,9 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     conflicts = facts.matching.count_conflicts
     for operation, *_ in facts.diverging["alltoallv"]:
         own = conflicts[:, operations.of_row[conflicts[0]] == operation]
-        culprits = common_end(facts, own[:2])
         details = [
             f"rank {rows.rank[send]} sends {sent:,} to rank {rows.rank[receipt]}, which expects {expected:,}"
             for send, receipt, sent, expected in own.T[:MOST_LINES].tolist()
         ]
-        counts = f"the counts of the AllToAllv that is {words.place(own[0, 0])}."
-        claim = f"disagrees with its peers on {counts}"
-        if len(culprits) > 1:
-            claim = f"disagree on {counts} {NO_MAJORITY}"
-        found = transfer_mismatch(facts, own[:2], f"{words.who(culprits)} {claim}", details)
-        found.waiting.update(rows.ranks_of(operations.rows(operation)))
-        yield found
+        subject = f"the counts of the AllToAllv that is {words.place(own[0, 0])}"
+        yield transfer_mismatch(facts, own[:2], subject, details)

@@ -8,12 +8,20 @@ Rank 3 makes no later call on A, which is what tells this from a `skipped-call`.
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.common import never_made
+from rayreplay.diagnose.common import conflict, never_made
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
-    for operation, culprits in facts.hang.absences:
-        if any(rank in facts.hang.waits.pending for rank in culprits):
-            yield never_made(facts, operation, culprits)
+    for operation, ranks in facts.hang.bypassed:
+        said = never_made(facts, operation, ranks)
+        yield conflict(
+            facts,
+            "missing",
+            said.message,
+            [operation],
+            shown=said.shown,
+            culprits=ranks,
+            details=said.details,
+        )

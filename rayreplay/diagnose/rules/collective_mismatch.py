@@ -3,7 +3,8 @@
     ranks 0, 2, 3:  AllReduce of 4,096
     rank 1:         AllReduce of 2,048
 
-The library hangs or returns wrong data. The minority is blamed, here rank 1. With no majority, all are.
+The library hangs or returns wrong data. The minority is blamed, here rank 1. With no majority, the
+job's repetition has to decide.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayreplay.columns.arrays import by_key
+from rayreplay.diagnose.common import conflict, tied_mismatch
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
-from rayreplay.diagnose.wording import NO_MAJORITY, verb
+from rayreplay.diagnose.wording import verb
 from rayreplay.findings import name_ranks
 
 
@@ -23,20 +25,16 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
         tasks = facts.operations.rows(operation)
         _, variant = np.unique(rows.signature[tasks], return_inverse=True)
         sides = sorted((side for _, side in by_key(variant, tasks)), key=lambda side: (-len(side), side[0]))
-        tie = len(sides[0]) == len(sides[1])
-        culprits = rows.ranks_of(np.concatenate(sides if tie else sides[1:]))
         fields, table = words.comparison(sides[:MOST_LINES])
         usual = int(sides[0][0])
-        if tie:
-            message = f"{words.who(culprits)} disagree on the {fields} of {words.place(usual)}. {NO_MAJORITY}"
-        else:
-            message = (
-                f"{words.who(culprits)} {verb(culprits, 'differ')} in {fields} from "
-                f"{name_ranks(rows.ranks_of(sides[0]))}, which call {words.call(usual)} "
-                f"as {words.place(usual)}."
-            )
         shown = [*(int(side[0]) for side in sides[1:MOST_LINES]), usual]
-        waiting, disputed = set(rows.ranks_of(tasks)), [operation] if tie else []
-        yield Hypothesis(
-            "mismatch", message, shown, usual, culprits, waiting, details=table, tie=tie, disputed=disputed
+        if len(sides[0]) == len(sides[1]):
+            subject = f"the {fields} of {words.place(usual)}"
+            yield tied_mismatch(facts, operation, rows.ranks_of(tasks), subject, shown, table)
+            continue
+        culprits = rows.ranks_of(np.concatenate(sides[1:]))
+        message = (
+            f"{words.who(culprits)} {verb(culprits, 'differ')} in {fields} from "
+            f"{name_ranks(rows.ranks_of(sides[0]))}, which call {words.call(usual)} as {words.place(usual)}."
         )
+        yield conflict(facts, "mismatch", message, [operation], shown=shown, culprits=culprits, details=table)

@@ -3,13 +3,15 @@
     ranks 0-2:  AllReduce on A  Broadcast on B
     rank 3:     Broadcast on B  AllReduce on A
 
-The ranks that the majority waits for are blamed, here rank 3. With no majority, all are. The logs may also
-end before each rank's second call.
+The rank that breaks the job's repetition is blamed. If none does, the ranks that the majority waits for are,
+here rank 3. With no majority, all are suspects. The logs may also end before each rank's second call.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rayreplay.columns.arrays import by_key
+from rayreplay.diagnose.common import conflict
 from rayreplay.diagnose.facts import MOST_EXAMINED, JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.waits import WaitCycle, WaitGraph
@@ -19,10 +21,8 @@ from rayreplay.units import plural
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
-    for cycle in _enqueued_cycles(facts):
-        yield _deadlock(facts, cycle, at_end=False)
-    for cycle in facts.hang.deadlocks:
-        yield _deadlock(facts, cycle, at_end=True)
+    for cycle in *_enqueued_cycles(facts), *facts.hang.deadlocks:
+        yield _deadlock(facts, cycle)
 
 
 def _enqueued_cycles(facts: JobFacts) -> Iterator[WaitCycle]:
@@ -40,37 +40,48 @@ def _enqueued_cycles(facts: JobFacts) -> Iterator[WaitCycle]:
         seen.add(comms)
 
 
-def _deadlock(facts: JobFacts, cycle: WaitCycle, *, at_end: bool) -> Hypothesis:
-    rows, waits = facts.rows, cycle.waits
+def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
+    rows, words, waits = facts.rows, facts.words, cycle.waits
+    outlier = facts.repetition.outlier(cycle.operations)
+    culprits = [outlier.rank] if outlier else cycle.minority
+    loop = waits.shortest_loop(next((rank for rank in culprits if rank in cycle.nodes), cycle.ranks[0]))
     details, shown = [], []
-    for rank, operation, other in cycle.loop[:MOST_LINES]:
+    for rank, operation, other in loop[:MOST_LINES]:
         row = next(row for row in facts.operations.rows(operation).tolist() if rows.rank[row] == rank)
         arrives = "never enqueues it" if other in waits.lacking.get(operation, ()) else "enqueues it later"
-        details.append(f"rank {rank} waits in {facts.words.call_at(row)}, for rank {other}, which {arrives}")
+        details.append(f"rank {rank} waits in {words.call_at(row)}, for rank {other}, which {arrives}")
         shown.append(row)
-    if len(cycle.loop) > MOST_LINES:
-        details.append(f"and so on, back to rank {cycle.culprits[0]}")
+    if len(loop) > MOST_LINES:
+        details.append(f"and so on, back to rank {loop[0][0]}")
     if joinable := _could_be_one_group(facts, cycle):
         details.append(f"If each rank made these calls in one group, they do not deadlock. {SHOWS_GROUPS}")
-    if (carried_on := min(rows.rank_ends[rows.rank[row]] - row for row in shown) - 1) > MOST_LINES:
+    carried_on = min(rows.rank_ends[rows.rank[row]] - row for row in shown) - 1
+    if carried_on > MOST_LINES and not rows.has_states:
         details.append(
             f"Each of them logged at least {plural(carried_on, 'later call')}, "
             "but a log shows only that a call was enqueued, not that it finished."
         )
-    return Hypothesis(
-        kind="deadlock",
-        # Messages are grouped with other calls far more often than collectives are with each other.
-        severity="warning" if joinable and rows.p2p[shown].any() else "error",
-        message=_message(facts, cycle),
+    message = _message(facts, cycle)
+    if outlier:
+        message = (
+            f"{words.who(culprits)} leaves ranks waiting for each other in a cycle: {words.instead(outlier)}."
+        )
+    suspects = [] if culprits else cycle.ranks
+    operations = list(dict.fromkeys([loop[0][1], *cycle.operations]))
+    found = conflict(
+        facts,
+        "deadlock",
+        message,
+        operations,
         shown=shown,
-        row=shown[0],
-        culprits=cycle.culprits,
-        waiting=waits.behind(cycle.nodes),
+        culprits=culprits,
+        suspects=suspects,
         details=details,
-        tie=cycle.tie,
-        disputed=cycle.operations,
-        at_end=at_end,
     )
+    # Messages are grouped with other calls far more often than collectives are with each other.
+    if joinable and rows.p2p[shown].any() and not outlier:
+        return replace(found, severity="warning", culprits=(), suspects=culprits or suspects)
+    return found
 
 
 def _could_be_one_group(facts: JobFacts, cycle: WaitCycle) -> bool:
@@ -82,12 +93,12 @@ def _could_be_one_group(facts: JobFacts, cycle: WaitCycle) -> bool:
 
 
 def _message(facts: JobFacts, cycle: WaitCycle) -> str:
-    words, waits, culprits, majority = facts.words, cycle.waits, cycle.culprits, cycle.majority
+    words, waits, culprits, majority = facts.words, cycle.waits, cycle.minority, cycle.majority
     if len(cycle.ranks) == 1:
         return f"{words.who(culprits)} waits for a call of its own that comes in a later group."
-    if cycle.tie:
+    if not culprits:
         return (
-            f"{words.who(culprits)} wait for each other in a cycle. No call has a majority, so the log "
+            f"{words.who(cycle.ranks)} wait for each other in a cycle. No call has a majority, so the log "
             "does not show which of them is out of order."
         )
     usual, odd = waits.pending[majority[0]], waits.pending[culprits[0]]

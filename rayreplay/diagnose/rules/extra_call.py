@@ -3,12 +3,12 @@
     ranks 0-2:  AllReduce             AllGather
     rank 3:     AllReduce  Broadcast  AllGather
 
-The ranking also gives this id to a call that seemed to be missing on one rank, if the job's repetition
-shows it to be one too many on another.
+Between two ranks there is no minority. The call is then extra if its maker breaks the job's repetition.
 """
 
 from collections.abc import Iterator
 
+from rayreplay.diagnose.common import call_too_many, conflict
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
@@ -22,4 +22,6 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
                 f"{facts.words.who(makers)} {verb(makers, 'make')} a call that the other {len(lacking):,} "
                 f"ranks leave out: {facts.words.call_at(tasks[0])}. {LATER_CALLS_MATCH}"
             )
-            yield Hypothesis("missing", message, tasks, tasks[0], makers, lacking, disputed=[operation])
+            yield conflict(facts, "missing", message, [operation], shown=tasks, culprits=makers)
+        elif outlier := facts.odd_maker(operation):
+            yield call_too_many(facts, operation, outlier)

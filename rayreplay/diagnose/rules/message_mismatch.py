@@ -3,17 +3,17 @@
     rank 0:  Send of 8 to rank 1
     rank 1:  Recv of 16 from rank 0
 
-One such message blames both ends. If a group call has several, the rank that is in most of them is blamed.
+A rank that is in all of a group call's several such messages is blamed. Otherwise the job's repetition has
+to decide.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from rayreplay.diagnose.common import common_end, transfer_mismatch
+from rayreplay.diagnose.common import transfer_mismatch
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
-from rayreplay.diagnose.wording import NO_MAJORITY
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
@@ -21,12 +21,8 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     for together in facts.diverging["message"]:
         messages = [operations.rows(operation) for operation in together if operations.differs[operation]]
         ends = np.stack([tasks for tasks in messages if rows.p2p[tasks[0]]], axis=1)
-        culprits = common_end(facts, ends)
-        first = next(end for end in ends.T if np.isin(rows.rank[end], culprits).any())
-        fields, table = words.comparison([first[:1], first[1:]])
-        if len(culprits) > 1:
-            claim = f"disagree on the {fields} of {words.place(first[0])}. {NO_MAJORITY}"
-        else:
-            where = words.communicator(first[0])
-            claim = f"disagrees with its peers on the {fields} of several messages on {where}."
-        yield transfer_mismatch(facts, ends, f"{words.who(culprits)} {claim}", table)
+        fields, table = words.comparison([ends[:1, 0], ends[1:, 0]])
+        subject = words.place(ends[0, 0])
+        if ends.shape[1] > 1:
+            subject = f"several messages on {words.communicator(ends[0, 0])}"
+        yield transfer_mismatch(facts, ends, f"the {fields} of {subject}", table)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rayreplay.diagnose.common import conflict
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
@@ -20,12 +21,12 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     words = facts.words
     for operation, *_ in facts.diverging["incomplete"]:
         tasks, lacking = facts.operations.rows(operation).tolist(), facts.operations.lacking(operation)
-        if len(makers := set(facts.rows.ranks_of(tasks))) >= len(lacking):
+        if len(tasks) >= len(lacking) and not facts.odd_maker(operation):
             claim = f"{verb(lacking, 'skip')} {words.absent_call(operation)}"
             message = f"{words.who(lacking)} {claim}. {LATER_CALLS_MATCH}"
             following = [_next_call(facts, operation, rank) for rank in lacking[: MOST_LINES // 2]]
             shown = [row for row in following if row is not None] + tasks[:MOST_LINES]
-            yield Hypothesis("missing", message, shown, tasks[0], lacking, makers, disputed=[operation])
+            yield conflict(facts, "missing", message, [operation], shown=shown, culprits=lacking)
 
 
 def _next_call(facts: JobFacts, operation: int, rank: int) -> int | None:

@@ -4,14 +4,13 @@
     rank 1:  Recv from rank 2
     rank 2:  (no log)
 
-Rank 1 never makes the AllReduce, but rank 2 may be the cause. So this is a warning that blames nobody.
+Rank 1 never makes the AllReduce, but rank 2 may be the cause. So both are suspects, and nobody is blamed.
 A log that ends in a lost record is treated alike.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rayreplay.columns.tables import array
 from rayreplay.diagnose.common import never_made
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
@@ -20,22 +19,22 @@ from rayreplay.findings import name_ranks
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
-    rows, operations, ranks = facts.rows, facts.operations, list(facts.hang.unseen)
+    rows, stops, ranks = facts.rows, facts.stops, facts.stops.unseen
     if not ranks:
         return
-    logged = array(rows.job.ranks, "logged")
-    suspects: set[int] = set()
+    awaited = set(rows.absent_ranks)
     for last in rows.last_rows(ranks):
-        members = rows.job.communicators["ranks"][int(rows.comm[last])].as_py()
-        needed = [members[rows.root[last]]] if rows.p2p[last] else members
-        suspects.update(rank for rank in needed if rank is not None and not logged[rank])
-        suspects.update(operations.lost_by(operations.of_row[last]))
+        awaited.update(facts.operations.lost_by(facts.operations.of_row[last]))
     message = (
         f"{facts.words.who(ranks)} {verb(ranks, 'stop')} before calls that other ranks enqueued, but may be "
         "waiting for a rank that has no log, or in a call whose record was lost."
     )
-    if suspects:
-        message += f" If the job hung, look at the logs of {name_ranks(suspects)}."
-    first = never_made(facts, facts.hang.unseen[ranks[0]], ranks[:1])
-    waiting = facts.hang.waits.behind(ranks).union(ranks)
-    yield replace(first, message=message, severity="warning", culprits=(), waiting=waiting, disputed=[])
+    if awaited:
+        message += f" If the job hung, look at the logs of {name_ranks(awaited)}."
+    found = never_made(facts, facts.hang.ended[ranks[0]], ranks[:1])
+    found = replace(found, message=message, waiting=facts.hang.waits.behind(ranks).union(ranks))
+    if stops.stopped or not stops.show_a_hang:
+        yield replace(found, severity="warning")
+    else:
+        # A dump shows that these ranks wait. A log leaves open that one of them has stopped.
+        yield replace(found, suspects=awaited.union([] if rows.has_states else ranks, stops.entangled))

@@ -13,18 +13,13 @@ from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.pytorch.fields import Malformed, integer
 from rayreplay.readers.pytorch.model import ProcessGroups
 from rayreplay.readers.pytorch.tables import build_logs, in_rank_order
-from rayreplay.readers.remarks import Remark, Remarks
+from rayreplay.readers.remarks import Remarks
 from rayreplay.readers.sources import Source
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(
     rb'\s*\{\s*"(?:comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|pg_status)"\s*:'
     rb'|\s*\{\s*"version"\s*:\s*"[0-9.]+"\s*,\s*"(?:comm_lib_version|entries|nccl_\w+|pg_\w+)"'
-)
-_UNFINISHED = Remark(
-    "unfinished-calls",
-    "When the dumps were written, {calls} had not finished. If no rank is at fault and the job hung, "
-    "suspect the GPUs and the network of these groups.",
 )
 
 
@@ -61,9 +56,6 @@ def combine(fragments: Sequence[Fragment[Dump]]) -> ParsedLogs:
     remarks = Remarks()
     for dump in dumps:
         remarks.counted += dump.remarks.counted
-        for call in dump.calls:
-            if not call.finished:
-                remarks.count(_UNFINISHED, dump.file, call.line, call.group.label)
     ordered = in_rank_order(dumps)
     mark_progress(dumps, remarks)
     return build_logs(FORMAT.name, ordered, remarks)

@@ -6,6 +6,7 @@ sequence numbers:
     nccl:send 0->1    nccl:recv 0<-3    nccl:coalesced
 
 Only the end marker's state and duration are kept up to date, so they stand for the whole batch.
+Backends such as `nccl2` write no marker. Their batches are inferred later, as they are in a debug log.
 """
 
 import math
@@ -24,6 +25,9 @@ from rayreplay.readers.remarks import Remark
 
 _MOST_FRAMES = 16
 _PEER = re.compile(r"(?:->|<-)([0-9]+)$")
+_UNFINISHED_STATES = {"started": "started", "completed": None}
+"""An entry that is `completed` and not yet retired has no known state. It may have just finished, but PyTorch
+says the same of a batch that was never launched."""
 _OTHER_BACKEND = Remark(
     "other-backend", "Left out {calls} that used another backend than NCCL or RCCL.", "unsupported"
 )
@@ -31,6 +35,10 @@ _OTHER_BACKEND = Remark(
 
 def _ends_batch(entry: Entry) -> bool:
     return entry.profiling_name.endswith("coalesced") and not entry.input_sizes
+
+
+def _has_finished(entry: Entry) -> bool:
+    return entry.state == "completed" and entry.retired
 
 
 def _batch(entry: Entry) -> tuple[str, int, int]:
@@ -51,6 +59,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
     in_order |= {entry.process_group[0] for entry in ours if entry.pg_id in idle}
     # The ring buffer may have overwritten the start of its oldest batch of collectives: skip the rest.
     cut = None if dump.whole or not ours or ours[0].is_p2p else markers.get(_batch(ours[0]))
+    last_finished = {entry.process_group[0]: entry.record_id for entry in ours if _has_finished(entry)}
     launches: dict[object, int] = {}
     stack = cache(_stack)  # most entries come from the same few places
     calls = []
@@ -63,18 +72,20 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
         # An end marker belongs to the entries before it, not to a later collective with the same numbers.
         marker = markers.get(key)
         outcome = marker if marker and marker.record_id > entry.record_id else entry
-        # PyTorch also says `completed` of a batch that was never launched, but does not retire that one.
-        finished = outcome.state == "completed" and outcome.retired
+        finished = _has_finished(outcome)
         status = dump.status.get(entry.pg_id)
         if status and entry.is_p2p and not marker and key[0] in in_order and not dump.whole:
             # A dump of unfinished entries keeps the messages of a finished batch, but not its end marker.
             finished |= entry.p2p_seq_id <= status.completed
+        unmarked = entry.is_p2p and not entry.marks_batches
+        if unmarked:  # it may be part of a batch, whose state is not kept up to date
+            finished |= entry.pg_id in idle or entry.record_id < last_finished.get(key[0], -1)
         for call in _calls(dump, entry, groups[entry.process_group]):
-            call.launch = launches.setdefault((key, entry.is_p2p), len(launches))
+            call.launch = None if unmarked else launches.setdefault((key, entry.is_p2p), len(launches))
             call.finished = finished
-            call.state = "completed" if finished else "started" if outcome.state == "started" else "enqueued"
+            call.state = "completed" if finished else _UNFINISHED_STATES.get(outcome.state, "enqueued")
             call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000
-            call.own_stream = entry.is_p2p and not marker and messages[key] == 1
+            call.own_stream = entry.is_p2p and not (marker or unmarked) and messages[key] == 1
             call.stack = stack(entry.frames[:_MOST_FRAMES])
             calls.append(call)
     return calls
@@ -82,7 +93,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
 
 def _stack(frames: tuple[StackFrame, ...]) -> str | None:
     lines = (f"{text(frame.name)} at {text(frame.filename)}:{frame.line}" for frame in frames)
-    return "\n".join(line.replace("\n", " ") for line in lines) or None
+    return "\n".join(lines) or None
 
 
 def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
@@ -96,6 +107,8 @@ def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
     if func in (Func.Send, Func.Recv) and tensors:
         found = _PEER.search(name)
         peer = integer(found and found[1], f"entry {entry.line}: the peer")
+    elif name == "barrier" and not tensors:
+        tensors = [("Float", 1)]
     elif func is Func.ReduceScatter:
         tensors = outputs
     elif func in (Func.Gather, Func.Scatter):

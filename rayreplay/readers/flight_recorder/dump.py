@@ -17,6 +17,8 @@ from rayreplay.units import format_size
 
 _RANK_AT_END = re.compile(r"([0-9]{1,9})(?:\.[A-Za-z][A-Za-z0-9]*)*$")
 _RANK_BY_WORD = re.compile(r"(?<!local_)rank[_-]?([0-9]{1,9})[^/]*$")
+_WITHOUT_END_MARKERS = ("nccl2:", "nccl-lazy:", "ncclx:", "rcclx:")
+"""The prefixes of PyTorch's newer backends."""
 
 _Shape = Annotated[list[Whole], Meta(max_length=64)]
 _NumberOrNone = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 means none
@@ -58,7 +60,12 @@ class Entry(Struct):
 
     @property
     def uses_library(self) -> bool:
-        return self.profiling_name.startswith(("nccl:", "rccl:"))
+        return self.profiling_name.startswith(("nccl:", "rccl:", *_WITHOUT_END_MARKERS))
+
+    @property
+    def marks_batches(self) -> bool:
+        """Whether its backend ends a batch of messages with a `coalesced` entry."""
+        return not self.profiling_name.startswith(_WITHOUT_END_MARKERS)
 
 
 class _GroupConfig(Struct):

@@ -27,10 +27,11 @@ def checked(value: Any, kind: type[_T], what: str) -> _T:
 
 
 def text(value: Any, what: str = "a name") -> str:
-    """A name, cut to a reasonable length and safe to encode."""
+    """A name, cut to a reasonable length. A line break or other control character is written as `\\n`."""
     if not isinstance(value, str):
         raise Malformed(f"{what} is missing or is not a string")
-    return value[:_LONGEST_NAME].encode(errors="replace").decode()
+    name = value[:_LONGEST_NAME].encode(errors="replace").decode()
+    return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
 def integer(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> int:

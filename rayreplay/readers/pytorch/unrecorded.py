@@ -11,8 +11,7 @@ import numpy as np
 from rayreplay import limits
 from rayreplay.collectives import FACTS, Func
 from rayreplay.errors import InputError
-from rayreplay.readers.pytorch.align import disagreement
-from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
+from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group
 from rayreplay.readers.remarks import Remark, Remarks
 
 _OPERATOR = Remark("assumed-operator", "PyTorch does not record the operator: sum is assumed for {calls}.")
@@ -31,14 +30,11 @@ def fill_unrecorded(ranks: Sequence[RankFile], remarks: Remarks) -> None:
     """Give the ranks' calls their roots and splits, in place. The calls must be aligned."""
     splits = 0
     for group, held in collectives_by_group(ranks).items():
-        diverged = False
-        impossible: list[TorchCall] = []
         for row in zip_longest(*held.values()):
             kinds: dict[object, _Members] = {}
             for rank, call in zip(held, row, strict=True):
                 if call:
                     kinds.setdefault((call.func, call.datatype), {})[rank] = call
-            diverged |= len(kinds) > 1
             for calls in kinds.values():
                 rank, first = next(iter(calls.items()))
                 if FACTS[first.func].reduces:
@@ -54,14 +50,7 @@ def fill_unrecorded(ranks: Sequence[RankFile], remarks: Remarks) -> None:
                         "splits in all. Give the files of fewer ranks."
                     )
                 if not _fit_splits(group, calls):
-                    impossible += calls.values()
-                    if not diverged:
-                        totals = {rank: (call.count, call.received) for rank, call in calls.items()}
-                        problem = "is an all-to-all whose ranks send and receive different totals"
-                        finding = disagreement(group, calls, totals, "all-to-all-totals", problem)
-                        remarks.others.append(finding)
-                    diverged = True
-        remove(held, impossible)
+                    _split_evenly(group, calls)
 
 
 def _fill_root(group: ProcessGroup, calls: _Members, remarks: Remarks) -> None:
@@ -102,6 +91,15 @@ def _use_known_splits(group: ProcessGroup, calls: _Members, remarks: Remarks) ->
 def _make_uneven(calls: _Members) -> None:
     for call in calls.values():
         call.func, call.count = Func.AllToAllv, max(call.count, call.received)
+
+
+def _split_evenly(group: ProcessGroup, calls: _Members) -> None:
+    """Splits for totals that cannot add up. Their ends disagree, which is reported as a mismatch."""
+    nranks = len(group.members)
+    for call in calls.values():
+        call.send_counts = (call.count + np.arange(nranks)) // nranks
+        call.recv_counts = (call.received + np.arange(nranks)) // nranks
+    _make_uneven(calls)
 
 
 def _fit_splits(group: ProcessGroup, calls: _Members) -> bool:

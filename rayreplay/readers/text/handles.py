@@ -117,18 +117,24 @@ def late_starts(calls: ResolvedCalls, first_uses: np.ndarray, damage: Damage) ->
     """Marks the first call of each process whose earlier calls are not in the log, as after `tail`.
 
     `first_uses` has the position of the first call on each handle without an Init line. If that call has
-    `opCount 28` but is only its process's third, calls are missing. One more than expected is allowed, for
-    a log that someone numbered from 1.
+    `opCount 28`, and its process has logged no number near that, calls are missing. (Handles can share a
+    counter, so a first call need not have 0.) One such process shows that the log was cut, so every process
+    with such a handle may have lost calls too. So do several processes that have Init lines, but not for the
+    handle that they use first.
     """
     late = np.zeros(len(calls), bool)
     first = np.searchsorted(calls.position, first_uses)
     op_count = calls.op_count[first] - _P2P_OP_COUNT * (calls.op_count[first] == _P2P_OP_COUNT)
-    if (op_count > 1).any() and not _start_together(calls):
+    base = int((op_count != 0).all())  # someone may have numbered the log from 1
+    if len(first) and not _start_together(calls):
         order = sort_order(calls.process)
-        place = np.empty(len(order), np.int64)
-        place[order] = np.arange(len(order))
+        place = np.argsort(order)[first]
         start = np.searchsorted(calls.process[order], calls.process[first])
-        late[order[start[op_count > 1 + place[first] - start]]] = True
+        counts = calls.op_count[order]
+        highest = [counts[a:b].max(initial=base - 1) for a, b in tuples(start, place)]
+        with_init = calls.process[calls.handle < calls.handle[first].min()]
+        cut_in_setup = (start == place) & np.isin(calls.process[first], with_init)
+        late[order[start]] = (op_count - 1 > highest).any() or cut_in_setup.sum() > 1
     late &= calls.process > 0
     # An overwritten stretch, or lines that Ray folded, already explain a process that starts after them.
     if bulk := [loss.position for loss in damage.losses if not loss.process and loss.records != 1]:
@@ -141,7 +147,8 @@ def _start_together(calls: ResolvedCalls) -> bool:
     """Whether every rank's first call is the same collective, so that what came before does not matter."""
     first = calls.take(group_rows(calls.process, calls.device)[1])
     kinds = distinct_rows(first.op_count, first.nranks, first.task)
-    return len(first) == 1 or (len(kinds) == 1 and not P2P[first.func].any())
+    numbered = first.op_count[0] > 0 and len(first) <= first.nranks[0]  # a stuck counter is 0 on every call
+    return len(first) == 1 or (len(kinds) == 1 and numbered and not P2P[first.func].any())
 
 
 def handle_table(

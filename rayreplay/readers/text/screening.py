@@ -13,6 +13,7 @@ from rayreplay.readers.text.functions import UNREPLAYABLE
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.processes import MOST_LOCATIONS, Processes
 from rayreplay.readers.text.records import MessageRecords, Places, ResolvedCalls
+from rayreplay.readers.text.repeats import find_repeated_lines
 from rayreplay.units import format_size, plural
 
 _MOST_NAMES = 8
@@ -25,6 +26,7 @@ _RULES: dict[str, tuple[FindingKind, Severity]] = {
     "invalid-init": ("damaged", "warning"),
     "late-start": ("assumed", "note"),
     "obsolete-format": ("unsupported", "warning"),
+    "repeated-lines": ("assumed", "note"),
     "simulated-group": ("unsupported", "note"),
     "unknown-datatype": ("unsupported", "warning"),
     "unknown-function": ("unsupported", "warning"),
@@ -79,7 +81,11 @@ def report_messages(messages: MessageTable, invalid_inits: list[int], findings: 
 
 
 def keep_replayable(calls: ResolvedCalls, names: list[str], findings: ReaderFindings) -> ResolvedCalls:
-    """The calls whose function can be replayed, and whose communicator has a known size."""
+    """The calls whose function can be replayed, and whose communicator has a known size, each once."""
+    copies = find_repeated_lines(calls)
+    message = "Left out {lines} that the log has twice, as when a log shipper sends some lines again."
+    findings.add("repeated-lines", calls, copies, message)
+    calls = calls.take(~copies)
     unknown = []
     for code in np.unique(calls.name[calls.func < 0]).tolist():
         if reason := UNREPLAYABLE.get(names[code]):

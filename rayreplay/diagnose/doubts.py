@@ -1,0 +1,58 @@
+"""Reasons why calls can seem to conflict although the job did nothing wrong there."""
+
+from collections import Counter
+from functools import cached_property
+
+import numpy as np
+
+from rayreplay.diagnose.stops import Stops
+from rayreplay.diagnose.wording import MERELY_ENDS
+from rayreplay.findings import FindingKind, name_ranks
+from rayreplay.match.matching import Matching
+from rayreplay.match.ordering import downstream
+
+AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
+
+
+class Doubts:
+    def __init__(self, matching: Matching, stops: Stops) -> None:
+        self._stops = stops
+        self._matching, self._rows, self._operations = matching, matching.rows, matching.operations
+
+    def about(self, kind: FindingKind, operations: list[int], *, tie: bool) -> str | None:
+        """A sentence that says what else may explain a conflict in these operations."""
+        rows, tasks = self._rows, self._operations.rows_of(operations)
+        # Swapping two ranks by mistake does not disturb a collective, but it can break messages and order.
+        # Peers are inferred by comparing their calls, which a late start puts out of step.
+        excerpt = self._matching.inferred and self._matching.starts_late
+        # A wrong guess at a pair's order turns its messages into messages to self.
+        to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
+        if (rows.job.guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
+            return "Who is who was guessed here, and the guess may be the cause."
+        if kind != "mismatch" and (ranks := self._shifted.intersection(rows.ranks_of(tasks))):
+            return f"The log lost records of {name_ranks(ranks)}, which may be the cause."
+        first = self._operations.position[operations[0]] == 0
+        if excerpt and kind != "mismatch" and (first or self._after_fault[tasks].any()):
+            return "The log lacks the job's beginning, which may be the cause."
+        at_end = kind != "mismatch" and self._operations.stalled[operations].any()
+        if (tie or at_end) and self._after_fault[tasks].any():
+            return AFTER_FAULT
+        return MERELY_ENDS if at_end and self._stops.look_cut else None
+
+    @cached_property
+    def _shifted(self) -> set[int]:
+        """Ranks with two torn lines and only one gap, say. Their later calls may be matched a place early."""
+        rows, losses = self._rows, self._matching.losses
+        placed: Counter[int] = Counter()
+        for _, queue, gaps in self._operations.gapped:
+            placed[queue.rank] += sum(gap.length for gap in gaps if gap.lost and gap.at < len(queue.rows))
+        losers = set(losses.rank[losses.rank >= 0].tolist())
+        return {rank for rank in losers if losses.within(rank, 0, rows.rank_ends[rank] - 1) > placed[rank]}
+
+    @cached_property
+    def _after_fault(self) -> np.ndarray:
+        """By row: an earlier group of its rank is a mismatch or a skipped call, or waits for one."""
+        rows, order = self._rows, self._matching.order
+        held_up = downstream(rows, self._operations, order, self._matching.diverging)[self._operations.of_row]
+        start = np.searchsorted(order.group, order.group)
+        return held_up[start - 1] & ~rows.opens_rank[start]
