@@ -69,9 +69,16 @@ def _must_merge(handles: Candidates, seen: Observations) -> bool:
     In a job of 2 ranks, one handle each with `nranks=2` is one communicator, whatever was called on it.
     """
     if seen.partial:
-        return False
+        return _in_step_on_one_host(handles, seen)
     one_each = len({handle.owner for handle in handles}) == len(handles)
     return seen.complete(handles) or (one_each and handles[0].nranks == seen.ranks)
+
+
+def _in_step_on_one_host(handles: Candidates, seen: Observations) -> bool:
+    """Whether the logged ranks are on one host, have one handle each, and start at one opCount above 0."""
+    op_counts = {seen.sequences.first_value(handle, "op_count") for handle in handles}
+    alone = len(handles) == seen.ranks and all(len(handle.owner.handles) == 1 for handle in handles)
+    return alone and len({handle.owner.host for handle in handles}) == len(op_counts) == 1 and all(op_counts)
 
 
 def _merge_similar(sets: list[Candidates], sequences: Sequences) -> list[Candidates]:

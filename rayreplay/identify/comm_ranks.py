@@ -92,9 +92,18 @@ def _guesses(handles: Candidates, seen: Observations, unlikely: Unlikely) -> Ite
     strides.sort(key=lambda stride: unlikely([h.owner for h in handles[: stride * nranks : stride]]))
     if seen.partial:
         yield from _next_to_peers(handles, seen)
+        yield from _by_device(handles, seen)
     for stride in strides:
         yield [position // stride % nranks for position in range(len(handles))]
     yield from _next_to_peers(handles, seen)
+
+
+def _by_device(handles: Candidates, seen: Observations) -> Iterator[list[int]]:
+    """Logs from devices 0, 2 and 3 of one host, with `nranks=4`, are likeliest those of ranks 0, 2 and 3."""
+    devices = [handle.device for handle in handles if handle.device in range(handle.nranks)]
+    one_host = len({handle.owner.host for handle in handles}) == 1
+    if one_host and handles[0].nranks == seen.largest and len(set(devices)) == len(handles) > 1:
+        yield [device or 0 for device in devices]
 
 
 def _next_to_peers(handles: Candidates, seen: Observations) -> Iterator[list[int]]:

@@ -39,7 +39,6 @@ class Directory:
         self.names = HostNames(subject.host for subject in subjects if subject.host and subject.speaks)
         self.assumed_hosts: dict[int, str] = {}
         """By rank, the hosts that follow only from the layout."""
-        self.block_sizes: list[int] = []
         self._local = [subject for subject in subjects if subject.on_its_host]
         self._has_launchers = any(subject.source in LAUNCHERS for subject in subjects)
         self._name_hosts()
@@ -62,7 +61,7 @@ class Directory:
         """Place the remaining ranks, if the others show that each host has a block of consecutive ranks."""
         host_of = self.host_of_rank()
         local_ranks = sole_values((subject.rank, subject.local_rank) for subject in self.subjects)
-        self.block_sizes = sizes = block_sizes(host_of, local_ranks, size)
+        sizes = block_sizes(host_of, local_ranks, size)
         end = size or least_size + (-least_size % sizes[0] if len(sizes) == 1 else 0)
         self.assumed_hosts = hosts_by_layout(host_of, sizes, end)
         # If one host's worth of ranks is left, and one host has no rank, they belong together.
@@ -77,8 +76,10 @@ class Directory:
             if subject.host is None and subject.rank is not None:
                 subject.host = self.assumed_hosts.get(subject.rank)
         self.resolve(size)
-        self._pair_last_processes(host_of | self.assumed_hosts, end)
-        self.resolve(size)
+        host_of |= self.assumed_hosts
+        if len(sizes) == 1 or len(host_of) == size:  # then all the ranks of each host are known
+            self._pair_last_processes(host_of, end)
+            self.resolve(size)
 
     def _fill(self, name: str, subjects: list[Subject], key: Callable[[Subject], Hashable | None]) -> None:
         """Give subjects the `host` or `rank` on which all others with the same key agree."""
@@ -113,7 +114,8 @@ class Directory:
                 subject.host = self.names.resolve(name)
 
     def _follow_pids(self) -> None:
-        self._fill("host", self._local, lambda one: one.label and (one.file, one.label))
+        labelled = [subject for subject in self.subjects if subject.on_its_host or subject.oom_kill]
+        self._fill("host", labelled, lambda one: one.label and (one.file, one.label))
         self._fill("host", self.subjects, lambda one: one.pid and (one.file, one.label, one.pid))
         self._fill("host", self.subjects, lambda one: one.pid)
         self._fill("rank", self.subjects, lambda one: one.pid and (one.host, one.pid))
@@ -137,6 +139,14 @@ class Directory:
         world = [(subject, member[2]) for subject, member in members if member[1] == size]
         if any(subject.rank not in (None, rank) for subject, rank in world):
             return
+        # A text report names a dead process in one place and the missing rank in another.
+        unnamed = [subject for subject, _ in world if subject.pid is None]
+        members_pids = {(subject.host, subject.pid) for subject, _ in members}
+        reported = (one for one in self.subjects if one.source == "ras" and one.pid)
+        lost = {(one.host, one.pid) for one in reported} - members_pids
+        if len(lost) == len({rank for subject, rank in world if subject.pid is None}) == 1:
+            for subject in unnamed:
+                subject.host, subject.pid = next(iter(lost))
         named = sole_values((one.rank, one.host) for one in self.subjects if one.source != "ras")
         for subject, rank in world:
             subject.rank = rank
@@ -208,7 +218,7 @@ class Directory:
         unnumbered = [one for one in self._local if one.rank is None and one.pid and one.source != "python"]
         pids = sole_values((subject.host, subject.pid) for subject in unnumbered)
         for subject in unnumbered:
-            if subject.host in pids and len(self.block_sizes) <= 1 and subject.process not in self._numbered:
+            if subject.host in pids and subject.process not in self._numbered:
                 subject.rank = free.get(subject.host)
 
 

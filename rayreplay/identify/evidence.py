@@ -15,6 +15,8 @@ from rayreplay.identify.directory import Directory, sole_values
 from rayreplay.identify.handles import Communicator, LoggedRank
 from rayreplay.identify.hosts import is_address
 from rayreplay.identify.numbering import Numbering
+from rayreplay.findings import Finding, name_ranks
+from rayreplay.identify.setups import find_setups
 from rayreplay.identify.subjects import Subject, as_rank, as_ranks, distinct, field_column, read_subjects
 from rayreplay.model.events import EVENTS, EventKind
 from rayreplay.model.job import HOSTS, PROCESS_GROUPS, RANK_OUTPUTS, RANKS, SETUPS, Job
@@ -91,12 +93,15 @@ class Evidence:
         size = max(len(job.ranks), numbering.size)
         directory = self._directory
         directory.resolve(size if known else None)
-        directory.assume_layout(size if known else None, size, self._hosts_named_by_others())
+        if self._has_stated_ranks or not numbering.assumed:
+            directory.assume_layout(size if known else None, size, self._hosts_named_by_others())
         size = max(size, max(directory.assumed_hosts, default=-1) + 1)
         outputs = self._output_ends(lambda subject: subject.rank if subject.speaks else None)
+        ranks = self._ranks(job, size, set(outputs), {numbering.rank_of[logged] for logged in doubtful})
         return replace(
             job,
-            ranks=self._ranks(job, size, set(outputs), {numbering.rank_of[logged] for logged in doubtful}),
+            ranks=ranks,
+            findings=tuple(_with_absent_ranks(job.findings, ranks, set(outputs))),
             size_known=known,
             events=self._placed_events(),
             hosts=self._hosts(),
@@ -104,7 +109,7 @@ class Evidence:
                 [{"rank": r, **end} for r, end in sorted(outputs.items())], RANK_OUTPUTS
             ),
             process_groups=self._process_groups(size, known),
-            setups=self._setups(numbering, communicators),
+            setups=find_setups(self._logs.handles, numbering, communicators),
         )
 
     def _hosts_named_by_others(self) -> set[str]:
@@ -125,7 +130,7 @@ class Evidence:
         rows = job.ranks.to_pylist() + [{"rank": rank} for rank in range(len(job.ranks), size)]
         for rank, row in enumerate(rows):
             guessed = rank in directory.assumed_hosts and not row.get("host")
-            row["host_assumed"] = guessed or (rank in doubtful and rank not in host_of) or None
+            row["host_assumed"] = guessed or (rank in doubtful and rank not in host_of)
             row["host"] = (
                 (host_of.get(rank) if rank in doubtful else None) or row.get("host") or host_of.get(rank)
             )
@@ -208,21 +213,21 @@ class Evidence:
             rows.append({"name": name, "ranks": list(ranks), "complete": name in sizes})
         return pa.Table.from_pylist(rows, PROCESS_GROUPS)
 
-    def _setups(self, numbering: Numbering, communicators: list[Communicator]) -> pa.Table:
-        """A handle with calls is ready, even if its `Init COMPLETE` line was lost."""
-        ready = self._logs.handles["ready"].to_pylist()
-        found = []
-        for communicator in communicators:
-            handles = communicator.handles.values()
-            waiting = [one for one in handles if ready[one.row] is False and not one.calls]
-            if waiting:
-                started = {numbering.rank_of[handle.owner] for handle in waiting}
-                first = min(waiting, key=lambda handle: handle.row)
-                row = {"nranks": communicator.nranks, "ranks": numbering.members(communicator)}
-                completed = {numbering.rank_of[handle.owner] for handle in handles} - started
-                row |= {"started": sorted(started), "completed": sorted(completed)}
-                found.append(row | {"file": first.file, "line": first.line})
-        return pa.Table.from_pylist(found, SETUPS)
+
+def _with_absent_ranks(findings: tuple[Finding, ...], ranks: pa.Table, speakers: set[Any]) -> list[Finding]:
+    """A rank whose calls are not in the input may have printed other lines, and is then not absent."""
+    without_calls = set(np.flatnonzero(~array(ranks, "logged")).tolist())
+    kept = []
+    for finding in findings:
+        if finding.rule != "absent-ranks" or (without_calls and speakers.isdisjoint(without_calls)):
+            kept.append(finding)
+        elif without_calls:
+            message = (
+                f"The input has the calls of {len(ranks) - len(without_calls):,} of {len(ranks):,} ranks: "
+                f"it lacks those of {name_ranks(without_calls)}. Add their logs or dumps if you have them."
+            )
+            kept.append(replace(finding, message=message))
+    return kept
 
 
 def _as_subject(logged: LoggedRank) -> Subject:
@@ -241,4 +246,5 @@ def _as_subject(logged: LoggedRank) -> Subject:
         tasks=[],
         bus_id=next((handle.bus_id for handle in logged.handles if handle.bus_id), None),
         ras_member=None,
+        oom_kill=False,
     )

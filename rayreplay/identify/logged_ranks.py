@@ -98,13 +98,19 @@ def _size_shared_on_a_gpu(gpus: list[list[CommHandle]], sequences: Sequences, *,
         )
         if len(comm_ranks.keys() - {None}) >= (2 if no_pids else largest):
             return largest
-        if len(alike) == comm_ranks[None] == largest:
+        if len(alike) == comm_ranks[None] == largest and _may_be_members(alike, sequences):
             # One rank that made four such communicators in turn looks the same, but it finishes with each
             # before it starts on the next. Here each handle's first call precedes every handle's last.
             spans = [sequences.rows(h)[[0, -1]] for h in alike if h.process == alike[0].process]
             if max(first for first, _ in spans) < min(last for _, last in spans):
                 return largest
     return None
+
+
+def _may_be_members(handles: list[CommHandle], sequences: Sequences) -> bool:
+    """If the handles have only messages and are a whole communicator, some Recv answers each Send."""
+    directions = Counter(sends for handle in handles for _, sends in sequences.queues(handle))
+    return bool(sequences.first_collective(handles[0])) or directions[True] == directions[False]
 
 
 def _split_by_member(

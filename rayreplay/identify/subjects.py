@@ -4,6 +4,7 @@ A million events have only a few subjects for each rank, so the work of `directo
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +39,8 @@ class Subject:
     """From the kernel's log only."""
     ras_member: tuple[str, int, int] | None
     """In a RAS report: the communicator's hash, its size, and this process's rank in it."""
+    oom_kill: bool
+    """Slurm's `Detected 1 oom_kill event`, which it prints under the label of a task on that host."""
 
     @property
     def on_its_host(self) -> bool:
@@ -55,7 +58,7 @@ def field_column(events: pa.Table, name: str) -> pa.ChunkedArray:
     return pc.map_lookup(events["fields"], pa.scalar(name), "first")
 
 
-def distinct(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, list[tuple]]:  # type: ignore[type-arg]
+def distinct(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
     """A number for each row that is equal where the values are, and the values for each number."""
     codes = (column.combine_chunks().dictionary_encode().indices.fill_null(-1) for column in columns)
     numbers, first = group_rows(*(code.to_numpy() + 1 for code in codes))
@@ -71,7 +74,7 @@ def as_ranks(text: str | None) -> list[int]:
     """`0-2,7` gives [0, 1, 2, 7]."""
     ranks: list[int] = []
     for part in (text or "").split(","):
-        first, last = as_rank(part.partition("-")[0]), as_rank(part.rpartition("-")[2])
+        first, last = as_rank(part.strip().partition("-")[0]), as_rank(part.strip().rpartition("-")[2])
         if first is not None and last is not None and len(ranks) < MAX_RANKS:
             ranks += range(first, last + 1)
     return ranks
@@ -86,48 +89,30 @@ def read_subjects(events: pa.Table) -> tuple[np.ndarray, list[Subject]]:
     ras, kernel = text_in(events, "source", "ras"), text_in(events, "source", "kernel")
     # In the default group, the rank within the group is the global rank.
     default_group = pc.equal(field_column(events, "group_name"), "default_pg").fill_null(False).to_numpy()
-    columns = [events[name] for name in ("file", "source", "label", "process", "host", "pid", "rank")]
-    columns += [
-        only("group_rank", default_group),
-        only("local_rank", ~text_in(events, "kind", EventKind.COMM_LAYOUT.value)),
-        *(field_column(events, name) for name in ("launcher_pid", "address", "tasks")),
-        only("bus_id", kernel),
-        *(only(name, ras) for name in ("comm_id", "nranks", "comm_rank")),
-    ]
-    numbers, rows = distinct(columns)
-    subjects = []
-    for (
-        *names,
-        rank,
-        group_rank,
-        local_rank,
-        launcher_pid,
-        address,
-        tasks,
-        bus_id,
-        comm,
-        size,
-        member,
-    ) in rows:
-        file, source, label, process, host, pid = names
-        size, member = as_rank(size), as_rank(member)
-        rank = as_rank(group_rank) if rank is None else rank
-        subject = Subject(
-            file=file,
-            source=source,
-            label=label,
-            process=process,
-            host=host,
-            pid=pid,
-            rank=rank if rank is not None and 0 <= rank < MAX_RANKS else None,
-            local_rank=as_rank(local_rank),
-            launcher_pid=launcher_pid,
-            address=address,
-            tasks=as_ranks(tasks),
-            bus_id=bus_id,
-            ras_member=(comm, size, member)
-            if comm and size and member is not None and member < size
-            else None,
-        )
-        subjects.append(subject)
+    names = ("file", "source", "label", "process", "host", "pid", "rank")
+    columns = {name: events[name] for name in names}
+    columns |= {name: field_column(events, name) for name in ("launcher_pid", "address", "tasks")}
+    columns |= {name: only(name, ras) for name in ("comm_id", "nranks", "comm_rank")}
+    columns |= {
+        "group_rank": only("group_rank", default_group),
+        "local_rank": only("local_rank", ~text_in(events, "kind", EventKind.COMM_LAYOUT.value)),
+        "bus_id": only("bus_id", kernel),
+        "step": only("step", text_in(events, "kind", EventKind.OUT_OF_MEMORY.value)),
+    }
+    numbers, rows = distinct(list(columns.values()))
+    subjects = [_subject(dict(zip(columns, row, strict=True))) for row in rows]
     return numbers, subjects
+
+
+def _subject(row: dict[str, Any]) -> Subject:
+    rank = as_rank(row["group_rank"]) if row["rank"] is None else row["rank"]
+    comm, size, member = row["comm_id"], as_rank(row["nranks"]), as_rank(row["comm_rank"])
+    copied = ("file", "source", "label", "process", "host", "pid", "launcher_pid", "address", "bus_id")
+    return Subject(
+        **{name: row[name] for name in copied},
+        rank=rank if rank is not None and 0 <= rank < MAX_RANKS else None,
+        local_rank=as_rank(row["local_rank"]),
+        tasks=as_ranks(row["tasks"]),
+        ras_member=(comm, size, member) if comm and size and member is not None and member < size else None,
+        oom_kill=row["step"] is not None,
+    )

@@ -1,19 +1,20 @@
 """Sources are parsed one by one, and one merge joins them, whatever their formats."""
 
 import dataclasses
+import gzip
 import pickle
 
 import pytest
 
-from rayreplay.columns.tables import make_table
+from rayreplay.columns.tables import make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.model.events import EVENTS
 from rayreplay.readers import read as reading
 from rayreplay.readers import text
-from rayreplay.readers.fragments import Format, Fragment, events_only, merge
+from rayreplay.readers.fragments import Format, Fragment, events_only, merge, parse
 from rayreplay.readers.sources import expand
 from tests.jobs import DIALECTS, generate, log_text
-from tests.log_lines import call, column, init, traced
+from tests.log_lines import call, column, init, traced, warnings
 
 
 def parse_kernel_log(source):
@@ -46,7 +47,13 @@ def test_files_parsed_apart_and_pickled_read_as_they_do_together(tmp_path, diale
     merged = merge([pickle.loads(pickle.dumps(text.FORMAT.parse(source))) for source in sources])
     assert merged == reading.read([source.name for source in sources])
     assert len(merged.calls) > 100
-    assert column(merged.events, "text") == ["0", "1", "2", "3"]
+    assert column(warnings(merged), "text") == ["0", "1", "2", "3"]
+
+
+def combine_with_ranks(fragments):
+    """Like a dump, this format states its ranks, so its calls are kept beside those of a log."""
+    logs = text.combine(fragments)
+    return dataclasses.replace(logs, handles=replace(logs.handles, rank=[0] * len(logs.handles)))
 
 
 def test_row_numbers_move_with_their_rows_when_formats_are_joined(tmp_path):
@@ -56,7 +63,7 @@ def test_row_numbers_move_with_their_rows_when_formats_are_joined(tmp_path):
     first, second = (
         text.FORMAT.parse(source) for source in write(tmp_path, a=log, b=log.replace("n1", "n2"))
     )
-    other_format = dataclasses.replace(text.FORMAT, name="another")
+    other_format = dataclasses.replace(text.FORMAT, name="another", combine=combine_with_ranks)
     logs = merge([first, dataclasses.replace(second, format=other_format)])
     assert column(logs.processes, "host") == ["n1", "n2"]
     assert column(logs.handles, "process") == [0, 0, 1, 1]
@@ -66,28 +73,36 @@ def test_row_numbers_move_with_their_rows_when_formats_are_joined(tmp_path):
     one, also_one, two, also_two = column(logs.calls, "group")
     assert one == also_one != two == also_two
     assert (column(logs.losses, "before"), column(logs.losses, "process")) == ([2, 4], [0, 1])
-    assert column(logs.events, "process") == [0, 1]
+    assert column(warnings(logs), "process") == [0, 1]
     assert [finding.rule for finding in logs.findings] == ["torn-lines"] * 2
 
 
 def test_events_of_several_formats_are_in_the_order_of_the_input(tmp_path):
     a, b, c = write(tmp_path, a=call() + warning("one"), b="NVRM: Xid 79\n", c=warning("two"))
     logs = merge([text.FORMAT.parse(a), KERNEL_LOG.parse(b), text.FORMAT.parse(c)])
-    assert column(logs.events, "text") == ["one", "NVRM: Xid 79", "two"]
-    assert column(logs.events, "process") == [0, None, 0]
+    said = logs.events.filter(logs.events["text"].is_valid())
+    assert column(said, "text") == ["one", "NVRM: Xid 79", "two"]
+    assert column(said, "process") == [0, None, 0]
     assert len(logs.calls) == 1
 
 
-def test_a_log_without_calls_keeps_its_events_and_handles_but_read_refuses_it(tmp_path):
+def test_a_log_without_calls_keeps_its_events_and_handles(tmp_path):
     (source,) = write(tmp_path, log=init() + warning("no route"))
-    logs = merge([text.FORMAT.parse(source)])
-    assert (len(logs.calls), len(logs.handles), column(logs.events, "text")) == (0, 1, ["no route"])
-    with pytest.raises(InputError, match=r"no NCCL or RCCL calls in .* but not its COLL lines"):
-        reading.read([source.name])
+    logs = reading.read([source.name])
+    assert (len(logs.calls), len(logs.handles), column(warnings(logs), "text")) == (0, 1, ["no route"])
+    assert "but not its COLL lines" in logs.why_no_calls
+
+
+def test_a_broken_archive_is_known_from_its_fragment(tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(call().encode())[:-4])
+    elsewhere = pickle.loads(pickle.dumps(expand([tmp_path / "log.gz"])))
+    (fragment,) = pickle.loads(pickle.dumps(parse(text.FORMAT, elsewhere)))
+    assert list(fragment.broken) == [str(tmp_path / "log.gz")]
 
 
 def test_a_format_needs_only_to_be_listed(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "FORMATS", [KERNEL_LOG, *reading.FORMATS])
     kernel, log = write(tmp_path, kernel="NVRM: Xid 79\n", log=call())
-    with pytest.raises(InputError, match=r"mixes formats: kernel log .* and debug log"):
-        reading.read([kernel.name, log.name])
+    logs = reading.read([kernel.name, log.name])
+    assert len(logs.calls) == 1
+    assert "xid" in column(logs.events, "kind")

@@ -114,7 +114,6 @@ def _parquet(**columns):
         (FOLDER, b"note:1"),
         (FOLDER, bytes(100_000)),
         (FOLDER, b"x" * (5 << 20)),
-        (TRACES / "ddp" / "flight_recorder", init().encode() + b"n1:1:1 [0] a.cc:1 NCCL WARN timeout\n"),
         (TRACES / "ddp" / "flight_recorder", pickle.dumps({"model": range(3)})),
     ],
     ids=[
@@ -124,7 +123,6 @@ def _parquet(**columns):
         "like a cut record",
         "zeros",
         "long line",
-        "output without calls",
         "checkpoint",
     ],
 )
@@ -162,6 +160,7 @@ def test_an_archive_that_yields_nothing_is_reported(tmp_path):
     [
         ["a.log.10.gz", "a.log.2", "a.log.1", "a.log"],
         ["0.log.20260105-100000.gz", "0.log.20260106-090000", "0.log"],
+        ["a.10.log.gz", "a.2.log", "a.1.log", "a.log"],
         ["part.1", "part.2", "part.10"],
     ],
 )
@@ -240,9 +239,29 @@ def test_a_log_without_calls_is_read_and_says_why_it_has_none(tmp_path):
     assert "not its COLL lines" in read([tmp_path / "input"]).why_no_calls
 
 
-def test_formats_are_not_mixed():
-    with pytest.raises(InputError, match=r"mixes formats: .*debug log \(.*job\.log\)"):
-        read([TRACES / "fault_count"])
+@pytest.mark.parametrize("name", ["nccl.vm.1291.log.gz", "nccl.vm.1291.log.bak", "nccl.vm.1291 (1).log", "a"])
+@pytest.mark.parametrize("share", [1, 0.5, 0.1])
+def test_a_second_copy_of_a_file_is_left_out(tmp_path, name, share):
+    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
+    data = (FOLDER / "nccl.vm.1291.log").read_bytes()
+    data = data[: int(len(data) * share)]
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    logs = read([tmp_path])
+    assert len(logs.calls) == len(read([FOLDER]).calls)
+    assert (len(logs.processes), logs.findings[0].rule) == (4, "copied-files")
+
+
+def test_two_ranks_may_print_the_same_text(tmp_path):
+    for name in ("rank0.log", "rank1.log"):
+        (tmp_path / name).write_text(call())
+    assert len(read([tmp_path]).calls) == 2
+
+
+@pytest.mark.parametrize("path", [LOG, FOLDER / "nccl.vm.1291.log"])
+def test_a_log_with_its_newest_line_first_is_refused(tmp_path, path):
+    (tmp_path / "export").write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
+    with pytest.raises(InputError, match=r"export has its newest line first.*tac"):
+        read([tmp_path / "export"])
 
 
 @pytest.mark.parametrize(
