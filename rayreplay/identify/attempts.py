@@ -131,7 +131,7 @@ def _lines(events: pa.Table, rows: np.ndarray) -> list[Line]:
     names = ("file", "line", "host", "pid", "rank", "label", "kind", "source", "time_us")
     columns = [events[name].to_pylist() for name in names]
     columns += [field_column(events, name).to_pylist() for name in ("launcher_pid", "summary")]
-    return [Line(*values, row=row) for row, *values in zip(rows.tolist(), *columns, strict=True)]
+    return [Line(*values) for values in zip(*columns, rows.tolist(), strict=True)]
 
 
 def attempt_of_dumps(attempts: list[Attempt], events: pa.Table) -> Attempt:

@@ -45,6 +45,6 @@ def _check_one_job(logged: Job, dumped: Job) -> None:
     whole = logged.size_known and array(logged.ranks, "logged").all()
     if (whole and in_dumps > in_logs) or (has_world and in_logs > in_dumps):
         raise InputError(f"the logs show {plural(in_logs, 'rank')} and {file} shows {in_dumps:,}, {advice}")
-    counts = [np.unique(array(job.tasks, "count")) for job in (logged, dumped)]
-    if len(logged.tasks) and not np.isin(*counts).any():
+    ours, theirs = [np.unique(array(job.tasks, "count")) for job in (logged, dumped)]
+    if len(logged.tasks) and not np.isin(ours, theirs).any():
         raise InputError(f"the logs and {file} have no call in common, {advice}")

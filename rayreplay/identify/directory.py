@@ -165,7 +165,8 @@ class Directory:
                 task_of[subject] = subject.tasks[0]
             elif kind in ("task", "mpi") and subject.on_its_host and (task := as_rank(number)) is not None:
                 task_of[subject] = task
-        placed = [(task, one.host) for one in self.subjects for task in one.tasks or [task_of.get(one)]]
+        placed = [(task, one.host) for one in self.subjects for task in one.tasks]
+        placed += [(task, one.host) for one, task in task_of.items()]
         host_of_task = sole_values(placed)
         for subject, task in task_of.items():
             subject.host = subject.host or host_of_task.get(task)

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 
 from rayreplay.columns import tables
 from rayreplay.columns.tables import array, text_in
+from rayreplay.findings import Finding, name_ranks
 from rayreplay.identify.directory import Directory, sole_values
 from rayreplay.identify.handles import Communicator, LoggedRank
 from rayreplay.identify.hosts import is_address
 from rayreplay.identify.numbering import Numbering
-from rayreplay.findings import Finding, name_ranks
 from rayreplay.identify.setups import find_setups
 from rayreplay.identify.subjects import Subject, as_rank, as_ranks, distinct, field_column, read_subjects
 from rayreplay.model.events import EVENTS, EventKind
-from rayreplay.model.job import HOSTS, PROCESS_GROUPS, RANK_OUTPUTS, RANKS, SETUPS, Job
+from rayreplay.model.job import HOSTS, PROCESS_GROUPS, RANK_OUTPUTS, RANKS, Job
 from rayreplay.model.logs import ParsedLogs
 
 

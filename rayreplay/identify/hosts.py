@@ -81,7 +81,7 @@ def hosts_by_layout(host_of: Mapping[int, str], sizes: list[int], size: int) -> 
     """The hosts of further ranks, where every one of the possible block sizes gives the same."""
     if not sizes:
         return {}
-    found = {}
+    found: dict[int, str] = {}
     for host, rank in {host: rank for rank, host in host_of.items()}.items():
         first = max(rank - rank % per_host for per_host in sizes)
         end = min(rank - rank % per_host + per_host for per_host in sizes)

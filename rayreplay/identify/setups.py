@@ -14,7 +14,9 @@ def find_setups(handles: pa.Table, numbering: Numbering, communicators: list[Com
     """The `SETUPS` table. A handle with calls is ready, even if its `Init COMPLETE` line was lost."""
     ready = handles["ready"].to_pylist()
     waiting = {
-        found: [handle for handle in found.handles.values() if ready[handle.row] is False and not handle.calls]
+        found: [
+            handle for handle in found.handles.values() if ready[handle.row] is False and not handle.calls
+        ]
         for found in communicators
     }
     if not any(waiting.values()):

@@ -12,7 +12,7 @@ from rayreplay.readers.sources import Source
 _BLOCK_BYTES = 1 << 20
 _COMPARED_FIRST = 4096
 _COPY_MARK = re.compile(r"\.(?:gz|zst|xz|bz2|bak|old|orig|copy|save)\b|~$| ?\(\d+\)|[ _-]+[Cc]opy\b")
-_ONE_PROCESS = re.compile(rb":\d+:\d+ \[\d+\] NCCL INFO [^\n]*comm 0x[0-9a-f]{9}")
+_ONE_PROCESS = re.compile(rb":\d+:\d+ \[\d+\] NCCL INFO [^\n]*comm 0x[0-9a-f]{7}")
 """A host, a pid and a communicator's address, which no other process prints."""
 
 _CALL = re.compile(rb":(\d+):\d+ \[\d+\] NCCL INFO (\w+): opCount ([0-9a-f]+) .*? comm (0x[0-9a-f]+)")

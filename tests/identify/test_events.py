@@ -44,7 +44,9 @@ def summary(host, rank, local_rank, pid, at="10:00:05"):
 
 
 def closed(who, peer="n9"):
-    return f"{who}:1 [0] misc/socket.cc:7 NCCL WARN socketProgress: Connection closed by remote peer {peer}<1>\n"
+    return (
+        f"{who}:1 [0] misc/socket.cc:7 NCCL WARN socketProgress: Connection closed by remote peer {peer}<1>\n"
+    )
 
 
 def labelled(task, *texts):
@@ -141,7 +143,9 @@ def test_a_member_that_never_started_follows_from_the_others(runs_of):
         init(f"n{2 * n}:1:1 [0]", comm="0x77", rank=n, fields="commId 0xd", end="START") for n in (0, 2, 3)
     )
     (job,) = runs_of(world([1] * 8, nranks=8), *starts)
-    assert job.setups.select(["ranks", "started"]).to_pylist() == [{"ranks": [0, 2, 4, 6], "started": [0, 4, 6]}]
+    assert job.setups.select(["ranks", "started"]).to_pylist() == [
+        {"ranks": [0, 2, 4, 6], "started": [0, 4, 6]}
+    ]
 
 
 def test_silent_restarts_of_torchrun_are_runs(runs_of):

@@ -7,7 +7,6 @@ import pickle
 import pytest
 
 from rayreplay.columns.tables import make_table, replace
-from rayreplay.errors import InputError
 from rayreplay.model.events import EVENTS
 from rayreplay.readers import read as reading
 from rayreplay.readers import text
