@@ -60,7 +60,7 @@ class Attempt:
 
 
 def find_attempts(logs: ParsedLogs, runs: list[list[LoggedRank]], last_work: np.ndarray) -> list[Attempt]:
-    """The attempts, oldest first. `last_work` has the line of each process's last call or Init line."""
+    """The attempts, oldest first. `last_work` has the line of each process's last call or line of set-up."""
     attempts = [Attempt(logged_ranks) for logged_ranks in runs]
     run_of = np.full(len(logs.processes) + 1, -1)  # the extra one is for events without a process
     for run, logged_ranks in enumerate(runs):
@@ -120,7 +120,9 @@ def _process_starts(processes: pa.Table, run_of: np.ndarray, last_work: np.ndarr
     """The first line of each process that belongs to a run."""
     rows = zip(processes.to_pylist(), run_of.tolist(), last_work.tolist(), strict=False)
     return [
-        Line(file=row["file"], line=row["first_line"], host=row["host"], pid=row["pid"], run=run, until=until)
+        Line(
+            row["file"], row["first_line"], row["host"], row["pid"], label=row["label"], run=run, until=until
+        )
         for row, run, until in rows
         if run >= 0
     ]
@@ -130,7 +132,7 @@ def _lines(events: pa.Table, rows: np.ndarray) -> list[Line]:
     events = events.take(rows)
     names = ("file", "line", "host", "pid", "rank", "label", "kind", "source", "time_us")
     columns = [events[name].to_pylist() for name in names]
-    columns += [field_column(events, name).to_pylist() for name in ("launcher_pid", "summary")]
+    columns += [field_column(events, name).to_pylist() for name in ("launcher_pid", "summary", "reason")]
     return [Line(*values) for values in zip(*columns, rows.tolist(), strict=True)]
 
 

@@ -6,8 +6,9 @@ host have ended. The new piece begins there. The other is a second failure: a to
 piece begins after the last report about the old workers.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rayreplay.identify.directory import sole_values
 from rayreplay.model.events import EventKind
 
 _SECOND_US = 1e6
@@ -20,8 +21,8 @@ _REPORTS = {EventKind.WORKER_EXIT, EventKind.WORKER_SIGNALLED}
 _ENDS = {*_REPORTS, EventKind.STOP, EventKind.RESTART, EventKind.FINISHED, EventKind.NODE_FAILURE}
 _STARTS = {EventKind.LAUNCH, EventKind.RENDEZVOUS, EventKind.VERSION, EventKind.ADDRESS}
 _SETUP = {*_STARTS, EventKind.SETTING, EventKind.PLUGIN, EventKind.TRANSPORT, EventKind.TRANSPORT_MISSING}
-_UNDER_WAY = {EventKind.TIMEOUT, EventKind.PROGRESS, EventKind.PEER_CLOSED, EventKind.COMM_ERROR}
-"""Only a job whose workers have all started says these."""
+_COMMUNICATED = {EventKind.TIMEOUT, EventKind.PROGRESS, EventKind.PEER_CLOSED}
+"""Only a job that has got past its set-up says these."""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +40,7 @@ class Line:
     time_us: float | None = None
     launcher_pid: str | None = None
     summary: str | None = None
+    reason: str | None = None
     row: int | None = None
     """The event's row."""
     run: int | None = None
@@ -91,7 +93,7 @@ class _Progress:
         self.hosts: dict[int, str | None] = {}
         """Of every pid so far, with None where no line gives the host."""
         self._final_pids = final_pids
-        self._under_way = False
+        self._communicated = self._has_ranks = self._worker_failed = False
         self._reports: dict[tuple[str | None, str | None], Line] = {}
         self._ended_places: dict[str, Line] = {}
         self._ended_ranks: dict[int, Line] = {}
@@ -99,13 +101,16 @@ class _Progress:
 
     def add(self, line: Line) -> None:
         self.working_until = max(self.working_until, line.until)
-        self._under_way |= line.kind in _UNDER_WAY or (line.source == "python" and line.rank is not None)
+        self._communicated |= line.kind in _COMMUNICATED
+        self._has_ranks |= line.rank is not None and line.source in ("python", "pytorch")
         if line.pid is not None:
             self.hosts[line.pid] = self.hosts.get(line.pid) or line.host
         if line.kind not in _ENDS:
             return
         self.last_end = line
-        if line.kind == EventKind.STOP:
+        self._worker_failed |= line.kind == EventKind.WORKER_EXIT
+        # When Slurm ends a step because one task failed, the other tasks may still be starting.
+        if line.kind == EventKind.STOP and line.reason != "task_failure":
             self._stops.setdefault(line.source, line)
         if line.source != "torchrun":
             return
@@ -121,12 +126,16 @@ class _Progress:
         """Whether something starts that cannot be a slow part of this attempt."""
         if line.kind not in _STARTS or self.last_end is None or line.pid in self.hosts:
             return False
-        if line.source == "torchrun":
-            if self._under_way or self._last_report(line):
-                return True
-        elif self._under_way and line.place is None and any(map(self._last_report, self._reports.values())):
+        # Workers know their ranks only after all launchers have started.
+        if line.source == "torchrun" and (self._has_ranks or self._last_report(line)):
             return True
-        return line.place in self._ended_places or "slurm" in self._stops
+        if self._communicated and self._worker_failed:
+            return True
+        return line.place in self._ended_places or "slurm" in self._stops or self._stopped_at_work
+
+    @property
+    def _stopped_at_work(self) -> bool:
+        return "torchrun" in self._stops and bool(self._communicated or self.working_until)
 
     def is_second_failure(self, line: Line) -> bool:
         """Whether the line is about a worker that was started after this attempt's workers had ended."""
@@ -140,7 +149,7 @@ class _Progress:
             margin_us = _CLOCK_SLACK_US if line.kind == report.kind else _SHUTDOWN_US
             return report.kind != EventKind.WORKER_SIGNALLED or line.later_than(report, margin_us)
         ended = None if line.rank is None else self._ended_ranks.get(line.rank)
-        if ended and line.summary:
+        if ended and line.kind in _REPORTS and line.pid is not None:
             return True
         ended = ended or self._ended_places.get(line.place or "")
         return bool(ended and line.kind not in _ENDS and line.source != "ras" and line.later_than(ended))
@@ -155,6 +164,10 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
     """The pieces of a file, in order. A late line of an earlier attempt goes to that attempt's piece."""
     lines = sorted(lines, key=lambda line: (line.line or 0, line.run is None))
     final_pids = {line.pid for line in lines if line.summary} - {None}
+    rank_of = sole_values(((line.label, line.pid), line.rank) for line in lines if line.summary and line.pid)
+    for line in lines:
+        if line.kind in _REPORTS and line.rank is None:
+            line.rank = rank_of.get((line.label, line.pid))
     pieces, progress = [Piece(file)], _Progress(final_pids)
     earlier_pids: dict[int, tuple[str | None, Piece]] = {}
     earlier_end: Line | None = None
@@ -183,7 +196,11 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
         if line.run is not None:
             # A run that follows an attempt which never got as far as a communicator is a restart too.
             first_run = current.run is None
-            starts = progress.is_start(_as_start(line)) if first_run else line.run != current.run
+            starts = (
+                progress.is_start(replace(line, kind=EventKind.VERSION))
+                if first_run
+                else line.run != current.run
+            )
             fails = False
         else:
             late = earlier_piece(line)
@@ -203,10 +220,6 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
     for piece in pieces:
         piece.summarise()
     return [piece for piece in pieces if piece.lines]
-
-
-def _as_start(process: Line) -> Line:
-    return Line(process.file, process.line, process.host, process.pid, kind=EventKind.VERSION)
 
 
 def _take_new_lines(piece: Piece, progress: _Progress, *, silent_restart: bool) -> list[Line]:

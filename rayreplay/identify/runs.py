@@ -14,7 +14,7 @@ import numpy as np
 from rayreplay.columns.arrays import largest
 from rayreplay.columns.graph import components
 from rayreplay.columns.grouped import group_by
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.identify.handles import LoggedRank
 from rayreplay.model.logs import ParsedLogs
 
@@ -105,10 +105,14 @@ def process_spans(logs: ParsedLogs) -> dict[int, Span]:
 
 
 def last_work(logs: ParsedLogs) -> np.ndarray:
-    """The line of each process's last call or Init line. Its warnings may come much later."""
+    """The line of each process's last call or line of set-up. Its warnings may come much later."""
     of_handle = largest(array(logs.calls, "line"), array(logs.calls, "handle"), len(logs.handles))
     of_handle = np.maximum(of_handle, array(logs.handles, "line"))
-    return largest(of_handle, array(logs.handles, "process"), len(logs.processes))
+    setting_up = text_in(logs.events, "kind", "init_complete", "comm_layout", "connection")
+    setting_up = setting_up & (array(logs.events, "process") >= 0)
+    lines = np.concatenate([of_handle, array(logs.events, "line")[setting_up]])
+    owners = np.concatenate([array(logs.handles, "process"), array(logs.events, "process")[setting_up]])
+    return largest(lines, owners, len(logs.processes))
 
 
 def separate_runs(

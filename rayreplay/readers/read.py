@@ -11,6 +11,7 @@ from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers import flight_recorder, kineto, ras, rccl_recorder, text
 from rayreplay.readers.copies import find_copies, refuse_newest_first
+from rayreplay.readers.events import shows_a_job
 from rayreplay.readers.fragments import Format, Fragment, merge, parse
 from rayreplay.readers.sources import Source, expand
 from rayreplay.readers.stored import log_reader, parquet
@@ -46,7 +47,7 @@ def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
                 refuse_newest_first(file)
             fragments += parse(format, files)
         logs = merge(fragments)
-        if not (len(logs.calls) or len(logs.processes) or logs.stored or text.shows_a_job(logs.events)):
+        if not (len(logs.calls) or len(logs.processes) or logs.stored or shows_a_job(logs.events)):
             raise InputError(logs.why_no_calls or f"nothing in {next(iter(used))} is from a distributed job")
     except InputError as error:
         causes = "".join(f" ({_describe_break(one.name, one.broken)})" for one in used.values() if one.broken)
