@@ -1,5 +1,6 @@
 """The events around a failure, in order. A message that many ranks printed is listed once."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -12,7 +13,7 @@ from rayreplay.findings import name_ranks
 from rayreplay.model.plan import Plan
 from rayreplay.model.routine import is_routine
 from rayreplay.report.findings import file_and_line
-from rayreplay.units import first_few
+from rayreplay.units import plural
 
 _MOST_BEFORE, _MOST_AFTER = 5, 20
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
@@ -34,11 +35,12 @@ class TimelineEntry:
 
     @property
     def time(self) -> str:
-        """`16:20:25.145`, or nothing for a line without a time."""
+        """`16:20:25.145`, `16:20:25` for a line stamped to the second, or nothing for a line without a time."""
         time_us = self.event["time_us"]
         if time_us is None or not 0 <= time_us < _LATEST_US:
             return ""
-        return (_EPOCH + timedelta(microseconds=time_us)).time().isoformat("milliseconds")
+        precision = "milliseconds" if time_us % 1e6 else "seconds"
+        return (_EPOCH + timedelta(microseconds=time_us)).time().isoformat(precision)
 
     @property
     def who(self) -> str:
@@ -46,9 +48,10 @@ class TimelineEntry:
 
     @property
     def where(self) -> str:
-        place = file_and_line(self.event["file"], self.event["line"])
+        place = file_and_line(os.path.basename(self.event["file"] or ""), self.event["line"])
         more = f"the first of {self.count:,} such lines" if self.count > 1 else ""
-        return " · ".join(filter(None, [first_few(list(self.hosts), 2), place, more]))
+        hosts = plural(len(self.hosts), "host") if len(self.hosts) > 2 else ", ".join(self.hosts)
+        return " · ".join(filter(None, [hosts, place, more]))
 
 
 def timeline(plan: Plan, roles: dict[int, str]) -> tuple[list[TimelineEntry], int]:
@@ -59,6 +62,8 @@ def timeline(plan: Plan, roles: dict[int, str]) -> tuple[list[TimelineEntry], in
     entries: dict[tuple[object, ...], TimelineEntry] = {}
     for event in _in_order(plan.events):
         place, role = (event["file"], event["line"]), roles.get(event["rank"], "other")
+        if ("repeat", "yes") in (event["fields"] or ()) and place not in evidence:
+            continue
         # A culprit's line is never counted among those of its victims.
         key = (event["kind"], role, _NUMBER.sub("", event["text"] or ""))
         entry = entries.setdefault(key, TimelineEntry(event, role))
@@ -82,10 +87,12 @@ def _in_order(events: pa.Table) -> list[dict[str, Any]]:
     One without a time, such as a traceback, goes just before the next timed event of its file. That is
     closer than the one before it, which may be from the start of the job.
     """
-    rows = events.filter(pc.invert(is_routine(events))).drop_columns("fields").to_pylist()
+    rows = events.filter(pc.invert(is_routine(events))).to_pylist()
+    # If some lines are stamped to the second, only the input's own order holds within a second.
+    step_us = 1e6 if any(row["time_us"] and not row["time_us"] % 1e6 for row in rows) else 1
     next_time: dict[str | None, float] = {}
     for row in reversed(rows):
         if row["time_us"] is not None:
-            next_time[row["file"]] = row["time_us"]
+            next_time[row["file"]] = row["time_us"] // step_us
         row["order"] = next_time.get(row["file"], float("inf"))
     return sorted(rows, key=lambda row: row["order"])

@@ -187,7 +187,7 @@ def test_events_are_in_order_of_time_and_alike_ones_are_listed_once():
     entries, left_out = timeline(plan, rank_roles(plan))
     assert [(each.event["kind"], each.count, each.time, each.is_evidence) for each in entries] == [
         ("exception", 1, "", True),
-        ("stop", 1, "00:00:05.000", False),
+        ("stop", 1, "00:00:05", False),
         ("timeout", 15, "00:00:09.000", False),
     ]
     assert (entries[-1].who, left_out) == ("ranks 1-15", 0)
