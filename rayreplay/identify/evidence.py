@@ -86,7 +86,9 @@ class Evidence:
         `numbering` and `communicators` are those of the logs, although the job's calls may be from dumps.
         """
         # Numbers that were only assumed must not be mixed with those that PyTorch states.
-        doubtful = numbering.assumed if self._has_stated_ranks else set()
+        # Without calls they are of no use either, if no communicator spans the job.
+        useless = not (len(job.tasks) or numbering.size_known)
+        doubtful = numbering.assumed if self._has_stated_ranks or useless else set()
         for logged, subject in self._of_logged.items():
             subject.rank = None if logged in doubtful else numbering.rank_of[logged]
         known = job.size_known or bool(self.stated_size) or numbering.size_known
