@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rayreplay.diagnose.doubts import AFTER_FAULT
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
 from rayreplay.diagnose.repetition import Outlier
@@ -26,7 +27,7 @@ def conflict(
 ) -> Hypothesis:
     """Calls that cannot complete as they were made. The fault shows in the first of `operations`.
 
-    Where something else may explain it, this is a warning and blames nobody.
+    Where something else may explain it, it blames nobody.
     """
     waits, first = facts.hang.waits, operations[0]
     waiting = waits.behind(waits.ranks + operation for operation in operations)
@@ -35,7 +36,10 @@ def conflict(
     found.cause = "deadlock" if kind == "deadlock" else "mismatch"
     found.weight, found.details = Weight.CONFLICT, list(details)
     if doubt := facts.doubts.about(kind, operations, tie=not culprits):
-        return replace(found, message=f"{message} {doubt}", severity="warning", suspects=culprits or suspects)
+        found.message += f" {doubt}"
+        if doubt != AFTER_FAULT and facts.every_dump_waits:  # the job hung, whatever the reason
+            return replace(found, cause="unknown", weight=Weight.SYMPTOM)
+        return replace(found, severity="warning", suspects=culprits or suspects)
     return replace(found, culprits=culprits, suspects=suspects)
 
 

@@ -17,6 +17,9 @@ AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
 class Doubts:
     def __init__(self, matching: Matching, stops: Stops) -> None:
         self._stops = stops
+        self._pairing_is_guessed = any(
+            f.rule == "guessed-message-pairing" for f in matching.rows.job.findings
+        )
         self._matching, self._rows, self._operations = matching, matching.rows, matching.operations
 
     def about(self, kind: FindingKind, operations: list[int], *, tie: bool) -> str | None:
@@ -29,14 +32,15 @@ class Doubts:
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
         if (rows.job.guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
             return "Who is who was guessed here, and the guess may be the cause."
+        if rows.p2p[tasks].any() and self._pairing_is_guessed:
+            return "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
         if kind != "mismatch" and (ranks := self._shifted.intersection(rows.ranks_of(tasks))):
             return f"The log lost records of {name_ranks(ranks)}, which may be the cause."
-        first = self._operations.position[operations[0]] == 0
-        if excerpt and kind != "mismatch" and (first or self._after_fault[tasks].any()):
+        if (tie or kind != "mismatch") and self._after_fault[tasks].any():
+            return AFTER_FAULT
+        if excerpt and kind != "mismatch" and self._operations.position[operations[0]] == 0:
             return "The log lacks the job's beginning, which may be the cause."
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
-        if (tie or at_end) and self._after_fault[tasks].any():
-            return AFTER_FAULT
         return MERELY_ENDS if at_end and self._stops.look_cut else None
 
     @cached_property

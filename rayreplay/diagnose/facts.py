@@ -41,6 +41,12 @@ class JobFacts:
         """Some call differs, is missing or deadlocks, if only among those that the reader left out."""
 
     @cached_property
+    def every_dump_waits(self) -> bool:
+        """Whether the input is dumps, and each has a call in flight."""
+        rows = self.rows
+        return len(rows.ranks_of(rows.in_flight)) + len(rows.absent_ranks) == len(rows.job.ranks)
+
+    @cached_property
     def entered_calls(self) -> np.ndarray:
         """By row: it is in the first group that its rank's dump shows to be in flight."""
         tasks = np.flatnonzero(self.rows.in_flight)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.columns.arrays import changes, marked, pair, runs, scramble, spread
+from rayreplay.columns.tables import list_values
 from rayreplay.match.matching import Matching
 
 _CALL_BITS = 24
@@ -74,38 +75,43 @@ class Repetition:
 
     @cached_property
     def _fingerprint(self) -> np.ndarray:
-        """By row: a hash that is equal for like calls on any rank, such as all `Send to the next rank`."""
-        return scramble(self._rows.signature + self._route)
+        """By row: a hash that is equal for like calls on any rank, such as all `Send to the next rank`.
 
-    @cached_property
-    def _route(self) -> np.ndarray:
-        """By row: a hash of the communicator's size, and of a message's direction and distance."""
+        The sizes of messages and of an AllToAllv often depend on the data, so it leaves them out.
+        """
         rows = self._rows
         distance = np.where(rows.p2p, (rows.root - rows.comm_rank) % rows.nranks, 0)
-        return scramble(pair(pair(rows.nranks, distance), rows.receives))
+        route = scramble(pair(pair(rows.nranks, distance), rows.receives))
+        return scramble(np.where(rows.p2p, 0, rows.signature) + route)
 
     @cached_property
     def _exceptions(self) -> np.ndarray:
         """Columns, by row: a call that is the only exception after its context, the usual call there, and
-        the length of the context.
+        the length of the context. A call can be an exception with its sizes, or without them."""
+        rows = self._rows
+        found = self._exceptions_among(self._fingerprint)
+        counts, lengths = list_values(rows.job.tasks, "send_counts")
+        if rows.p2p.any() or len(counts):
+            sent = np.bincount(spread(lengths)[0], counts, rows.size)
+            found += self._exceptions_among(scramble(self._fingerprint + rows.signature + scramble(sent)))
+        columns = np.concatenate(found, axis=1)
+        return columns[:, columns[0].argsort(kind="stable")]
 
-        The context starts as one call, and doubles for as long as different calls follow it.
-        """
-        rows, fingerprint = self._rows, self._fingerprint
+    def _exceptions_among(self, calls: np.ndarray) -> list[np.ndarray]:
+        """The context starts as one call, and doubles for as long as different calls follow it."""
+        rows = self._rows
         made = np.arange(rows.size) - rows.rank_starts[rows.rank]
         found = [np.zeros((3, 0), np.int64)]
-        # The sizes of messages often depend on the data, so a context leaves them out.
-        recent = np.where(rows.p2p, self._route, fingerprint)
-        length, undecided = 1, np.arange(rows.size)
+        recent, length, undecided = self._fingerprint, 1, np.arange(rows.size)
         while len(undecided) and length <= 2 * made.max():
             context = np.where(made[undecided] > 0, recent[undecided - 1], 0)
-            keys = context << _CALL_BITS | fingerprint[undecided] >> (64 - _CALL_BITS)
-            exceptions, varies = _only_exceptions(keys)
+            exceptions, varies = _only_exceptions(
+                context << _CALL_BITS | calls[undecided] >> (64 - _CALL_BITS)
+            )
             found.append(np.vstack([undecided[exceptions], np.full(exceptions.shape[1], length)]))
             recent = scramble(recent) + np.where(made >= length, np.roll(recent, length), 0)
             undecided, length = undecided[varies], 2 * length
-        columns = np.concatenate(found[::-1], axis=1)
-        return columns[:, columns[0].argsort(kind="stable")]
+        return found[::-1]
 
     def _is_harmless(self, outlier: Outlier, context: int) -> bool:
         """A lost record breaks the repetition too. So does a special role, such as a pipeline's end."""

@@ -86,11 +86,14 @@ class Stops:
             else:
                 others.append(rank)
         entangled = self._entangled(others)
+        # A rank that stopped cannot be why another log ends before it, so what ends that log may hold it up.
+        later = downstream(rows, operations, matching.order, operations.holding(rows.last_rows(self.unseen)))
+        entangled[rows.rank[later[operations.of_row]]] = True
         for rank in others:
             (self.entangled if entangled[rank] else self.stopped).append(rank)
 
     def _entangled(self, ranks: list[int]) -> np.ndarray:
-        """By rank: it has an unfinished call that another of these ranks may be holding up.
+        """By rank: it has an unfinished call that another rank whose log ends may be holding up.
 
         A rank that freezes after it has enqueued a call holds up its neighbours in the ring, while the other
         members finish and go on. So of several logs that end in one call, only one need be at fault. The
@@ -98,7 +101,9 @@ class Stops:
         """
         rows, operations = self._rows, self._operations
         tasks = self.unfinished_rows(ranks)
-        among = np.bincount(operations.of_row[tasks], minlength=operations.size)
+        among = np.bincount(
+            operations.of_row[self.unfinished_rows(ranks + self.unseen)], None, operations.size
+        )
         shared = (among > 1) & (rows.peer != rows.rank)[operations.first_row]
         if rows.has_states:
             # A dump also shows a collective that every member entered and none finished.

@@ -94,19 +94,29 @@ def _search(edges: dict[int, list[int]], starts: Iterable[int]) -> dict[int, int
 class WaitCycle:
     """One of a graph's `cycles`, with the ranks that are out of order in it.
 
-    If ranks 0-2 wait in one collective and rank 3 in another, ranks 0-2 are the `majority`. The `minority`
-    is the ranks that they wait for, here rank 3. It is empty in a tie, and if those ranks wait in several
-    places, as the victims of one of the majority would.
+    If ranks 0-2 wait in one collective and rank 3 in another, ranks 0-2 are the `majority`: the side that
+    most outnumbers the ranks it waits for. Those are the `minority`, here rank 3. It is empty in a tie, and
+    if those ranks wait in several places, as the victims of one of the majority would.
     """
 
     def __init__(self, waits: WaitGraph, nodes: set[int]) -> None:
         self.waits, self.nodes, self.operations = waits, nodes, waits.operations_among(nodes)
         self.ranks = sorted(rank for rank in nodes if rank in waits.pending)
         sides = {waits.side[rank][0]: waits.side[rank] for rank in self.ranks}
-        self.majority, *others = sorted(sides.values(), key=len, reverse=True)
-        entered = {node for rank in self.majority for node in waits.waits_for[rank]}
-        awaited = {rank for node in entered for rank in waits.waits_for[node]}
-        minority = [rank for rank in self.ranks if rank in awaited and waits.side[rank] is not self.majority]
-        tie = bool(others) and len(self.majority) == len(others[0])
+        ranked = [(side, self._awaited_by(side)) for side in sides.values()]
+        ranked.sort(key=lambda each: -_odds(*each))
+        self.majority, minority = ranked[0]
+        tie = len(ranked) > 1 and _odds(*ranked[0]) == _odds(*ranked[1])
         scattered = len({waits.side[rank][0] for rank in minority}) > 1
         self.minority = self.ranks if len(self.ranks) == 1 else [] if tie or scattered else minority
+
+    def _awaited_by(self, side: list[int]) -> list[int]:
+        """The ranks of the cycle, on other sides, that this side waits for."""
+        waits = self.waits
+        entered = {node for rank in side for node in waits.waits_for[rank]}
+        awaited = {rank for node in entered for rank in waits.waits_for[node] if rank in self.nodes}
+        return sorted(rank for rank in awaited if waits.side.get(rank, side) is not side)
+
+
+def _odds(side: list[int], awaited: list[int]) -> float:
+    return len(side) / len(awaited) if awaited else 0

@@ -3,6 +3,7 @@
 `Truth` is worked out from what was planted and what was written. No answer of rayreplay's enters into it.
 """
 
+import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -119,20 +120,22 @@ def _write_dumps(scenario, folder, rng):
         has_error=all(each.waits for rank, each in enumerate(scenario.progress) if rank not in absent),
     )
     # Without its start, a dump is a ring buffer that has wrapped around.
-    ring = rng.randint(8, max(9, len(dumps[0].entries) - 1)) if scenario.damage == "no_start" else None
+    ring_size = rng.randint(8, max(9, len(dumps[0].entries) - 1)) if scenario.damage == "no_start" else None
     for rank, dump in enumerate(dumps):
         if rank not in absent:
-            dump.write(folder, last=ring)
-        if ring:
-            step_entries = sum(
-                len(group.calls) + 1 if group.name == "Send/Recv" else 1 for group in program.steps[rank]
-            )
-            steps_cut = -(-max(0, len(dump.entries) - ring) // step_entries)
-            if steps_cut > scenario.faulty_step:
-                written.incomplete.add(rank)
-            if rank == scenario.culprit:
-                written.earlier_steps -= steps_cut
+            dump.write(folder, last=ring_size)
+        overwritten = _steps_overwritten(program.steps[rank], dump, ring_size) if ring_size else 0
+        if overwritten > scenario.faulty_step:
+            written.incomplete.add(rank)
+        if rank == scenario.culprit:
+            written.earlier_steps -= overwritten
     return written
+
+
+def _steps_overwritten(step, dump, ring_size):
+    """How many steps have lost entries. A batch of messages has an entry for each, and one for itself."""
+    entries_per_step = sum(len(group.calls) + 1 if group.name == "Send/Recv" else 1 for group in step)
+    return math.ceil(max(0, len(dump.entries) - ring_size) / entries_per_step)
 
 
 def _dump(scenario, rank):
@@ -184,10 +187,9 @@ def _write_text(scenario, folder, rng):
 
 
 def _faulty_step_start(scenario, rank):
-    times = scenario.progress[rank].enqueue_times
-    return (
-        times[min(scenario.faulty_step * len(scenario.program.steps[rank]), len(times)) - 1] if times else 0
-    )
+    """When the rank enqueued the last group before the faulty step, or its last one if it hung sooner."""
+    groups_before = scenario.faulty_step * len(scenario.program.steps[rank])
+    return scenario.progress[rank].enqueue_times[:groups_before][-1]
 
 
 def _damaged(scenario, lines, layout, rng):

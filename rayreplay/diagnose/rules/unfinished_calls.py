@@ -23,10 +23,9 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     waiting = rows.ranks_of(rows.in_flight)
     entered = facts.entered_calls
     stuck = ~operations.holding(rows.in_flight & ~entered) & operations.holding(entered)
-    # Where all members have a dump and one of them finished the call, the others may be about to.
     lacks_dump = stuck & operations.partial
-    hung = len(waiting) + len(rows.absent_ranks) == len(rows.job.ranks)
-    if not hung and not (lacks_dump & ~operations.holding(rows.completed)).any():
+    # A hang can spare some ranks, which then finish the job. It shows if a member has left no dump.
+    if not facts.every_dump_waits and not (lacks_dump & ~operations.holding(rows.completed)).any():
         calls = words.group_calls(rows.in_flight)
         message = f"When the dumps were written, {calls} had not finished on {name_ranks(waiting)}."
         yield Hypothesis("assumed", message, words.examples(rows.in_flight), severity="note")

@@ -20,8 +20,7 @@ from rayreplay.findings import name_ranks
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, operations, words = facts.rows, facts.operations, facts.words
-    waiting = rows.ranks_of(rows.in_flight)
-    if not rows.started.any() or len(waiting) + len(rows.absent_ranks) < len(rows.job.ranks):
+    if not rows.started.any() or not facts.every_dump_waits:
         return
     running = marked(rows.rank[rows.started], len(rows.job.ranks))
     awaited = operations.holding(rows.started) & ~facts.matching.diverging
@@ -37,5 +36,12 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     )
     shown = [*tasks[: MOST_LINES // 2].tolist(), *peers[:MOST_LINES].tolist()]
     yield Hypothesis(
-        "stuck", message, shown, row, ranks, set(waiting), cause="gpu_stuck", weight=Weight.POINTER
+        "stuck",
+        message,
+        shown,
+        row,
+        ranks,
+        set(rows.ranks_of(rows.in_flight)),
+        cause="gpu_stuck",
+        weight=Weight.POINTER,
     )

@@ -23,7 +23,7 @@ from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords
 
 _DAMAGE = re.compile(f"{patterns.DAMAGE}|{CUT}")
-_STARTS_WITH_CALL = re.compile(r"^NCCL INFO [A-Za-z][\w-]*:\s+opCount\s")
+_STARTS_WITH_CALL = re.compile(r"^NCCL INFO [A-Za-z][\w-]*(?::\s+opCount\s|(?:: ?[opCunt]*)?\s*$)")
 _POINTER = re.compile(r"comm (0x[0-9a-f]+) \[")
 _STREAM = re.compile(r"stream (0x[0-9a-f]+)")
 # A file that ends too early for `FIRST_HALF` to match: in `NCCL INFO AllRe`, or in the prefix `n1:41:4`.
