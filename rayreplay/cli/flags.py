@@ -73,3 +73,14 @@ def flags(*groups: options.FlagGroup) -> _Decorator:
         return command
 
     return decorate
+
+
+def trial_flags(command: Any) -> Any:
+    """For the commands that run trials: `run`'s flags for choosing calls and for ranks.
+
+    `--max-restarts` is left out, because a trial is never restarted.
+    """
+    for option in reversed(options.OPTIONS.values()):
+        if option.group in ("calls", "ranks") and option.name != "max_restarts":
+            command = flag(option.name)(command)
+    return command

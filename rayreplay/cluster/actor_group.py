@@ -1,6 +1,7 @@
 """The driver's side of the ranks: starts their actors, polls them, and notices when they hang or die."""
 
 import contextlib
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from rayreplay.cluster.losses import ActorLosses, find_losses, ray_reason
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.rendezvous import Rendezvous
 from rayreplay.cluster.reservation import Placement
-from rayreplay.cluster.watchdog import WatchdogTimeout
+from rayreplay.cluster.watchdog import SetupTimeout, WatchdogTimeout
 from rayreplay.cluster.worker import ActorLocation, ActorLost, RankActor, RankConfig, RankStatus
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.findings import name_ranks
@@ -39,7 +40,9 @@ OnRows = Callable[[list[pa.Table]], None]
 class ActorGroup:
     """An actor for each rank, all with one environment and library. After an error it cannot run again."""
 
-    def __init__(self, placement: Placement, options: Options, progress: Progress) -> None:
+    def __init__(
+        self, placement: Placement, options: Options, progress: Progress, interrupted: threading.Event
+    ) -> None:
         self.locations: list[ActorLocation] = []
         """By rank."""
         self.facts: list[dict[str, Any]] = []
@@ -49,6 +52,7 @@ class ActorGroup:
         self._placement = placement
         self._options = options
         self._progress = progress
+        self._interrupted = interrupted
         self._gpu = placement.gpus_per_rank > 0
         name = f"rayreplay-{uuid.uuid4().hex}"
         self._barrier_members = barrier_members(placement.layout, name, through_ray=options.barrier == "ray")
@@ -125,6 +129,15 @@ class ActorGroup:
         self._supervise(set(range(len(self._actors))), settings.timeout)
         self._on_rows = lambda rows: None
 
+    def library_log(self) -> str:
+        """What the library has logged on rank 0 since the last call. Empty if that rank does not answer."""
+        try:
+            return (
+                ray.get(self._actors[0].library_log.remote(), timeout=_ALIVE_TIMEOUT_S) if self._gpu else ""
+            )
+        except ray.exceptions.RayError:
+            return ""
+
     def losses(self) -> ActorLosses:
         """After `ActorLost` and before `stop`: which ranks have crashed, or which nodes are gone."""
         return find_losses(self._actors, self.locations, self._lost) if self.locations else ActorLosses()
@@ -165,7 +178,7 @@ class ActorGroup:
             asked = [actor.location.remote() for actor in self._actors]
             return ray.get(asked, timeout=self._options.setup_timeout)
         except ray.exceptions.GetTimeoutError:
-            raise ReplayError(
+            raise SetupTimeout(
                 f"Ray did not start the ranks within {self._options.setup_timeout:g} s (--setup-timeout)"
             ) from None
         except ray.exceptions.RayError as error:
@@ -189,7 +202,7 @@ class ActorGroup:
         try:
             self._supervise(set(arguments), self._options.setup_timeout)
         except WatchdogTimeout as timeout:
-            raise ReplayError(timeout.describe_set_up(doing)) from None
+            raise SetupTimeout(timeout.describe_set_up(doing)) from None
         return {rank: self._statuses[rank].result for rank in arguments}
 
     def _supervise(self, busy: set[int], timeout_s: float) -> None:
@@ -201,7 +214,7 @@ class ActorGroup:
             while busy:
                 if self._poll(busy, poll_s, deadline_s=2 * poll_s):
                     last_progress = time.monotonic()
-                if interrupt.pending:
+                if interrupt.pending or self._interrupted.is_set():
                     self._poll(busy, 0, deadline_s=poll_s)
                     raise KeyboardInterrupt
                 if any(status.error for status in self._statuses.values()):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import platform
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -101,6 +102,9 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         self.variables = environment.forwarded(options.env, share_gpu=options.share_gpu)
         self.crashes: list[Crash] = []
         """They stay here until the caller, having reported them, clears the list."""
+        self.lost_nodes: dict[str, str] = {}
+        """The host of each node that was lost while it had ranks, by Ray's id."""
+        self._interrupted = threading.Event()
         self._owns_reservation = reservation is None
         self._nodes, self._gpus = nodes, gpus
         self._losses = ActorLosses()
@@ -147,6 +151,14 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             backend="gpu" if self.reservation.backend == "gpu" else "cpu", shared_gpu=self.options.share_gpu
         )
 
+    def library_log(self) -> str:
+        """What the library has logged on rank 0 since the last call. Empty if no ranks are running."""
+        return self._ranks.library_log() if self._ranks else ""
+
+    def interrupt(self) -> None:
+        """Raise `KeyboardInterrupt` in the thread that runs the replay. Ctrl-C reaches only the main one."""
+        self._interrupted.set()
+
     def close(self) -> None:
         try:
             self._stop_ranks(orderly=True)
@@ -178,6 +190,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             crash = Crash.of(plan, losses.crashed)
             self.crashes.append(crash)
             return printable(crash.finding.message), [f"  {line}" for line in crash.finding.details]
+        self.lost_nodes |= losses.lost_nodes
         self.crashes[:] = [crash for crash in self.crashes if not crash.was_shutdown(losses.lost_nodes)]
         if self._owns_reservation:
             # Ray may list a placement group as complete for a while after one of its nodes has died.
@@ -206,7 +219,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             self.reservation.acquire(wanted)
         self._wanted = wanted
         placement = self.reservation.place(wanted, self._nodes, self._gpus)
-        ranks = self._ranks = ActorGroup(placement, self.options, self.progress)
+        ranks = self._ranks = ActorGroup(placement, self.options, self.progress, self._interrupted)
         with self._stopping_on_error():
             ranks.start(self.variables)
 

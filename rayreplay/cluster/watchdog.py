@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from rayreplay.collectives import FACTS, Func
+from rayreplay.errors import ReplayError
 from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.plan import Plan
 from rayreplay.rank.contract import LINE_UP_COMM, Position
@@ -14,6 +15,10 @@ from rayreplay.units import plural
 
 _MOST_FINDINGS, _MOST_LOCATIONS, _MOST_CLAUSES = 5, 64, 4
 _LOCATION = ("rank", "host", "pid", "file", "line")
+
+
+class SetupTimeout(ReplayError):
+    """The ranks did not start, or did not create a communicator, within `--setup-timeout`."""
 
 
 @dataclass(kw_only=True, eq=False)

@@ -137,6 +137,9 @@ class RankActor:
             library_errors=self._log.errors() if error and self._log else [],
         )
 
+    def library_log(self) -> str:
+        return self._log.unread_lines() if self._log else ""
+
     def abort(self) -> None:
         """End the waits and the calls in flight. The actor is of no further use."""
         self._stop.set()

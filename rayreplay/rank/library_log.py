@@ -23,6 +23,7 @@ class LibraryLog:
         fields = {"%h": socket.gethostname().partition(".")[0], "%p": str(os.getpid()), "%%": "%"}
         self.path = re.sub("%[hp%]", lambda field: fields[field[0]], pattern)
         self._relayed_bytes = 0
+        self._read_bytes = 0
         self._old_bytes = 0
 
     def transport(self) -> str | None:
@@ -35,9 +36,14 @@ class LibraryLog:
 
         Ray's own forwarding would prefix the lines, merge similar ones and lose the last few.
         """
-        fresh = read_bytes(self.path, self._relayed_bytes, -1) if self._relayed else b""
-        lines = fresh[: fresh.rfind(b"\n") + 1]
+        lines = self._whole_lines(self._relayed_bytes) if self._relayed else b""
         self._relayed_bytes += len(lines)
+        return lines.decode(errors="replace")
+
+    def unread_lines(self) -> str:
+        """The whole lines since the last call, whether or not they are relayed."""
+        lines = self._whole_lines(self._read_bytes)
+        self._read_bytes += len(lines)
         return lines.decode(errors="replace")
 
     def skip_old_errors(self) -> None:
@@ -46,6 +52,10 @@ class LibraryLog:
 
     def errors(self) -> list[str]:
         return error_lines(read_end(self.path, self._old_bytes))
+
+    def _whole_lines(self, start: int) -> bytes:
+        text = read_bytes(self.path, start, -1)
+        return text[: text.rfind(b"\n") + 1]
 
 
 def error_lines(log: str) -> list[str]:
