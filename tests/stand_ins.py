@@ -48,6 +48,7 @@ class Runtime:
 
     def __init__(self):
         self.calls = []
+        self.event_flags = []
         self.status = 0
         """What every event answers, unless it was last recorded in a capture."""
         self.captured = set()
@@ -92,6 +93,10 @@ class Runtime:
 
     def freeHost(self, address):
         self.calls.append(("freeHost", address))
+
+    def eventCreateWithFlags(self, flags):
+        self.event_flags.append(flags)
+        return self.handle()
 
     def eventRecord(self, event, stream):
         (self.captured.add if self.capturing else self.captured.discard)(event)

@@ -26,6 +26,7 @@ CALL_FIELDS = [
     pa.field("root", pa.int32()),  # a comm_rank: the root, or the peer of a Send or Recv; else null
     pa.field("in_place", pa.bool_()),  # may be null in `CALLS`: the pointers then show it
     pa.field("scalar_on_device", pa.bool_()),  # where PreMulSum's scalar was held
+    pa.field("grouped", pa.bool_()),  # made between ncclGroupStart and ncclGroupEnd, even if alone there
     pa.field("send_counts", _COUNTS),  # these four: AllToAllv only, in elements, by comm_rank
     pa.field("send_displs", _COUNTS),
     pa.field("recv_counts", _COUNTS),

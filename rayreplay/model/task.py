@@ -34,6 +34,8 @@ class Task(NamedTuple):
     in_place: bool = False
     scalar_on_device: bool = False
     uneven: Uneven | None = None
+    grouped: bool = False
+    """The job made the call inside a group. RCCL may then choose another algorithm, even for one call."""
 
 
 def as_transfers(task: Task) -> list[Task]:

@@ -19,6 +19,7 @@ _HIP_COHERENT = 0x40000000  # without it, a running kernel need not see what the
 _HIP_FINE_GRAINED = 0x1
 _ATTACH_GLOBAL = 0x1
 _RECORD_EXTERNAL = 0x1
+_HIP_NO_SYSTEM_FENCE = 0x20000000  # hipEventDisableSystemFence
 
 
 Launch = Callable[..., None]
@@ -111,6 +112,14 @@ class Device:
         shared = np.frombuffer(memoryview((ctypes.c_uint64 * words).from_address(address)), np.uint64)
         shared[...] = 0
         return shared.reshape(shape)
+
+    def timing_event(self) -> int:
+        """A new event, which lasts as long as the process.
+
+        By default HIP writes back and invalidates the caches at each event, and that would be timed as part
+        of the call. No fence is needed here: the kernels fence what they write for the host themselves.
+        """
+        return self.runtime.eventCreateWithFlags(_HIP_NO_SYSTEM_FENCE * self.rocm)
 
     def launcher(self, kernel: Any, grid: tuple[int, ...], block: int, stream: int, arity: int) -> Launch:
         """A launch of a CuPy kernel with 64-bit arguments, at half the cost of CuPy's general one."""

@@ -42,7 +42,7 @@ class GpuBackend:
         cupy = self._cupy = self._device.cupy
         self._runtime = self._device.runtime
         self._streams: defaultdict[int, Any] = defaultdict(lambda: cupy.cuda.Stream(non_blocking=True))
-        self._events: defaultdict[int, Any] = defaultdict(cupy.cuda.Event)
+        self._events: defaultdict[int, int] = defaultdict(self._device.timing_event)
         self._link = cupy.cuda.Event(disable_timing=True)
         # Never recorded: an event that was last recorded in a capture, as `_link` may be, cannot be queried.
         self._unused = cupy.cuda.Event(disable_timing=True)
@@ -100,9 +100,8 @@ class GpuBackend:
             self._pool = self._device.allocate(size_bytes, memory)
 
     def bind(self, group: Sequence[Task]) -> Issue:
-        call = self._library.group(
-            [self._library.bind(task, self._comms[task.comm], self._op(task)) for task in group]
-        )
+        calls = [self._library.bind(task, self._comms[task.comm], self._op(task)) for task in group]
+        call = self._library.group(calls) if len(calls) > 1 or group[0].grouped else calls[0]
         pool, streams = self._pool.address, self._streams
         return lambda base, stream: call(pool + base, streams[stream].ptr)
 
@@ -135,16 +134,16 @@ class GpuBackend:
 
     def mark(self, event: int, stream: int) -> None:
         if self._capturing:
-            self._device.record_in_graph(self._events[event].ptr, self._streams[stream].ptr)
+            self._device.record_in_graph(self._events[event], self._streams[stream].ptr)
         else:
-            self._runtime.eventRecord(self._events[event].ptr, self._streams[stream].ptr)
+            self._runtime.eventRecord(self._events[event], self._streams[stream].ptr)
 
     def wait(self, event: int, timeout_s: float) -> bool:
-        query, pointer = self._runtime.eventQuery, self._events[event].ptr
+        query, pointer = self._runtime.eventQuery, self._events[event]
         return query(pointer) == 0 or self._poll(lambda: query(pointer) == 0, timeout_s, pointer)
 
     def elapsed_us(self, start: int, end: int) -> float:
-        return self._runtime.eventElapsedTime(self._events[start].ptr, self._events[end].ptr) * 1e3
+        return self._runtime.eventElapsedTime(self._events[start], self._events[end]) * 1e3
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         main = self._streams[MAIN]

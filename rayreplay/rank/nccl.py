@@ -135,9 +135,6 @@ class Library:
         return call
 
     def group(self, calls: list[LibraryCall]) -> LibraryCall:
-        if len(calls) == 1:
-            return calls[0]
-
         def group(pool: int, stream: int) -> None:
             self._call("ncclGroupStart")
             for call in calls:

@@ -27,7 +27,7 @@ WINDOW_STEPS = 128
 
 _SHAPE_COLUMNS = (
     *("rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root"),
-    *("in_place", "scalar_on_device", "stream"),
+    *("in_place", "scalar_on_device", "grouped", "stream"),
 )
 
 

@@ -92,7 +92,7 @@ def test_a_library_without_the_call_gets_sends_and_receives(build, given, expect
     library.bind(given, COMM, 0)(POOL, STREAM)
     template = "nccl{} buffer=a00000{} count={} type=9 peer={} " + END
     lines = [template.format(*line.split()) for line in expected]
-    assert notes(stand_in) == (["ncclGroupStart", *lines, "ncclGroupEnd"] if len(lines) > 1 else lines)
+    assert notes(stand_in) == ["ncclGroupStart", *lines, "ncclGroupEnd"]
 
 
 def test_a_communicators_life(build):

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
 
 import rayreplay
@@ -52,12 +53,13 @@ def fail(stand_in, status):
     ctypes.c_int.in_dll(stand_in, "next_status").value = status
 
 
-def connected(counts=(8, 16, 8)):
+def connected(counts=(8, 16, 8), grouped=None):
     """A runner for one rank, and what makes it replay AllReduces of so many elements."""
     job = world(1)
     for count in counts:
         job.collective(all_reduce(count))
-    schedule = Schedule(rayreplay.load(task_table(job))._plan).for_rank(0)
+    tasks = task_table(job).append_column("grouped", pa.array(grouped or [None] * len(counts), pa.bool_()))
+    schedule = Schedule(rayreplay.load(tasks)._plan).for_rank(0)
     backend = GpuBackend(0, None)
     runner = Runner(0, backend)
     runner.connect([Membership(0, 1, 0, backend.unique_id())])
@@ -176,6 +178,20 @@ def test_a_small_call_takes_two_launches_and_a_large_one_four(amd, count, kernel
     run()
     assert [line.split()[0] for line in notes(amd.hip)] == ["fill_regions", *kernels]  # the first warms up
     assert [(row["checked"], row["host_bound"]) for row in runner.drain().to_pylist()] == [(count, False)]
+
+
+def test_timing_events_have_no_system_fence(amd):
+    connected()[1]()
+    assert amd.runtime.event_flags == [0x20000000] * 2
+
+
+def test_a_group_of_one_call_is_issued_as_the_job_did(amd):
+    """RCCL takes its DDA fast path only outside groups."""
+    _, run = connected([8, 8, 8], grouped=[False, True, None])
+    notes(amd.rccl)
+    run(warmup=0)
+    calls = [line.split()[0].removeprefix("nccl") for line in notes(amd.rccl)]
+    assert calls == ["AllReduce", "GroupStart", "AllReduce", "GroupEnd", "AllReduce"]
 
 
 @pytest.mark.parametrize("kept", [0, 256])

@@ -91,6 +91,7 @@ def test_groups_are_the_true_ones(tmp_path, pair, form):
         process.call("Recv", WORLD, 4, root=1 - rank)
     trace = loaded(tmp_path, pair, form)
     assert rows(trace, "group", "count") == [(0, 8)] * 4 + [(1, 4), (2, 4)]
+    assert rows(trace, "grouped") == [(True,)] * 4 + [(False,)] * 2
     assert [kind for kind, _ in errors(trace)] == ["deadlock"]
     assert "simulated-group" in rules(trace)
 

@@ -82,6 +82,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
             finished |= entry.pg_id in idle or entry.record_id < last_finished.get(key[0], -1)
         for call in _calls(dump, entry, groups[entry.process_group]):
             call.launch = None if unmarked else launches.setdefault((key, entry.is_p2p), len(launches))
+            call.grouped = True if outcome is marker or "coalesced" in entry.profiling_name else None
             call.finished = finished
             call.state = "completed" if finished else _UNFINISHED_STATES.get(outcome.state, "enqueued")
             call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000

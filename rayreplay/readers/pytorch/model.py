@@ -95,6 +95,7 @@ class TorchCall:
     state: str | None = None
     recorded_us: float | None = None
     stack: str | None = None
+    grouped: bool | None = None
 
     @property
     def p2p(self) -> bool:

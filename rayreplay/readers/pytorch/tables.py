@@ -20,7 +20,7 @@ from rayreplay.units import format_size
 
 # Fields of a `TorchCall` that become columns unchanged.
 _COPIED = ["count", "datatype", "root", "in_place", "send_counts", "recv_counts"]
-_COPIED += ["time_us", "state", "recorded_us", "stack"]
+_COPIED += ["time_us", "state", "recorded_us", "stack", "grouped"]
 
 
 def in_rank_order(ranks: Sequence[AnyRankFile]) -> list[AnyRankFile]:

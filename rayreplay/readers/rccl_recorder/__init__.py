@@ -156,6 +156,8 @@ def _calls(records: RecorderFile, handle_of_row: np.ndarray, remarks: Remarks) -
         "op": op,
         "root": np.where((ROOTED | P2P)[func], rows["root"], -1),
         "scalar_on_device": pa.array(residence == 0, mask=(op != Op.premulsum) | (residence < 0)),
+        # A group is numbered by its first record, and anew at each launch of a graph.
+        "grouped": pa.array(groups % len(records.rows) != places, mask=groups < 0),
         "op_count": rows["op_count"].astype(np.int64),
         "time_us": records.rows["time"][ran_at] * 1000,
         "file": pa.repeat(records.file, len(rows)).dictionary_encode(),

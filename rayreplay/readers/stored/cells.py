@@ -17,8 +17,8 @@ from rayreplay.errors import InputError
 from rayreplay.model.job import TASKS
 
 ESSENTIAL = ("rank", "func", "count", "datatype")
-# Only some inputs have these two. A user's own column may have such a name, or one like it (`time_ms`).
-_RARE = ("time_us", "state")
+# Only some inputs have these. A user's own column may have such a name, or one like it (`time_ms`).
+_RARE = ("time_us", "state", "grouped")
 _STATES = {"enqueued", "started", "completed", None}
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 

@@ -127,9 +127,9 @@ class _Log:
         if task["group"] >= 0:
             arguments = f"{send:x},{_BUFFER:x},{count},{datatype},{op},{root},{pointer:#x},{stream:#x}"
             lines.append(f"{call} nccl{name}({arguments})")
-            if task["opens"] and not task["closes"]:
+            if task["opens"] and task["grouped"]:
                 lines.insert(0, f"{call} ncclGroupStart()")
-            if task["closes"] and not task["opens"]:
+            if task["closes"] and task["grouped"]:
                 lines.append(f"{call} ncclGroupEnd()")
         return "\n".join(lines)
 
@@ -144,7 +144,9 @@ def _printed_columns(job: Job) -> pa.Table:
     edges = np.append(changes(rank, group), True)
     queued = np.full(len(tasks), -1) if job.queued is None else job.queued.fill_null(-1)
     columns |= {"sendbuff": np.where(P2P[func], 0, send), "group": group, "task": queued}
-    return pa.table(columns | {"opens": edges[:-1], "closes": edges[1:]})
+    opens, closes = edges[:-1], edges[1:]
+    grouped = array(tasks, "grouped", False) | ~(opens & closes)
+    return pa.table(columns | {"opens": opens, "closes": closes, "grouped": grouped})
 
 
 def _input_order(tasks: pa.Table, notes: list[dict[str, Any]]) -> np.ndarray:

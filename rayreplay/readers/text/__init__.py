@@ -20,6 +20,7 @@ from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import HEAD_BYTES, Source
 from rayreplay.readers.text import screening, tables
 from rayreplay.readers.text.damage import damage_findings, lose_calls, loss_table
+from rayreplay.readers.text.direct import restore_direct_collectives
 from rayreplay.readers.text.endings import settle_endings
 from rayreplay.readers.text.functions import function_codes
 from rayreplay.readers.text.groups import find_groups
@@ -124,7 +125,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
         "other ranks lack is put down to that, and so a fault there will not show."
     )
     findings.add("late-start", calls, late, message)
-    calls = screening.drop_direct_reduce_scatter_parts(calls, messages, findings)
+    calls = restore_direct_collectives(calls, messages, findings)
     message = "{calls} to ncclAllReduceWithBias will be replayed as plain AllReduce, without the bias."
     findings.add("bias-dropped", calls, calls.bias, message)
 

@@ -14,7 +14,7 @@ FUNCTIONS: dict[str, Func] = {
     "mscclpp_ncclAllReduce": Func.AllReduce,
     "mscclpp_ncclAllGather": Func.AllGather,
     "Bcast": Func.Broadcast,
-    **dict.fromkeys(["AlltoAll", "AllToAllPivot", "AlltoAllPivot", "AlltoAllGda"], Func.AllToAll),
+    **{name + kind: Func.AllToAll for name in ("AllToAll", "AlltoAll") for kind in ("", "Pivot", "Gda")},
     **{
         f"Hierarchical{func.name}-{stage}": func
         for func in (Func.AllGather, Func.ReduceScatter)
@@ -24,7 +24,7 @@ FUNCTIONS: dict[str, Func] = {
 
 UNREPLAYABLE: dict[str, str] = {
     **dict.fromkeys(
-        ["AllToAllv", "AlltoAllv", "AlltoAllvGda", "mscclFuncAllToAllv"],
+        ["AllToAllv", "AlltoAllv", "AllToAllvGda", "AlltoAllvGda", "mscclFuncAllToAllv"],
         "the log lacks the count for each peer",
     ),
     **dict.fromkeys(

@@ -26,8 +26,10 @@ class MessageKind(IntEnum):
     PREMULSUM = auto()
     BANNER = auto()
     STARTUP = auto()  # another line that each process prints once
+    DIRECT_ALL_GATHER = auto()
     DIRECT_REDUCE_SCATTER = auto()
     FAST_PATH = auto()
+    FAST_PATH_SELECTED = auto()  # only rank 0 of a communicator prints this
     OBSOLETE_CALL = auto()
 
 
@@ -45,8 +47,12 @@ _PATTERNS = {
     MessageKind.PREMULSUM: _CALL + r"RedOpCreatePreMulSum\(",
     MessageKind.BANNER: r"[NR]CCL version ?:? \d+\.\d+\.\d+",
     MessageKind.STARTUP: r"^NCCL INFO (?:cudaDriverVersion|Bootstrap ?: Using|ROCr version|Kernel version)",
-    MessageKind.DIRECT_REDUCE_SCATTER: r"^NCCL INFO RCCL DIRECT REDUCE-SCATTER",
+    MessageKind.DIRECT_ALL_GATHER: r"^NCCL INFO RCCL DIRECT ALLGATHER count = [1-9]",
+    MessageKind.DIRECT_REDUCE_SCATTER: (
+        r"^NCCL INFO (?:RCCL DIRECT REDUCE-SCATTER|ReduceScatter impl selected: algo Direct)"
+    ),
     MessageKind.FAST_PATH: r"^NCCL INFO \w+: taking DDA",
+    MessageKind.FAST_PATH_SELECTED: r"^NCCL INFO \w+ impl selected: algo DDA",
     MessageKind.OBSOLETE_CALL: (
         r"^NCCL INFO (?:opCount .* size \d|AllToAllv: opCount .* sendcounts).* stream "
     ),

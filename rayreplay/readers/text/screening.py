@@ -1,18 +1,15 @@
 """Calls that cannot or must not be replayed. Each kind is taken out, and reported in one finding."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from rayreplay import limits
-from rayreplay.collectives import ITEM_BYTES, P2P, ROOTED, WIDE_RECV, WIDE_SEND, Func
-from rayreplay.columns.arrays import coverage, sort_order
-from rayreplay.columns.relations import latest, number, tuples
+from rayreplay.collectives import ITEM_BYTES, P2P, ROOTED, WIDE_RECV, WIDE_SEND
+from rayreplay.columns.relations import tuples
 from rayreplay.findings import Finding, FindingKind, Severity
 from rayreplay.readers.text.functions import UNREPLAYABLE
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.processes import MOST_LOCATIONS, Processes
-from rayreplay.readers.text.records import MessageRecords, Places, ResolvedCalls
+from rayreplay.readers.text.records import Places, ResolvedCalls
 from rayreplay.readers.text.repeats import find_repeated_lines
 from rayreplay.units import format_size, plural
 
@@ -21,6 +18,7 @@ _RULES: dict[str, tuple[FindingKind, Severity]] = {
     "ambiguous-split": ("assumed", "note"),
     "bias-dropped": ("unsupported", "note"),
     "dda-fast-path": ("unsupported", "warning"),
+    "direct-all-gather": ("assumed", "note"),
     "direct-reduce-scatter": ("assumed", "note"),
     "invalid-argument": ("damaged", "warning"),
     "invalid-init": ("damaged", "warning"),
@@ -67,7 +65,10 @@ def report_messages(messages: MessageTable, invalid_inits: list[int], findings: 
         "Left out {calls} that took RCCL's DDA fast path, which logs no arguments. "
         "Capture with RCCL_DDA_ENABLE=0."
     )
-    findings.add("dda-fast-path", rows, rows.kind == MessageKind.FAST_PATH, message)
+    taken = rows.kind == MessageKind.FAST_PATH
+    # Some paths print both lines for one call.
+    selected = (rows.kind == MessageKind.FAST_PATH_SELECTED) & ~np.append(taken[1:], False)[: len(rows)]
+    findings.add("dda-fast-path", rows, taken | selected, message)
     message = (
         "Left out {calls} in the format of NCCL 2.3.5 or of AllToAllv in ROCm 3.10 to 4.1: the log lacks "
         "the function or the counts."
@@ -127,59 +128,3 @@ def find_invalid(calls: ResolvedCalls, findings: ReaderFindings) -> np.ndarray:
     message = "Left out {calls} with a datatype that rayreplay does not know (it knows 0 to 11)."
     findings.add("unknown-datatype", calls, untyped, message)
     return invalid | untyped
-
-
-def drop_direct_reduce_scatter_parts(
-    calls: ResolvedCalls, messages: MessageTable, findings: ReaderFindings
-) -> ResolvedCalls:
-    """RCCL logs a direct ReduceScatter twice. Drops the first copy, which is made of Send and Recv calls.
-
-    On 2 ranks the log shows `Send Recv Send Recv ReduceScatter`, all with one count and datatype. A job
-    could make those five calls itself, so RCCL's announcement or the buffers have to confirm it.
-    """
-    last, p2p = calls.func == Func.ReduceScatter, P2P[calls.func]
-    if not (last.any() and p2p.any()):
-        return calls
-    announcements = messages.of(MessageKind.DIRECT_REDUCE_SCATTER)
-    if not len(announcements) and calls.task.max() < 0:
-        return calls
-    order = sort_order(calls.handle)
-    ends = np.flatnonzero(last[order])
-    # Count the Send and Recv calls that directly precede each ReduceScatter and have its arguments.
-    alike = number(calls.handle, calls.count, calls.datatype)[order]
-    joins = p2p[order] & (alike == np.append(alike[1:], -1))
-    others = np.append(-1, np.flatnonzero(~joins))
-    starts = ends - 2 * calls.nranks[order[ends]]
-    whole = others[np.searchsorted(others, ends) - 1] < starts
-    starts, ends = starts[whole], ends[whole]
-    direct = _is_announced(calls, order, starts, announcements)
-    direct |= _sends_last_block(calls.take(order[ends - 2]), calls.take(order[ends]))
-    starts, ends = starts[direct], ends[direct]
-    dropped = np.zeros(len(order), bool)
-    dropped[order] = coverage(starts, ends, len(order)) > 0
-    task = calls.task.copy()
-    task[order[ends]] = task[order[starts]]
-    message = (
-        "Left out {calls} to Send and Recv that carry out RCCL's direct ReduceScatter. The library logs "
-        "the ReduceScatter as well, and that is replayed."
-    )
-    findings.add("direct-reduce-scatter", calls, dropped, message)
-    return replace(calls, task=task).take(~dropped)
-
-
-def _is_announced(
-    calls: ResolvedCalls, order: np.ndarray, starts: np.ndarray, announcements: MessageRecords
-) -> np.ndarray:
-    """Whether `RCCL DIRECT REDUCE-SCATTER` stands between each first Send and its handle's previous call."""
-    first, before = calls.take(order[starts]), calls.take(order[starts - 1])
-    threads = [announcements.process, announcements.tid]
-    announcement = latest([first.process, first.tid], first.position, threads, announcements.position)
-    since = np.where((starts > 0) & (before.handle == first.handle), before.position, -1)
-    return np.append(announcements.position, -1)[announcement] > since
-
-
-def _sends_last_block(send: ResolvedCalls, scatter: ResolvedCalls) -> np.ndarray:
-    """Without INIT there is no announcement, but the last Send reads the end of the ReduceScatter's input."""
-    offset = (scatter.nranks - 1) * scatter.count * ITEM_BYTES[scatter.datatype]
-    reads = send.recvbuff == scatter.sendbuff + offset.astype(np.uint64)  # a Send's buffer is in `recvbuff`
-    return reads & (offset > 0) & (send.func == Func.Send) & (scatter.task >= 0)

@@ -41,6 +41,7 @@ def call_table(
         "op": np.where(REDUCES[calls.func], np.minimum(calls.op, Op.premulsum), -1),
         "root": np.where((ROOTED | P2P)[calls.func], calls.root, -1),
         "scalar_on_device": _scalar_on_device(calls, messages),
+        "grouped": pa.array(calls.group != calls.position, mask=calls.group < 0),
         "time_us": timestamps.at(calls.position),
         "file": file,
         "line": line,
