@@ -13,7 +13,10 @@ from rayreplay.api.trace import load
 from rayreplay.collectives import Func
 from rayreplay.columns.relations import number
 from rayreplay.columns.tables import array, replace
+from rayreplay.diagnose.aftermath import without_aftermath
+from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.plan import build_plan
+from rayreplay.diagnose.rules import is_on_events
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.identify import identify
@@ -52,7 +55,7 @@ def convert(
         raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     _check_free(output, inputs, force)
     logs = read(inputs)
-    whole_job = identify(logs, run=run)
+    whole_job = without_aftermath(EventFacts(identify(logs, run=run)))
     whole_plan = build_plan(whole_job)
     names = [name for column in ("host", "file") for name in logs.processes[column].to_pylist()]
     try:
@@ -91,7 +94,7 @@ def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
 
 def _with_groups(job: Job, plan: Plan, added: list[Finding]) -> Job:
     """The job with the plan's `group`, which cannot be inferred once calls are cut or rewritten."""
-    kept = [finding for finding in plan.findings if finding.kind not in _FAULTS]
+    kept = [finding for finding in plan.findings if finding.kind not in _FAULTS and not is_on_events(finding)]
     tasks = replace(plan.tasks, operation=None, call=None)
     return dataclasses.replace(job, tasks=tasks, queued=None, findings=(*kept, *added))
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 import pyarrow as pa
 
 from rayreplay.api.findings import Findings
-from rayreplay.diagnose.plan import build_plan
+from rayreplay.diagnose.plan import build_plan, verdict_on
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.identify import identify
+from rayreplay.identify import Runs
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.model.plan import Plan
 from rayreplay.model.verdict import Verdict
@@ -87,7 +88,7 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     if hasattr(source, "__arrow_c_stream__"):
         if more:
             raise InputError("a table of tasks cannot be loaded together with other inputs")
-        return Trace(build_plan(identify(_read_table(source), run=run)))
+        return Trace(_plan_of_run(_read_table(source), run))
     listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
     if not paths:
@@ -95,7 +96,20 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    return Trace(build_plan(identify(read(paths), run=run)), tuple(os.fspath(path) for path in paths))
+    return Trace(_plan_of_run(read(paths), run), tuple(os.fspath(path) for path in paths))
+
+
+def _plan_of_run(logs: ParsedLogs, run: int | None) -> Plan:
+    """The plan of one run, by default the last, with a verdict on each of the others."""
+    runs = Runs(logs)
+    chosen = len(runs) if run is None else run
+    others = {number: verdict_on(runs.job(number)) for number in range(1, len(runs) + 1) if number != chosen}
+    job = runs.job(run)
+    del logs, runs  # they would add to the peak memory
+    plan = build_plan(job)
+    numbered = sorted((others | {chosen: plan.verdict}).items())
+    verdicts = tuple(replace(verdict, run=number) for number, verdict in numbered)
+    return replace(plan, verdict=verdicts[chosen - 1], runs=verdicts)
 
 
 def _read_table(source: object) -> ParsedLogs:

@@ -1,5 +1,6 @@
-"""Says what is wrong with a matched job.
+"""Says what is wrong with a job.
 
-Each rule in `rules/` reads the shared `JobFacts` and returns hypotheses. `ranking` revises them and puts root
-causes first, and `wording` turns each into a `Finding`. `plan.build_plan` runs these steps.
+Each rule in `rules/` reads the job's calls (`JobFacts`) or its events (`EventFacts`), and returns hypotheses.
+`ranking` picks the causes among them, and `verdict` turns the result into a `Verdict` and its findings.
+`plan.build_plan` runs these steps.
 """

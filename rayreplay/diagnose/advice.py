@@ -7,6 +7,13 @@ CAPTURE_DUMPS = (
     "Run again with TORCH_FR_BUFFER_SIZE=2000, TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_NCCL_ENABLE_TIMING=1, "
     "and check the dumps with the output of every host. They show which rank never started the call."
 )
+DEBUG_A_CRASH = (
+    f"Run again with PYTHONFAULTHANDLER=1, or open the core file, to see where it crashed. {KEEP_THE_HOST}"
+)
+TEST_THE_LINKS = (
+    "Run `rayreplay locate --links` on these hosts to find the bad host or link. `dmesg` and the port "
+    "counters of each may show it too."
+)
 
 ADVICE: dict[Cause, tuple[Action, str]] = {
     "exception": ("fix_job", f"Fix what raised the exception. {KEEP_THE_HOST}"),

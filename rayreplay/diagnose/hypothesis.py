@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from rayreplay.findings import UNKNOWN_RULE, FindingKind, Severity
+from rayreplay.findings import UNKNOWN_RULE, FindingKind, Location, Severity
 from rayreplay.model.verdict import Action, Cause, Wait
 
 MOST_LINES = 8
@@ -14,6 +14,8 @@ MOST_LINES = 8
 class Weight(IntEnum):
     """How directly the evidence shows a cause. Only the heaviest errors of a run keep their culprits."""
 
+    NONE = 0
+    """The job failed, and nothing more is known."""
     SYMPTOM = 1
     """The job failed, but this shows only victims: a timeout, or a call that nobody finishes."""
     ABSENCE = 2
@@ -51,6 +53,8 @@ class Hypothesis:
     weight: Weight = Weight.SYMPTOM
     events: list[int] = field(default_factory=list)
     """The events whose lines show it, the most telling first. They are listed before `shown`."""
+    locations: list[Location] = field(default_factory=list)
+    """Places in the input that are neither a task nor an event."""
     waits: list[Wait] = field(default_factory=list)
     action: Action | None = None
     """This and `advice` replace what `diagnose/advice.py` says for the cause."""

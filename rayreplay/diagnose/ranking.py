@@ -1,75 +1,106 @@
-"""Puts the hypotheses of all rules in one order, root causes first, and merges those with one cause."""
+"""Picks the causes among the hypotheses of all rules. The most direct evidence wins: see `Weight`.
+
+Rank 4 runs out of memory, so its host closes its connections, and rank 4 lacks the next AllReduce. Three
+rules see one of these each. The first has the most weight, and the others only back it up.
+"""
 
 from dataclasses import replace
 
-from rayreplay.columns.grouped import group_by
-from rayreplay.diagnose.facts import JobFacts
-from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.diagnose.event_facts import EventFacts
+from rayreplay.diagnose.hypothesis import Hypothesis, Weight
 from rayreplay.findings import name_ranks
-from rayreplay.units import plural
+from rayreplay.model.events import EventKind as Kind
 
-_MOST_FINDINGS = 32
+_CONSEQUENCE = "This may only be a consequence of the failure."
+_RAGGED_END = "The logs of a job that was stopped end like this."
 
 
-def rank_hypotheses(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
-    """The faults, and then the remarks on the job as a whole.
+def rank_hypotheses(
+    facts: EventFacts, on_calls: list[Hypothesis], on_events: list[Hypothesis]
+) -> list[Hypothesis]:
+    """The errors that stand, the deciding one first, and then the warnings and notes.
 
-    Errors come before warnings, then earlier steps before later ones, then faults that hold up more ranks.
+    `on_calls` is in the order of the job. Its errors win or lose together, because the rules on calls have
+    already told the consequences of a faulty call from faults of their own.
     """
-    faults = [hypothesis for hypothesis in hypotheses if hypothesis.row >= 0]
-    faults.sort(
-        key=lambda fault: (
-            fault.severity != "error",
-            int(facts.order.step_of(fault.row)),
-            -fault.weight,
-            -len(fault.waiting.difference(fault.culprits)),
-            facts.order.call[fault.row],
-        )
+    on_calls = [_checked(facts, each) for each in on_calls]
+    on_events = [_checked(facts, each) for each in on_events]
+    remarks = [each for each in on_calls + on_events if each.severity != "error"]
+    in_calls = [each for each in on_calls if each.severity == "error"]
+    in_events = sorted((each for each in on_events if each.severity == "error"), key=_strength, reverse=True)
+    if not in_events:
+        return in_calls + remarks
+    best = in_events[0]
+    if in_calls and (max(map(_strength, in_calls)) >= _strength(best) or _narrows(in_calls[0], best)):
+        blamed = {rank for each in in_calls for rank in each.culprits}
+        agreeing = [each for each in in_events if each.culprits and blamed.issuperset(each.culprits)]
+        events = [row for each in agreeing for row in each.events[:1]]
+        return [replace(in_calls[0], events=events), *in_calls[1:], *remarks]
+    causes = _independent_causes(facts, in_events)
+    blamed = {rank for each in causes for rank in each.culprits}
+    # A fault in the calls is still reported, since it says why some calls cannot be replayed.
+    rest = [
+        each if each.culprits and blamed.issuperset(each.culprits) else _as_warning(each, _CONSEQUENCE)
+        for each in in_calls
+    ]
+    return causes + rest + remarks
+
+
+def _strength(hypothesis: Hypothesis) -> tuple[Weight, bool, bool]:
+    return hypothesis.weight, bool(hypothesis.culprits), bool(hypothesis.hosts)
+
+
+def _narrows(weaker: Hypothesis, best: Hypothesis) -> bool:
+    """Whether it picks a culprit among the suspects, as when a peer names a host and calls name a rank."""
+    is_of_the_host = best.cause in ("network", "node_lost") or best.weight > Weight.POINTER
+    return not is_of_the_host and bool(weaker.culprits) and set(best.suspects).issuperset(weaker.culprits)
+
+
+def _independent_causes(facts: EventFacts, errors: list[Hypothesis]) -> list[Hypothesis]:
+    """The best hypothesis. Local errors do not rest on other ranks, so several of those can all be true."""
+    best = errors[0]
+    if best.weight < Weight.LOCAL_ERROR:
+        return [best]
+    left = [each for each in errors if each.weight == Weight.LOCAL_ERROR]
+    causes: list[Hypothesis] = []
+    while left:
+        named = [each for each in left if each.culprits or each.hosts] or left
+        firsts = facts.timeline.at([each.events[0] for each in named])
+        # One rank may print a GPU error and then the exception that it led to. The earlier is the cause.
+        first = named[
+            firsts.index(facts.timeline.earliest(sorted(firsts, key=lambda one: one.row)) or firsts[0])
+        ]
+        left.remove(first)
+        ranks = {rank for each in causes for rank in each.culprits}
+        hosts = {host for each in causes for host in [*each.hosts, *facts.hosts_of(each.culprits)]}
+        if not causes or set(first.culprits) - ranks or (not first.culprits and set(first.hosts) - hosts):
+            causes.append(first)
+    # A host's hardware fault also explains the GPU errors of the ranks on it.
+    return sorted(causes, key=lambda each: each.action != "drain" or each.cause != causes[0].cause)
+
+
+def _checked(facts: EventFacts, found: Hypothesis) -> Hypothesis:
+    """A rank's absence from a call means nothing if the rank is seen to wait, or was told to end."""
+    if found.severity != "error" or found.weight > Weight.ABSENCE:
+        return found
+    failure = facts.failure
+    if failure.stop is not None and not failure.errors and found.rule != "ras-behind":
+        hint = f" If it was stopped because it hung, look at {name_ranks(found.culprits)} first."
+        return _as_warning(found, _RAGGED_END + hint * bool(found.culprits))
+    if found.weight < Weight.ABSENCE or not found.culprits:
+        return found
+    excused = {event.rank for event in failure.of(Kind.TIMEOUT)}
+    if failure.first_error is not failure.timeout.first:
+        excused.update(failure.victims, (event.rank for event in facts.of(Kind.WORKER_SIGNALLED)))
+    if culprits := [rank for rank in found.culprits if rank not in excused]:
+        if len(culprits) == len(found.culprits):
+            return found
+        return replace(found, culprits=(), suspects=found.culprits, weight=Weight.SYMPTOM)
+    return _as_warning(found, "That rank was itself waiting, or was ended by its launcher.")
+
+
+def _as_warning(found: Hypothesis, why: str) -> Hypothesis:
+    message = f"{found.message} {why}"
+    return replace(
+        found, severity="warning", message=message, culprits=(), hosts=(), suspects=(), waiting=set()
     )
-    faults = _merge_repeats(facts, faults)
-    if facts.unexamined:
-        more = plural(facts.unexamined, "more faulty group call")
-        faults[0].details.append(f"The log has {more}, not looked into.")
-    if len(faults) > _MOST_FINDINGS:
-        faults[_MOST_FINDINGS - 1 :] = _summarise(faults[_MOST_FINDINGS - 1 :])
-    # A rank that is the culprit of an error is not listed as waiting for another.
-    certain = {rank for fault in faults if fault.severity == "error" for rank in fault.culprits}
-    for fault in faults:
-        fault.waiting -= certain
-    return faults + [hypothesis for hypothesis in hypotheses if hypothesis.row < 0]
-
-
-def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis]:
-    """A rank with a wrong count in each of 100 iterations gets one finding, which mentions the other 99."""
-    kept: list[Hypothesis] = []
-    blamed: dict[int, int] = {}
-    repeats: dict[int, list[Hypothesis]] = {}
-    for fault in faults:
-        parties = fault.culprits or fault.suspects
-        known = [blamed[rank] for rank in parties if rank in blamed]
-        if known and (not fault.culprits or len(known) == len(parties)):
-            repeats.setdefault(min(known), []).append(fault)
-        else:
-            blamed |= {rank: len(kept) for rank in parties if rank not in blamed}
-            kept.append(fault)
-    for index, later in repeats.items():
-        kept[index].waiting.update(*(fault.waiting for fault in later))
-        kept[index].details.append(
-            f"The same ranks are party to {plural(len(later), 'later fault')}, starting with "
-            f"{facts.words.place(later[0].row)} ({later[0].kind})."
-        )
-    return kept
-
-
-def _summarise(faults: list[Hypothesis]) -> list[Hypothesis]:
-    """One `more-faults` hypothesis for all those of each kind and severity."""
-    merged = []
-    for (kind, severity), alike in group_by(faults, lambda fault: (fault.kind, fault.severity)).items():
-        culprits = {rank for fault in alike for rank in fault.culprits}
-        message = f"{plural(len(alike), 'more fault')} of this kind, by {name_ranks(culprits)}."
-        shown = [fault.shown[0] for fault in alike[:MOST_LINES]]
-        waiting = {rank for fault in alike for rank in fault.waiting}
-        details = [fault.message for fault in alike[:MOST_LINES]]
-        summary = Hypothesis(kind, message, shown, alike[0].row, culprits, waiting, severity, details)
-        merged.append(replace(summary, rule="more-faults"))
-    return merged

@@ -1,29 +1,167 @@
-"""From the ranked findings to the verdict."""
+"""From the ranked hypotheses to the verdict and its findings."""
 
+import re
+from dataclasses import replace
+
+from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.advice import ADVICE
-from rayreplay.findings import Finding
+from rayreplay.diagnose.event_facts import EventFacts
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
+from rayreplay.diagnose.progress import RankProgress
+from rayreplay.diagnose.timeline import Event
+from rayreplay.diagnose.wording import Wording
+from rayreplay.findings import Finding, Location, name_ranks
+from rayreplay.model.events import EventKind as Kind
 from rayreplay.model.job import Job
-from rayreplay.model.verdict import Cause, Verdict
+from rayreplay.model.verdict import Action, Cause, Evidence, Verdict, Wait
+from rayreplay.units import plural
 
-_CAUSES: dict[str, Cause] = {"missing": "stalled", "mismatch": "mismatch", "deadlock": "deadlock"}
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
+_STOPS: dict[str, tuple[str, Action]] = {
+    "time_limit": ("reached its time limit", "none"),
+    "preempted": ("was preempted", "retry"),
+    "requeued": ("was requeued", "none"),
+    "cancelled": ("was cancelled", "none"),
+    "interrupt": ("was interrupted", "none"),
+}
+_IF_IT_HUNG = (
+    "If it had stopped making progress, make PyTorch's timeout shorter than the time that the job is given, "
+    "so that the ranks say where they wait."
+)
 
 
-def reach_verdict(job: Job, findings: list[Finding]) -> Verdict:
-    errors = [finding for finding in findings if finding.severity == "error"]
+def reach_verdict(facts: EventFacts, words: Wording, ranked: list[Hypothesis]) -> Verdict:
+    errors = [hypothesis for hypothesis in ranked if hypothesis.severity == "error"]
+    examined = _examined(facts, words.rows.job)
     if not errors:
-        return Verdict()
-    cause = _CAUSES.get(errors[0].kind, "unknown")
-    culprits = sorted({rank for error in errors for rank in error.culprits})
-    hosts = job.ranks["host"].to_pylist()
-    action, advice = ADVICE[cause]
+        stop = facts.failure.stop
+        return replace(_stopped(stop) if stop else Verdict(), examined=examined)
+    first = errors[0]
+    culprits = sorted({int(rank) for error in errors for rank in error.culprits})
+    hosts = dict.fromkeys([*facts.hosts_of(culprits), *(host for error in errors for host in error.hosts)])
+    suspects = [] if culprits else sorted({int(rank) for error in errors for rank in error.suspects})
+    waiting = facts.waiting.union(*(error.waiting for error in errors)).difference(culprits, suspects)
+    action, advice = ADVICE[first.cause]
+    if not (culprits or hosts) and (action == "drain" or first.cause == "stalled"):
+        action, advice = ADVICE["unknown"]
+    first_error = facts.failure.first_error
     return Verdict(
         outcome="failed",
-        cause=cause,
+        cause=first.cause,
         culprits=tuple(culprits),
-        hosts=tuple(dict.fromkeys(hosts[rank] for rank in culprits if hosts[rank])),
-        action=action,
-        advice=advice,
-        message=errors[0].message,
-        rule=errors[0].rule,
-        waiting=errors[0].waiting,
+        hosts=tuple(hosts),
+        suspects=tuple(suspects),
+        action=first.action or action,
+        advice=first.advice or advice,
+        message=_SENTENCE_END.split(first.message, maxsplit=1)[0],
+        rule=first.rule,
+        evidence=_evidence(facts, words, first),
+        waiting=tuple(sorted(map(int, waiting))),
+        waits=tuple(first.waits or _waits(facts, culprits, waiting)),
+        assumed=(*first.assumed, *_assumed_hosts(facts, culprits)),
+        examined=examined,
+        first_error=_quoted(first_error) if first_error else None,
     )
+
+
+def as_finding(facts: EventFacts, words: Wording, hypothesis: Hypothesis) -> Finding:
+    if hypothesis.shown or hypothesis.row >= 0:
+        return words.finding(hypothesis)
+    events = facts.timeline.at(hypothesis.events[:MOST_LINES])
+    places = [Location(rank=e.rank, host=e.host, pid=e.pid, file=e.file, line=e.line) for e in events]
+    waiting = hypothesis.waiting | (facts.waiting if hypothesis.severity == "error" else set())
+    return Finding(
+        rule=hypothesis.rule,
+        kind=hypothesis.kind,
+        severity=hypothesis.severity,
+        message=hypothesis.message,
+        culprits=tuple(sorted(hypothesis.culprits)),
+        waiting=tuple(sorted(waiting.difference(hypothesis.culprits, hypothesis.suspects))),
+        suspects=tuple(sorted(hypothesis.suspects)),
+        locations=(*places, *hypothesis.locations),
+        details=tuple(hypothesis.details),
+    )
+
+
+def as_hypothesis(finding: Finding) -> Hypothesis:
+    """An error that a reader found, among calls that it then left out."""
+    causes: dict[str, Cause] = {"missing": "stalled", "mismatch": "mismatch", "deadlock": "deadlock"}
+    return Hypothesis(
+        finding.kind,
+        finding.message,
+        rule=finding.rule,
+        culprits=finding.culprits,
+        suspects=finding.suspects,
+        waiting=set(finding.waiting),
+        details=list(finding.details),
+        locations=list(finding.locations),
+        cause=causes.get(finding.kind, "unknown"),
+        weight=Weight.CONFLICT,
+    )
+
+
+def _stopped(stop: Event) -> Verdict:
+    by_signal = f"was sent {stop.fields.get('signal', 'a signal')}"
+    what, action = _STOPS.get(stop.fields.get("reason", ""), (by_signal, "none"))
+    message = f"The job {what}, and nothing had gone wrong before."
+    return Verdict(
+        outcome="stopped", action=action, message=message, evidence=(_quoted(stop),), advice=_IF_IT_HUNG
+    )
+
+
+def _quoted(event: Event) -> Evidence:
+    place = {name: getattr(event, name) for name in ("rank", "host", "pid", "file", "line")}
+    return Evidence(**place, text=event.text, time_us=event.time_us)
+
+
+def _evidence(facts: EventFacts, words: Wording, cause: Hypothesis) -> tuple[Evidence, ...]:
+    lines = [_quoted(event) for event in facts.timeline.at(list(dict.fromkeys(cause.events))[:MOST_LINES])]
+    places = words.rows.job.tasks.select(["rank", "host", "pid", "file", "line"])
+    for row in list(dict.fromkeys(cause.shown))[: MOST_LINES - len(lines)]:
+        lines.append(Evidence(**places.slice(row, 1).to_pylist()[0], text=words.call_at(row)))
+    return tuple(lines)
+
+
+def _waits(facts: EventFacts, culprits: list[int], waiting: set[int]) -> list[Wait]:
+    """Where the timeouts show ranks waiting. They wait for a culprit only in a group that has it."""
+    rows = [row for row in facts.progress if row.unfinished and row.event and row.rank in waiting]
+    places = group_by(rows, _place)
+    return [
+        Wait(
+            ranks=tuple(sorted({row.rank for row in own})),
+            waits_for=tuple(
+                culprits if len(places) == 1 else facts.members_among(own[0].communicator, culprits)
+            ),
+            place=place,
+        )
+        for place, own in places.items()
+    ]
+
+
+def _place(row: RankProgress) -> str:
+    if row.source == "setup":
+        return f"the set-up of {row.communicator}"
+    if row.event and row.event.kind == Kind.TIMEOUT and (seq := row.event.number("seq")) is not None:
+        return f"{row.event.fields.get('op', 'call')} {seq:,} of {row.communicator}"
+    return row.communicator
+
+
+def _assumed_hosts(facts: EventFacts, culprits: list[int]) -> list[str]:
+    assumed = facts.job.ranks["host_assumed"].to_pylist()
+    if ranks := [rank for rank in culprits if rank < facts.nranks and assumed[rank] and facts.host_of[rank]]:
+        return [f"No line gives the host of {name_ranks(ranks)}. It follows from where the other ranks are."]
+    return []
+
+
+def _examined(facts: EventFacts, job: Job) -> tuple[str, ...]:
+    parts = []
+    if len(job.tasks):
+        parts.append(f"{plural(len(job.tasks), 'call')} of {plural(len(job.tasks['rank'].unique()), 'rank')}")
+    if files := len(job.events["file"].unique()):
+        ranks = f" from {plural(len(facts.spoke), 'rank')}" if facts.spoke else ""
+        parts.append(f"errors, timeouts and exits in {plural(files, 'file')} with output{ranks}")
+    if reports := facts.of(Kind.RAS_REPORT):
+        parts.append(plural(len(reports), "RAS report"))
+    if not len(job.tasks):
+        parts.append("no calls, since the input has none")
+    return tuple(parts)

@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.arrays import distinct
-from rayreplay.columns.tables import array
+from rayreplay.columns.tables import array, text_in
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.repetition import Outlier
 from rayreplay.findings import Finding, Location, name_ranks, rank_ranges
 from rayreplay.match.matching import Matching
+from rayreplay.model.events import LIBRARY_WARNING, WARN_SOURCE
 from rayreplay.units import first_few, plural
 
 SHOWS_GROUPS = "NCCL_DEBUG=TRACE with CALL in NCCL_DEBUG_SUBSYS logs the true groups."
@@ -151,6 +152,7 @@ class Wording:
     def _warnings(self, culprits: list[int], waiting: list[int]) -> list[str]:
         """The library's WARN lines, each text once, the culprits' first."""
         table = self.rows.job.events
+        table = table.filter(text_in(table, "source", WARN_SOURCE) | text_in(table, "kind", LIBRARY_WARNING))
         ranks = array(table, "rank")
         said: dict[str, list[int]] = {}
         for involved in culprits, waiting:

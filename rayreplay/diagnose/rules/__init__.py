@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Literal
 
 from rayreplay.diagnose.hypothesis import Hypothesis
+from rayreplay.findings import Finding
 
 RULES = {
     module.name.replace("_", "-"): import_module(f"{__name__}.{module.name}")
@@ -31,3 +32,8 @@ def apply_rules(function: Literal["check", "check_events"], facts: object) -> li
         if hasattr(module, function)
         for found in getattr(module, function)(facts)
     ]
+
+
+def is_on_events(finding: Finding) -> bool:
+    """Whether a rule on events made the finding. Those are made again whenever the events are read."""
+    return hasattr(RULES.get(finding.rule), "check_events")

@@ -1,0 +1,282 @@
+"""Sorts a job's errors into possible causes, what victims say, and what does not count.
+
+An error does not count if the job got past it, or if a stop from outside explains it.
+"""
+
+import re
+from functools import cached_property
+
+from rayreplay.diagnose.timeline import Event, Moment, Timeline
+from rayreplay.model.events import EventKind as Kind
+
+LOCAL_KINDS = (
+    Kind.EXCEPTION,
+    Kind.OUT_OF_MEMORY,
+    Kind.GPU_ERROR,
+    Kind.CRASH,
+    Kind.SETUP_ERROR,
+    Kind.NIC_ERROR,
+)
+WAITING_KINDS = (Kind.TIMEOUT, Kind.PROGRESS, Kind.STORE_WAIT, Kind.COMM_ERROR, Kind.SIZE_MISMATCH)
+"""A rank that prints one of these was inside a call."""
+POINTER_KINDS = (Kind.PEER_CLOSED, Kind.PEER_UNREACHABLE)
+_OTHER_KINDS = (
+    Kind.STORE_LOST,
+    Kind.DESYNC,
+    Kind.DUMP_SIGNAL,
+    Kind.WATCHDOG_STUCK,
+    Kind.RENDEZVOUS_ERROR,
+    Kind.WORKER_EXIT,
+    Kind.NODE_FAILURE,
+    Kind.RAS_ERROR,
+)
+_START_KINDS = (Kind.VERSION, Kind.INIT_START, Kind.INIT_COMPLETE, Kind.LAUNCH, Kind.RENDEZVOUS)
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+
+_STOP_SPREADS_US = 5e6
+"""Workers may die of a scheduler's signal, and their peers complain, this long before a stop is printed."""
+_KERNEL_SLACK_US = 600e6
+"""`dmesg` holds weeks of lines. Those further than this from the failure are about something else."""
+
+_ABOUT_ANOTHER_PROCESS = re.compile(
+    r"BrokenPipeError|ConnectionResetError|ConnectionRefusedError|EOFError|CalledProcessError"
+    r"|Process(Exited|Raised)Exception|ChildFailedError|ActorDiedError|RayActorError|EngineDeadError"
+    r"|[Cc]onnection (closed|reset) by|killed by signal: Terminated|peer GPU memory"
+)
+
+
+class Failure:
+    """Attributes are lists of events, in the order of the input, unless they say otherwise."""
+
+    def __init__(self, timeline: Timeline, nranks: int) -> None:
+        self._timeline, self._nranks = timeline, nranks
+        stops = timeline.of(Kind.STOP)
+        self._stop = Moment(timeline, stops)
+        reported = timeline.of(*LOCAL_KINDS, *WAITING_KINDS, *POINTER_KINDS, *_OTHER_KINDS)
+        self.survived = [event for event in reported if self._was_survived(event)]
+        """Errors that were caught, or after which the job is seen to go on."""
+        survived = set(self.survived)
+        errors = [event for event in reported if event not in survived and not self._is_due_to_stop(event)]
+        self.errors = self._without_unrelated_kernel_lines(errors)
+        """Everything that shows that the job failed."""
+        if not any(map(_shows_failure, self.errors)):
+            self.errors = []
+        self.errors += [stop for stop in stops if stop.fields.get("reason") == "node_failure"]
+        self.first_error = timeline.earliest(event for event in self.errors if event.source != "kernel")
+        """The moment of failure, or None."""
+        self.stop = self._stop_from_outside(stops)
+        """The event that shows that the job was told to end, or None. It may have failed before."""
+        self.timeout = Moment(timeline, self._timeouts())
+        """The first timeout. From then on ranks abort, so whatever they say of each other is aftermath."""
+        self.first_of_rank: dict[int, Event] = {}
+        """Each rank's first error, of any kind."""
+        for event in self.errors:
+            known = self.first_of_rank.get(event.rank) if event.rank is not None else None
+            if event.rank is not None and (known is None or timeline.before(event, known)):
+                self.first_of_rank[event.rank] = event
+
+    def of(self, *kinds: Kind) -> list[Event]:
+        """The errors of these kinds."""
+        return [event for event in self.errors if event.kind in kinds]
+
+    @cached_property
+    def victims(self) -> dict[int, Event]:
+        """By rank: the first line in which it says that it waited in a call, or that a peer failed it."""
+        found: dict[int, Event] = {}
+        for event in self.errors:
+            if event.rank is not None and is_symptom(event):
+                found.setdefault(event.rank, event)
+        return found
+
+    @cached_property
+    def local_errors(self) -> list[Event]:
+        """Errors that a process or host had by itself, before it was anybody's victim."""
+        in_call: dict[int | None, Event] = {}
+        for event in self.of(*WAITING_KINDS, Kind.PEER_UNREACHABLE):
+            if event.rank is not None:
+                in_call.setdefault(event.rank, event)
+        found = []
+        for event in self.of(*LOCAL_KINDS):
+            earlier = in_call.get(event.rank)
+            if is_symptom(event) or self.was_signalled(event):
+                continue
+            if event.kind == Kind.CRASH and signal_of(event) in ("SIGABRT", *_STOP_SIGNALS):
+                continue
+            had_waited = earlier and self._timeline.before(earlier, event)
+            if _is_reported_late(event) or not (had_waited or self.timeout.precedes(event)):
+                found.append(event)
+        return found
+
+    @cached_property
+    def own_exits(self) -> list[Event]:
+        """Bad exits of workers that no launcher had signalled and that are not known to be victims."""
+        return [
+            event
+            for event in self.of(Kind.WORKER_EXIT)
+            if event.rank not in self.victims and not self.was_signalled(event)
+        ]
+
+    @cached_property
+    def beginning_lost(self) -> bool:
+        """Whether the input starts after the first error, as the last lines of a long log do.
+
+        The sign is a line that only ever follows an error, such as an exit by the watchdog's SIGABRT,
+        without that error.
+        """
+        first = self.first_error
+        if first is None or any(start.row < first.row for start in self._timeline.of(*_START_KINDS)):
+            return False
+        if first.kind in (Kind.DUMP_SIGNAL, Kind.WORKER_EXIT) or first.line == 1:
+            return True
+        signalled = self._timeline.of(Kind.WORKER_SIGNALLED)
+        if signalled and signalled[0].row < first.row:
+            return True
+        return any(map(_only_follows_an_error, [first, *self.first_of_rank.values()]))
+
+    def was_signalled(self, event: Event) -> bool:
+        """Whether a launcher had already told this event's process to end."""
+        by_rank = self._signals.get(event.rank) if event.rank is not None else None
+        signal = by_rank or self._signals.get((event.file, event.label, event.pid))
+        # A summary has the time of the exit, but is always printed after the signal.
+        return signal is not None and signal.row < event.row
+
+    @cached_property
+    def _signals(self) -> dict[object, Event]:
+        found: dict[object, Event] = {}
+        for event in self._timeline.of(Kind.WORKER_SIGNALLED):
+            if event.rank is not None:
+                found.setdefault(event.rank, event)
+            elif event.pid is not None:
+                found.setdefault((event.file, event.label, event.pid), event)
+        return found
+
+    def _timeouts(self) -> list[Event]:
+        """A dump signal shows a timeout too, unless an error of another kind set it off."""
+        timeouts = self.of(Kind.TIMEOUT, Kind.STORE_WAIT, Kind.WATCHDOG_STUCK)
+        first = self.first_error
+        return [first, *timeouts] if first and first.kind == Kind.DUMP_SIGNAL else timeouts
+
+    def _stop_from_outside(self, stops: list[Event]) -> Event | None:
+        """A scheduler's line says why, so it is preferred to a launcher's, which only got a signal."""
+        exits = [event for event in self._timeline.of(Kind.WORKER_EXIT) if signal_of(event) in _STOP_SIGNALS]
+        told = [stop for stop in stops if stop.fields.get("reason") not in ("task_failure", "node_failure")]
+        return min(told or exits, key=lambda stop: stop.fields.get("reason") == "signal", default=None)
+
+    def _was_survived(self, event: Event) -> bool:
+        if event.fields.get("fatal") == "yes" or event.kind in (Kind.WORKER_EXIT, Kind.TIMEOUT):
+            return False
+        if event.fields.get("fatal") == "no" and event.kind in LOCAL_KINDS:
+            return event.rank is None or event.rank not in self._exited_with_code
+        set_up_later = self._last_setup.get(event.rank)
+        if set_up_later and event.source == "nccl_warn" and self._timeline.before(event, set_up_later):
+            return True
+        return self._ended_well
+
+    @cached_property
+    def _exited_with_code(self) -> set[int | None]:
+        """Ranks that exit with a status such as 1 and never waited: they logged their error and gave up."""
+        waited = {event.rank for event in self._timeline.of(*WAITING_KINDS, *POINTER_KINDS)}
+        return {event.rank for event in self._timeline.of(Kind.WORKER_EXIT) if not signal_of(event)} - waited
+
+    @cached_property
+    def _last_setup(self) -> dict[int | None, Event]:
+        return {
+            event.rank: event for event in self._timeline.of(Kind.INIT_COMPLETE) if event.rank is not None
+        }
+
+    @cached_property
+    def _ended_well(self) -> bool:
+        """A launcher reports success, or every rank destroys a communicator, and nothing fatal is seen."""
+        timeline = self._timeline
+        if timeline.of(Kind.WORKER_EXIT, Kind.TIMEOUT, Kind.NODE_FAILURE):
+            return False
+        if any(event.fields.get("fatal") == "yes" for event in timeline.of(*LOCAL_KINDS, *WAITING_KINDS)):
+            return False
+        ends = {event.rank for event in timeline.of(Kind.COMM_END) if event.fields.get("how") == "Destroy"}
+        return bool(timeline.of(Kind.FINISHED)) or len(ends - {None}) >= max(self._nranks, 1)
+
+    def _is_due_to_stop(self, event: Event) -> bool:
+        if _is_reported_late(event):
+            return False
+        if event.kind in (Kind.WORKER_EXIT, Kind.CRASH) and signal_of(event) in _STOP_SIGNALS:
+            # One worker that is terminated while its host's others run on was killed, not stopped.
+            alone = event.fields.get("summary") == "root_cause" and len(self._hosts_terminated) == 1
+            return self._stop.first is not None or not alone
+        if (stop := self._stop.first) is None:
+            return False
+        if stop.fields.get("reason") in ("task_failure", "node_failure"):
+            # The scheduler kills the other tasks, but what they print may still show the cause.
+            return (
+                event.kind == Kind.WORKER_EXIT and event.source == stop.source and self._stop.precedes(event)
+            )
+        if self._stop.precedes(event):
+            return True
+        if event.kind not in (*POINTER_KINDS, Kind.COMM_ERROR, Kind.PROGRESS, Kind.STORE_LOST):
+            return event.file != stop.file and event.kind == Kind.EXCEPTION and is_symptom(event)
+        if self._failed_before_stop:
+            return False
+        if event.time_us and stop.time_us:
+            return stop.time_us - event.time_us < _STOP_SPREADS_US
+        return event.file != stop.file or event.kind != Kind.COMM_ERROR
+
+    @cached_property
+    def _failed_before_stop(self) -> bool:
+        sure = self._timeline.of(Kind.TIMEOUT, Kind.STORE_WAIT, Kind.WORKER_EXIT)
+        return any(signal_of(each) not in _STOP_SIGNALS and not self._stop.precedes(each) for each in sure)
+
+    @cached_property
+    def _hosts_terminated(self) -> set[str | None]:
+        exits = [event for event in self._timeline.of(Kind.WORKER_EXIT) if signal_of(event) in _STOP_SIGNALS]
+        return {event.host for event in exits if event.fields.get("summary") == "root_cause"}
+
+    def _without_unrelated_kernel_lines(self, errors: list[Event]) -> list[Event]:
+        own = [event for event in errors if event.source != "kernel" and _shows_failure(event)]
+        if not own:
+            has_job_output = self._nranks > 0 or self._stop.first is not None
+            return [event for event in errors if event.source != "kernel" or not has_job_output]
+        if not (times := [event.time_us for event in own if event.time_us]):
+            return errors
+        waited_us = 1000 * max(event.number("timeout_ms") or 0 for event in own)
+        start, end = min(times) - waited_us - _KERNEL_SLACK_US, max(times) + _KERNEL_SLACK_US
+        return [each for each in errors if each.source != "kernel" or start <= (each.time_us or start) <= end]
+
+
+def signal_of(event: Event) -> str | None:
+    """`SIGKILL`, whether the event names it or has the exit code -9 or 137."""
+    code = event.number("exit_code") or 0
+    by_code = f"signal {-code}" if code < 0 else None
+    return event.fields.get("signal") or _SIGNALS.get(-code if code < 0 else code - 128, by_code)
+
+
+def is_symptom(event: Event) -> bool:
+    """Whether the event is what a process says when another one has failed it."""
+    if event.kind == Kind.DUMP_SIGNAL:
+        return event.fields.get("origin") == "self"
+    if event.kind in (Kind.EXCEPTION, Kind.GPU_ERROR):
+        return bool(_ABOUT_ANOTHER_PROCESS.search(f"{event.fields.get('type', '')} {event.text}"))
+    if event.kind == Kind.STORE_LOST:
+        return event.fields.get("fatal") != "no"
+    return event.kind in (*WAITING_KINDS, *POINTER_KINDS) or (
+        event.fields.get("problem") == "shared_memory_attach"
+    )
+
+
+def _shows_failure(event: Event) -> bool:
+    """Healthy jobs lose the store and their connections within a host when they exit."""
+    if event.kind == Kind.PEER_CLOSED:
+        return event.host is None or event.peer != event.host
+    return event.kind not in (Kind.STORE_LOST, Kind.RENDEZVOUS_ERROR) or event.fields.get("fatal") != "no"
+
+
+def _is_reported_late(event: Event) -> bool:
+    """Schedulers report a kill for memory when the job ends, and the kernel has a log of its own."""
+    by_scheduler = event.source in ("slurm", "kubernetes", "ray") and event.kind == Kind.OUT_OF_MEMORY
+    return by_scheduler or event.source == "kernel" or event.kind == Kind.NODE_FAILURE
+
+
+def _only_follows_an_error(event: Event) -> bool:
+    if event.kind == Kind.WORKER_EXIT:
+        return signal_of(event) == "SIGABRT"
+    repeats = "yes" in (event.fields.get("repeat"), event.fields.get("quoted"))
+    return repeats or event.kind == Kind.PROGRESS or event.fields.get("origin") == "self"

@@ -1,0 +1,63 @@
+"""`timeout-mismatch`: ranks time out at one sequence number of one group, but in different calls.
+
+    [rank0]: ... WorkNCCL(SeqNum=2250, OpType=ALLREDUCE, NumelIn=4096, ...
+    [rank3]: ... WorkNCCL(SeqNum=2250, OpType=BROADCAST, NumelIn=64, ...
+
+The odd ones are blamed if more than half of the group is seen to agree.
+"""
+
+from collections.abc import Iterator
+
+from rayreplay.columns.grouped import group_by
+from rayreplay.diagnose.event_facts import EventFacts
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
+from rayreplay.diagnose.progress import DEFAULT_GROUP, UNNAMED_GROUP
+from rayreplay.diagnose.timeline import Event
+from rayreplay.findings import name_ranks
+from rayreplay.model.events import EventKind as Kind
+
+_NOT_COMPARABLE = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED", "UNKNOWN", None)
+"""Messages are numbered apart from collectives."""
+_SIZES_MAY_DIFFER = ("ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER")
+
+
+def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
+    calls: dict[tuple[str, int | None], list[Event]] = {}
+    for row in facts.progress:
+        if row.event and row.event.kind == Kind.TIMEOUT and row.event.fields.get("op") not in _NOT_COMPARABLE:
+            calls.setdefault((row.communicator, row.event.number("seq")), []).append(row.event)
+    for (group, seq), timeouts in calls.items():
+        sides = sorted(group_by(timeouts, _call).values(), key=len, reverse=True)
+        if len(sides) > 1 and seq is not None and not (group == UNNAMED_GROUP and facts.has_subgroups):
+            yield _mismatch(facts, f"collective {seq:,} of {group}", sides, _size(facts, group, timeouts))
+
+
+def _call(timeout: Event) -> str:
+    op, size = timeout.fields["op"], timeout.number("numel_in")
+    return op if op in _SIZES_MAY_DIFFER or size is None else f"{op} of {size:,} elements"
+
+
+def _size(facts: EventFacts, group: str, timeouts: list[Event]) -> int:
+    """How many members the group has, at least."""
+    if group in (DEFAULT_GROUP, UNNAMED_GROUP):
+        return facts.nranks
+    return max(len(timeouts), *((event.number("group_rank") or 0) + 1 for event in timeouts))
+
+
+def _mismatch(facts: EventFacts, place: str, sides: list[list[Event]], size: int) -> Hypothesis:
+    ranks = [[event.rank for event in side if event.rank is not None] for side in sides]
+    usual, odd = ranks[0], [rank for side in ranks[1:] for rank in side]
+    found = Hypothesis("mismatch", "", cause="mismatch", weight=Weight.CONFLICT)
+    found.events = [side[0].row for side in reversed(sides)]
+    found.details = [f"{name_ranks(own)}: {_call(side[0])}" for own, side in zip(ranks, sides, strict=True)]
+    del found.details[MOST_LINES:]
+    if 2 * len(usual) > size:
+        found.culprits = odd
+        found.message = (
+            f"{facts.who(odd)} called {_call(sides[1][0])} where {name_ranks(usual)} called "
+            f"{_call(sides[0][0])}, as {place}."
+        )
+    else:
+        found.suspects = usual + odd
+        found.message = f"Ranks made different calls as {place}, and no majority shows which is right."
+    return found

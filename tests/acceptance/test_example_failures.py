@@ -1,0 +1,39 @@
+"""Every job in examples/failures gets its expected verdict."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.scoring import Truth, check, mark
+
+FAILURES = Path(__file__).parents[2] / "examples" / "failures"
+CASES = {
+    listing.parent / name: expected
+    for listing in sorted(FAILURES.glob("*/expected.json"))
+    for name, expected in json.loads(listing.read_text()).items()
+}
+
+
+def truth_of(case, names):
+    expected = CASES[case]
+    ranks, hosts = frozenset(expected.get("ranks", ())), frozenset(expected.get("hosts", ()))
+    return Truth(expected["outcome"], ranks=ranks, hosts=hosts, names=names)
+
+
+def test_every_folder_has_an_expected_verdict():
+    assert set(CASES) == {path for path in FAILURES.glob("*/*") if path.is_dir()}
+
+
+@pytest.mark.parametrize(
+    ("case", "inputs"),
+    [
+        pytest.param(case, inputs, id=f"{case.name} {inputs}")
+        for case in CASES
+        for inputs in CASES[case]["inputs"]
+    ],
+)
+def test_the_verdict_is_the_expected_one(case, inputs):
+    truth = truth_of(case, CASES[case]["inputs"][inputs])
+    answer = check(*(case / part for part in inputs.split()))
+    assert mark(truth, answer) == ("right", ""), answer
