@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rayreplay.errors import InputError, RayReplayError, ReplayError
 
 if TYPE_CHECKING:
+    from rayreplay.api.ab import ab
     from rayreplay.api.results import compare, load_results
     from rayreplay.api.session import Session, replay
     from rayreplay.api.trace import load
@@ -18,6 +19,7 @@ __all__ = [
     "RayReplayError",
     "ReplayError",
     "Session",
+    "ab",
     "compare",
     "load",
     "load_results",
@@ -29,6 +31,7 @@ _MODULES = {
     "load": "trace",
     "replay": "session",
     "Session": "session",
+    "ab": "ab",
     "compare": "results",
     "load_results": "results",
 }

@@ -131,8 +131,9 @@ class Results:
 class Comparison:
     """Run B against the reference run A. A positive percentage means that B takes longer."""
 
-    def __init__(self, comparison: RunComparison) -> None:
+    def __init__(self, comparison: RunComparison, fail_over: float = 0.0) -> None:
         self._comparison = comparison
+        self._fail_over = fail_over
 
     @property
     def verdict(self) -> str:
@@ -155,6 +156,11 @@ class Comparison:
         return self._comparison.rows
 
     @property
+    def rounds(self) -> int | None:
+        """How many rounds `ab` timed. None from `compare`."""
+        return self._comparison.rounds
+
+    @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
         """The library, settings and nodes that differed, each with its value in A and in B."""
         return {what: (a, b) for what, a, b in self._comparison.differences}
@@ -164,9 +170,9 @@ class Comparison:
         """Reasons to read the verdict with care, such as different traces."""
         return tuple(self._comparison.warnings)
 
-    def regressed(self, *, fail_over: float = 0.0) -> bool:
+    def regressed(self, *, fail_over: float | None = None) -> bool:
         """B is detectably slower, by over `fail_over` percent; or it alone hung, failed or was wrong."""
-        return self._comparison.regressed(fail_over)
+        return self._comparison.regressed(self._fail_over if fail_over is None else fail_over)
 
     def __repr__(self) -> str:
         _, title, sentence = comparison_report.status_line(self._comparison)

@@ -1,36 +1,22 @@
 """`rayreplay compare`."""
 
-import math
-
 import click
 
 from rayreplay.cli.common import json_option, print_json
+from rayreplay.cli.flags import fail_over_option, percent
 from rayreplay.report.comparison import comparison_json, print_comparison
 from rayreplay.report.console import console
 from rayreplay.results.comparison import GPU_DRIFT_PCT, REHEARSAL_DRIFT_PCT, compare_runs
 from rayreplay.results.files import load
 
 
-def _percent(text: str) -> float:
-    value = float(text.removesuffix("%"))
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{text!r} is not a percentage of 0 or more")
-    return value
-
-
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@click.option(
-    "--fail-over",
-    type=_percent,
-    default="0",
-    metavar="PERCENT",
-    help="Exit 1 only if B is slower by more than this. By default any detectable slowdown does.",
-)
+@fail_over_option
 @click.option(
     "--drift",
-    type=_percent,
+    type=percent,
     metavar="PERCENT",
     help=f"How much equal runs may differ. Default: {GPU_DRIFT_PCT:g}, "
     f"or {REHEARSAL_DRIFT_PCT:g} on the cpu backend or a shared GPU.",

@@ -1,5 +1,6 @@
 """The flags of the commands that replay, made from the declarations in model/options.py."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,23 @@ def size(text: str) -> int:
         raise click.BadParameter(str(error)) from None
 
 
-def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
+def percent(text: str) -> float:
+    value = float(text.removesuffix("%"))
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{text!r} is not a percentage of 0 or more")
+    return value
+
+
+fail_over_option = click.option(
+    "--fail-over",
+    type=percent,
+    default="0",
+    metavar="PERCENT",
+    help="Exit 1 only if B is slower by more than this. By default any detectable slowdown does.",
+)
+
+
+def variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
     for pair in pairs:
         if "=" not in pair[1:]:
             raise click.BadParameter(f"{pair!r} is not like NCCL_ALGO=Ring")
@@ -47,7 +64,7 @@ _PARSING: dict[Any, dict[str, Any]] = {
     options.Text: {},
     options.Calls: {"type": _call_range, "metavar": "A:B"},
     options.Hosts: {"multiple": True, "callback": lambda ctx, param, lists: lists or None, "metavar": "LIST"},
-    options.Variables: {"multiple": True, "callback": _variables, "metavar": "K=V"},
+    options.Variables: {"multiple": True, "callback": variables, "metavar": "K=V"},
 }
 
 

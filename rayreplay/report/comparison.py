@@ -1,6 +1,7 @@
 """A comparison in words, for the terminal, notebooks and `--json`. Each of them says which run is which."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
@@ -22,14 +23,17 @@ _SHORT = {"no detectable change": "none seen", "inconclusive": "unclear"}
 
 def status_line(comparison: RunComparison) -> StatusLine:
     total = comparison.total
+    failure = comparison.failure or _other_failure(comparison)
+    if comparison.rounds == 0:
+        return StatusLine("error", failure or "Cannot tell", "No round was timed on both sides.")
     figures = (
         f"B takes {total.change_pct:+.1f}% time against A (95% interval {total.low_pct:+.1f}% to "
         f"{total.high_pct:+.1f}%): {format_time(total.b_us)} against {format_time(total.a_us)} for the trace."
     )
     if changed := int(_changed(comparison).sum()):
         figures += f" Changed on their own: {changed:,} of {plural(len(comparison.rows), 'kind')} of call."
-    if comparison.failure:
-        return StatusLine("error", comparison.failure, f"Speed: {total.conclusion}. {figures}")
+    if failure:
+        return StatusLine("error", failure, f"Speed: {total.conclusion}. {figures}")
     if total.conclusion == "slower":
         return StatusLine("error", "B is slower than A", figures)
     if total.conclusion == "faster":
@@ -37,8 +41,16 @@ def status_line(comparison: RunComparison) -> StatusLine:
     if total.conclusion == "inconclusive":
         repeat = max(20, 4 * min(comparison.a.repetitions, comparison.b.repetitions))
         advice = f"The timings are too few or too noisy: run both with more repetitions (--repeat {repeat})."
+        if comparison.rounds:
+            advice = "The rounds are too few or differ too much: raise --rounds or --repeat."
         return StatusLine("warning", "Cannot tell", f"{figures} {advice}")
     return StatusLine("good", "Verdict", f"no detectable change. {figures}")
+
+
+def _other_failure(comparison: RunComparison) -> str | None:
+    """`ab` made the runs itself, so it also leads with a failure that is no regression."""
+    titles = {"A": "A failed and B did not", "AB": "A and B both failed"}
+    return None if comparison.rounds is None else titles.get(comparison.failed_sides)
 
 
 def _changed(comparison: RunComparison) -> np.ndarray:
@@ -51,14 +63,25 @@ def _label(result: RunResult) -> str:
 
 
 def _sides(comparison: RunComparison) -> list[str]:
+    if comparison.rounds is not None:
+        each = plural(comparison.a.info.options["repeat"], "repetition")
+        return [
+            f"B is judged against the reference A. They ran in turn on the same nodes: "
+            f"{plural(comparison.rounds, 'timed round')}, with fresh ranks and {each} in each run."
+        ]
     return [f"A, the reference: {_label(comparison.a)}", f"B, judged against it: {_label(comparison.b)}"]
 
 
-def _assumption(comparison: RunComparison) -> str:
-    return (
-        f"Assumed: equal runs differ by up to {comparison.drift_pct:g}%, or by {TIMER_US:g} us a call. "
-        "Repetitions within a run cannot show that drift; set it with --drift."
-    )
+def _drift(comparison: RunComparison) -> list[str]:
+    assumed = f"Assumed: equal runs differ by up to {comparison.drift_pct:g}%, or by {TIMER_US:g} us a call."
+    if comparison.rounds is None:
+        return [f"{assumed} `rayreplay ab` measures that drift, and --drift sets it."]
+    if comparison.rounds > 1:
+        return [
+            f"Measured: runs of the same side differed by up to {comparison.drift_pct:.1f}%. "
+            "The interval comes from how B compared with A in each round."
+        ]
+    return [f"{assumed} One round cannot measure that drift."] if comparison.rounds else []
 
 
 def _difference_table(comparison: RunComparison) -> TextTable:
@@ -113,7 +136,8 @@ def print_comparison(console: Console, comparison: RunComparison, fail_over_pct:
         say("The runs had the same library, settings and nodes.")
     for line in comparison.warnings:
         say(line, "yellow")
-    say(_assumption(comparison))
+    for line in _drift(comparison):
+        say(line)
     status = status_line(comparison)
     say(str(status), STYLES[status.level])
     if reason := _why_it_passes(comparison, fail_over_pct):
@@ -128,13 +152,17 @@ def comparison_html(comparison: RunComparison) -> str:
         *(paragraph_html(line, "Note:", "warning") for line in comparison.warnings),
         text_table_html(_difference_table(comparison)),
         text_table_html(_row_table(comparison)),
-        paragraph_html(_assumption(comparison)),
+        *map(paragraph_html, _drift(comparison)),
     ]
     return f"<div>{''.join(parts)}</div>"
 
 
+def _or_null(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str, Any]:
-    total = dataclasses.asdict(comparison.total)
+    total = {key: _or_null(value) for key, value in dataclasses.asdict(comparison.total).items()}
     return {
         "a": comparison.a.folder,
         "b": comparison.b.folder,
@@ -142,7 +170,8 @@ def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str
         **total,
         "regression": comparison.regressed(fail_over_pct),
         "message": str(status_line(comparison)),
-        "drift_pct": comparison.drift_pct,
+        "drift_pct": _or_null(comparison.drift_pct),
+        "rounds": comparison.rounds,
         "same_trace": comparison.same_trace,
         "differences": [difference._asdict() for difference in comparison.differences],
         "warnings": comparison.warnings,

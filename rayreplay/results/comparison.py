@@ -22,8 +22,8 @@ GPU_DRIFT_PCT = 5.0
 REHEARSAL_DRIFT_PCT = 50.0
 TIMER_US = 0.5
 """The resolution of GPU events."""
-_ALPHA = 0.05
-_KEYS = ("name", "nranks", "size_bytes", "datatype", "comm")
+ALPHA = 0.05
+KIND_KEYS = ("name", "nranks", "size_bytes", "datatype", "comm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,14 @@ class RunComparison:
     same_trace: bool
     differences: list[Difference]
     warnings: list[str]
+    rounds: int | None = None
+    """How many rounds `ab` timed. From two on, `drift_pct` is measured. With none, the figures are NaN."""
+
+    @property
+    def failed_sides(self) -> str:
+        """`A`, `B`, `AB` or nothing: which did not finish, crashed or delivered wrong data."""
+        runs = {"A": self.a, "B": self.b}
+        return "".join(side for side, run in runs.items() if not run.complete or run.crashed or run.failed)
 
     @property
     def failure(self) -> str | None:
@@ -64,7 +72,7 @@ class RunComparison:
 
     def regressed(self, over_pct: float) -> bool:
         """B alone failed, or is detectably slower by over `over_pct`. `inconclusive` is no regression."""
-        _check_percentage("fail_over", over_pct)
+        check_percentage("fail_over", over_pct)
         return bool(self.failure) or (self.total.conclusion == "slower" and self.total.change_pct > over_pct)
 
 
@@ -72,7 +80,7 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
     """Compare B with the reference A, allowing for equal runs to differ by `drift_pct`."""
     if drift_pct is None:
         drift_pct = REHEARSAL_DRIFT_PCT if a.info.caveat or b.info.caveat else GPU_DRIFT_PCT
-    _check_percentage("drift", drift_pct)
+    check_percentage("drift", drift_pct)
     for label, result in (("A", a), ("B", b)):
         if not len(result.calls):
             why = (
@@ -87,7 +95,7 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
             )
     same_trace = a.info.trace.fingerprint == b.info.trace.fingerprint
     # Two traces number their communicators independently.
-    kinds, labels_a, labels_b = _shared_kinds(a.calls, b.calls, _KEYS if same_trace else _KEYS[:-1])
+    kinds, labels_a, labels_b = _shared_kinds(a.calls, b.calls, KIND_KEYS if same_trace else KIND_KEYS[:-1])
     if not len(kinds):
         raise InputError(
             "nothing to compare: the two results have no collective of the same size, type and number of "
@@ -109,14 +117,14 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
     )
 
 
-def _check_percentage(name: str, value: object) -> None:
+def check_percentage(name: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a percentage of 0 or more, not {value!r}")
 
 
 def _shared_kinds(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
     """The kinds of call that both runs made, and for each row of A and of B the index of its kind, or -1."""
-    both = pa.concat_tables([a.select(_KEYS), b.select(_KEYS)]).unify_dictionaries()
+    both = pa.concat_tables([a.select(KIND_KEYS), b.select(KIND_KEYS)]).unify_dictionaries()
     labels, first = label_rows(both, keys)
     shared = np.intersect1d(labels[: len(a)], labels[len(a) :])
     renumbered = np.full(len(first), -1)
@@ -127,7 +135,7 @@ def _shared_kinds(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.T
     return kinds, renumbered[labels[: len(a)]], renumbered[labels[len(a) :]]
 
 
-def _conclude(
+def conclude(
     a_us: np.ndarray, b_us: np.ndarray, noise: np.ndarray, allowance: np.ndarray
 ) -> dict[str, np.ndarray]:
     """The fields of `Change`. `noise` and `allowance` are half-widths of an interval for log(B / A).
@@ -156,23 +164,28 @@ def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], a
 
 def _total(a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> Change:
     a_us, b_us = calls @ a.time_us, calls @ b.time_us
-    noise = _noise(sampling_error(a, calls), sampling_error(b, calls), _ALPHA)
+    noise = _noise(sampling_error(a, calls), sampling_error(b, calls), ALPHA)
     allowance = np.maximum(drift, np.log1p(TIMER_US * calls.sum() / min(a_us, b_us)))
-    return Change(**{name: value.item() for name, value in _conclude(a_us, b_us, noise, allowance).items()})
+    return Change(**{name: value.item() for name, value in conclude(a_us, b_us, noise, allowance).items()})
 
 
 def _rows(kinds: pa.Table, a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> pa.Table:
     """A row for each kind. Without Bonferroni's correction, one in twenty would show a change by chance."""
-    alpha = _ALPHA / len(kinds)
+    alpha = ALPHA / len(kinds)
     noise = _noise((a.variance, a.dof), (b.variance, b.dof), alpha)
-    widened = drift * student_t(alpha, 1e6) / student_t(_ALPHA, 1e6)
+    widened = drift * student_t(alpha, 1e6) / student_t(ALPHA, 1e6)
     allowance = np.maximum(widened, np.log1p(TIMER_US / np.minimum(a.time_us, b.time_us)))
+    return kind_rows(kinds, calls, conclude(a.time_us, b.time_us, noise, allowance))
+
+
+def kind_rows(kinds: pa.Table, calls: np.ndarray, changes: dict[str, np.ndarray]) -> pa.Table:
+    """The `rows` of a comparison, from what `conclude` gave for each kind."""
     table = pa.table(
         {
-            **{name: kinds[name] for name in _KEYS},
+            **{name: kinds[name] for name in KIND_KEYS},
             "calls": calls,
-            "share_pct": 100 * calls * a.time_us / (calls @ a.time_us),
-            **_conclude(a.time_us, b.time_us, noise, allowance),
+            "share_pct": 100 * calls * changes["a_us"] / (calls @ changes["a_us"]),
+            **changes,
         }
     )
     return table.rename_columns({"conclusion": "verdict"}).take(by_name_and_size(table))  # its public name
