@@ -10,8 +10,8 @@ no is `yes` or `no`, and a list of ranks or tasks is written like `0-3,7`. Some 
     group_id            its number within one process, which differs between ranks. 0 is the default group
     group_rank          the rank within the group. In `[Rank 1]` alone the group is not named
     type, frame         of an exception: `KeyError`, and its innermost frame, as `train.py:88 in main`
-    fatal               of an error: `yes` if it ended its process, `no` if it was caught and logged. A program may
-                        still exit after one that it caught. Absent if the text does not tell
+    fatal               of an error: `yes` if it ended its process, `no` if it was caught and logged. A
+                        program may still exit after one that it caught. Absent if the text does not tell
     cause               of an exception that was raised from another one: the first one's type and message
     quoted              `yes` for a WARN that PyTorch repeats after `Last error:`. It may be an old one
     repeat              `yes` where an error that was logged before is printed again, as after `what():`
@@ -148,8 +148,8 @@ class EventKind(str, Enum):
     """A report begins. The events after it, up to the next, are one snapshot. Fields: `processes`."""
     RAS_PROGRESS = "ras_progress"
     """Fields: `counts` (`AllGather=3,AllReduce=5`: calls launched), `device`, `state` (`init`, `running`,
-    `finalize`, `abort`, `nocomm`). A text report lists only counts that differ, and has one event without a rank, with
-    the field `members` (how many), for a large group of equal ranks."""
+    `finalize`, `abort`, `nocomm`). A text report lists only counts that differ, and has one event without a
+    rank, with the field `members` (how many), for a large group of equal ranks."""
     RAS_MISSING = "ras_missing"
     """A process did not answer. Fields: `dead` (for 60 s), `device`."""
     RAS_ERROR = "ras_error"

@@ -35,7 +35,7 @@ class TimelineEntry:
 
     @property
     def time(self) -> str:
-        """`16:20:25.145`, `16:20:25` for a line stamped to the second, or nothing for a line without a time."""
+        """`16:20:25.145`, `16:20:25` for a line stamped to the second, or nothing without a time."""
         time_us = self.event["time_us"]
         if time_us is None or not 0 <= time_us < _LATEST_US:
             return ""

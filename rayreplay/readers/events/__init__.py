@@ -60,7 +60,7 @@ class EventReader:
         self._messages = MessageReader()
 
     def _keep(self, number: int) -> None:
-        """Takes over the oldest events. Of a message that a process repeats, the first few stay and the last."""
+        """Takes over the oldest events. Of a repeated message, the first few stay and the last."""
         events = self._messages.events
         for event in events[: max(number, 0)]:
             if not event.count:
@@ -72,7 +72,7 @@ class EventReader:
                 self._last[key] = event
                 continue
             self._events.append(event)
-            if event.kind in _NEW_ATTEMPT and self._last and self._seen[key] == 1:
+            if event.kind in _NEW_ATTEMPT and len(self._seen) > 1:
                 self._forget_repeats()
         del events[: max(number, 0)]
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from rayreplay import limits
 from rayreplay.columns.arrays import sort_order
-from rayreplay.columns.relations import encode, number
+from rayreplay.columns.relations import encode, number, number_keys
 from rayreplay.readers.events import exceptions, patterns, ras_text
 from rayreplay.readers.events.prefixes import LABEL
 
@@ -27,15 +27,18 @@ _CONTINUED = f"{exceptions.FRAME_SIGN}|{LAST_ERROR}"
 _FOLLOWING_LINES = 4
 """An exception's type can be any word. It comes after a frame, its source line and a line of carets."""
 _RANK = r"\[rank(?P<rank>\d{1,7})\]:"
+_CUTS = 4
 
 _FLOOD_LINES = 2000
 _FIRST_KEPT = 4
 _REPEATABLE = r"NCCL WARN|\] via |GPU Direct RDMA|\.cpp:\d+\] |Assertion `|NVRM: |amdgpu "
 _DISTINCTIONS = [
-    r"(?P<process>[\w.-]+:\d+):\d+ \[",
-    r"(?P<who>\[rank\d+\]:(?:.*GUID \w+)?|Rank \d+\])",
-    r"(?P<detail>[\w.-]+<\d*)?(?:> with \D+\d+)|(?:peer|to|from) (?P<peer>[\w.:-]+)<|(?P<xid>PCI:\S+ \d+)",
+    r"[\] ](?P<process>[\w.-]+:\d+):\d+ \[|^(?P<at_start>[\w.-]+:\d+):\d+ \[",
+    r"(?P<group>GUID \w+\(|\[Rank \d+\])",
+    r"(?:peer|to|from) (?P<peer>[\w.:-]+)<|(?P<xid>PCI:\S+ \d+,)",
+    r"> with \D+(?P<status>\d+)\D",
 ]
+"""Numbers that make a warning a different one. Each pattern ends with a character after its number."""
 
 
 class Line(NamedTuple):
@@ -49,7 +52,7 @@ class Line(NamedTuple):
 
 
 class Printer(NamedTuple):
-    """A label and a rank as printed, either of which may be empty, and their first and last line in a file."""
+    """A label and a rank as printed (either may be empty), and their first and last line in a file."""
 
     label: str
     rank: str
@@ -76,14 +79,14 @@ def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Ca
     # The chunk before may have ended with a frame, so the first lines count as following one.
     following = (np.append(continued, -1)[:, None] + np.arange(1, _FOLLOWING_LINES + 1)).ravel()
     rows = np.union1d(marked, following[following < len(text)])
-    kept, counts = _thin(text.take(rows), number(file[rows], label[rows]))
+    kept, counts = _thin(text.take(rows), number(file[rows], label[rows], rank[rows]))
 
     def listed(rows: np.ndarray, repeats: np.ndarray) -> list[Line]:
         texts = map(_shorten, text.take(rows).to_pylist())
         return list(map(Line, file[rows].tolist(), numbers[rows].tolist(), texts, repeats.tolist()))
 
     first, last = _edges(file, label, rank)
-    names = labels.take(label[first]).to_pylist(), ranks.take(rank[first]).to_pylist()
+    names = [labels[code] for code in label[first]], [ranks[code] for code in rank[first]]
     edges = listed(first, np.ones_like(first)), listed(last, np.ones_like(last))
     return Candidates(listed(rows[kept], counts), list(map(Printer, *names, *edges)))
 
@@ -92,15 +95,29 @@ def _matches(text: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(text, pattern)) if len(text) else np.empty(0, bool)
 
 
-def _extract(text: pa.Array, pattern: str) -> tuple[np.ndarray, pa.Array]:
-    """What a pattern's groups match on each line, as codes and their texts. Code 0 is for no match."""
-    rows = np.flatnonzero(_matches(text, pattern))  # several times faster than extracting
-    codes, values = np.zeros(len(text), np.int64), pa.array([""])
-    if len(rows):
-        found = pc.extract_regex(text if len(rows) == len(text) else text.take(rows), pattern)
-        found_codes, distinct = encode(pc.binary_join_element_wise(*found.flatten(), ""))
-        codes[rows], values = found_codes + 1, pa.concat_arrays([values, distinct])
-    return codes, values
+def _extract(text: pa.Array, pattern: str) -> tuple[np.ndarray, list[str]]:
+    """What a pattern's groups match on each line, as codes and their texts. Code 0 is for no match.
+
+    Extracting is several times slower than matching. But lines are mostly alike up to the end of the match,
+    as `3: [rank7]:` is, so they are cut there and each distinct start is searched once.
+    """
+    codes, values = np.zeros(len(text), np.int64), {b"": 0}
+    rows = np.flatnonzero(_matches(text, pattern))
+    for tries_left in reversed(range(_CUTS + 1)):
+        if not len(rows):
+            break
+        unread = (text if len(rows) == len(text) else text.take(rows)).view(pa.binary())
+        example = re.search(pattern.encode(), unread[0].as_py()[: limits.MAX_RECORD_BYTES])
+        start, starts = encode(
+            pc.binary_slice(unread, 0, example.end()) if example and tries_left else unread
+        )
+        found = pc.extract_regex(starts, pattern)
+        value, distinct = encode(pc.binary_join_element_wise(*found.drop_null().flatten(), b""))
+        code = np.zeros(len(starts), np.int64)
+        code[np.asarray(found.is_valid())] = number_keys(distinct.to_pylist(), values)[value]
+        codes[rows] = code[start]
+        rows = rows[codes[rows] == 0]
+    return codes, [value.decode(errors="replace") for value in values]
 
 
 def _edges(file: np.ndarray, label: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -190,7 +190,10 @@ def _exception(message: Message, name: str) -> Event | None:
     if pattern.kind == EventKind.TIMEOUT and "WorkNCCL" in message.text:
         fields["repeat"] = "yes"
     source = "python" if pattern.source == "pytorch" else pattern.source
-    return message.event(match[0].kind, source, fields | {"type": name})
+    event = message.event(match[0].kind, source, fields | {"type": name})
+    if source == "ray":  # the label is that of the process that reports
+        event.label, event.pid = None, event.pid if "pid" in fields else None
+    return event
 
 
 def _starts_at_a_handler(state: _Traceback) -> bool:
@@ -218,6 +221,8 @@ def _with_traceback(event: Event, state: _Traceback) -> Event:
     # `finally: dist.barrier()` fails after the real error, and `raise RuntimeError from` hides a timeout.
     failed_cleanup = state.while_handling and event.kind not in (EventKind.OUT_OF_MEMORY, EventKind.GPU_ERROR)
     failed_cleanup &= event.kind != EventKind.EXCEPTION
+    if event.kind == EventKind.STOP:  # Ctrl-C ended a clean-up only if it came while waiting for other ranks
+        failed_cleanup &= "torch/distributed/" in event.fields.get("frame", "")
     if event.source != "torchrun" and (earlier.kind != EventKind.EXCEPTION or failed_cleanup):
         earlier.fields.pop("fatal", None)
         earlier.fields |= _only(event, "fatal")

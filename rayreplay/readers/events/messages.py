@@ -41,8 +41,9 @@ class MessageReader:
             self._read_library(message, table)
         elif len(message.level) <= 1:
             self._read_other(message)
-        if len(self.events) > before and self.events[-1].source not in ("nccl", WARN_SOURCE):
-            self._errors[message.label] = self.events[-1]
+        latest = self.events[-1] if len(self.events) > before else None
+        if latest and latest.source not in ("nccl", WARN_SOURCE) and "quoted" not in latest.fields:
+            self._errors[message.label] = latest
 
     def _read_library(self, message: Message, table: list[Pattern]) -> None:
         if (match := patterns.classify(message.text.strip(), table)) and (kind := match[0].kind):

@@ -109,6 +109,8 @@ def add_fields(event: Event, fields: dict[str, str]) -> None:
 @lru_cache(maxsize=1 << 14)
 def read_label(printed: str) -> tuple[str | None, int | None]:
     """A label as the `label` column has it, and the pid in it."""
+    if printed.startswith("nvidia-nvswitch"):  # a device in the output of `dmesg -t`, not a host
+        return None, None
     for sort, pattern in _LABELS.items():
         if found := re.match(pattern, printed, re.ASCII):
             pid = re.search(r"pid=(\d{1,9})\b", printed)

@@ -26,8 +26,8 @@ from rayreplay.readers.text.timestamps import Timestamps
 
 _THREADS = 2
 _WARNINGS_KEPT = 2
-_SIGNS = [sign.encode() for sign in ("CCL ", "opCount", "] stream", " nranks ", HOLE, CUT)]
-"""A chunk that has none of these holds nothing but other programs' output."""
+_SIGNS = f"CCL |opCount|\\] stream| nranks |{HOLE}|{CUT}"
+"""A chunk that has none of these holds no record of the library's."""
 _Records = TypeVar("_Records", bound=LogRecords)
 
 
@@ -113,7 +113,7 @@ def _scan_in_threads(sources: Sequence[Source]) -> Iterator[tuple[Scan, Candidat
 
 def _scan_chunk(chunk: Chunk) -> tuple[Scan, Candidates]:
     text = plain(chunk.text)
-    if any(sign in text for sign in _SIGNS):
+    if matches(pa.array([text]), _SIGNS)[0]:
         segments = Segments(text)
         scanner, ends = _ChunkScanner(segments), segments.line_ends
     else:

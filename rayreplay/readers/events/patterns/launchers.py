@@ -17,7 +17,8 @@ TORCHRUN = printed_by(
             r"Unable to shutdown process (?P<pid>\d+) via \S+, forcefully exiting via (?P<signal>[\w.]+)",
             "Unable to shutdown process 1975 via 15, forcefully exiting via 9"),
     Pattern(Kind.WORKER_EXIT,
-            r"failed \(exitcode: (?P<exit_code>-?\d+)\) local_rank: (?P<local_rank>\d+) \(pid: (?P<pid>\d+)\)",
+            r"failed \(exitcode: (?P<exit_code>-?\d+)\) local_rank: (?P<local_rank>\d+) \(pid: "
+            r"(?P<pid>\d+)\)",
             "failed (exitcode: -9) local_rank: 1 (pid: 2494) of binary: /usr/bin/python3"),
     Pattern(Kind.WORKER_EXIT, r"^ *time      : (?P<time>\S+)", "  time      : 2026-12-25_16:20:25",
             summary="other"),
@@ -43,12 +44,14 @@ TORCHRUN = printed_by(
     Continuation(Kind.RENDEZVOUS, r"  group_rank=(?P<node_rank>\d+)$", "  group_rank=1"),
     Continuation(Kind.RENDEZVOUS, r"  group_world_size=(?P<nodes>\d+)$", "  group_world_size=4"),
     Continuation(Kind.RENDEZVOUS, r"  global_ranks=\[(?P<ranks>[\d, ]+)\]", "  global_ranks=[2, 3]"),
-    Continuation(Kind.RENDEZVOUS, r"  global_world_sizes=\[(?P<world_size>\d+)", "  global_world_sizes=[8, 8]"),
+    Continuation(Kind.RENDEZVOUS,
+                 r"  global_world_sizes=\[(?P<world_size>\d+)", "  global_world_sizes=[8, 8]"),
     Pattern(Kind.RESTART,
             r"(?P<attempts_left>\d{1,9})/(?P<max_restarts>\d{1,9}) attempts left; will restart worker group",
             "[default] Worker group FAILED. 2/3 attempts left; will restart worker group", reason="failure"),
     Pattern(Kind.RESTART, r"new nodes from group_rank=\d+; will restart worker group",
-            "[default] Detected 1 new nodes from group_rank=0; will restart worker group", reason="new_nodes"),
+            "[default] Detected 1 new nodes from group_rank=0; will restart worker group",
+            reason="new_nodes"),
     Pattern(Kind.FINISHED, r"worker group successfully finished",
             "[default] worker group successfully finished. Waiting 300 seconds for other agents to finish."),
     Pattern(Kind.RENDEZVOUS_ERROR, r"The node '\S+' has failed to .{0,200}? of type (?P<error>Rendezvous\w+)",
@@ -66,8 +69,8 @@ SLURM = printed_by(
             "srun: error: node2: tasks 8-11,13: Exited with exit code 1"),
     Pattern(Kind.WORKER_EXIT, _TASKS + SIGNAL_WORDS, "srun: error: node2: task 1: Aborted (core dumped)"),
     Pattern(Kind.OUT_OF_MEMORY, r"Detected \d+ oom[_-]kill event\S* in (?:StepId=|step )(?P<step>[\w.+]*\w)",
-            "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM "
-            "Killed.", memory="host"),
+            "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks "
+            "have been OOM Killed.", memory="host"),
     Pattern(Kind.NODE_FAILURE, rf"(?:error: Node|due to node) failure on (?P<host>{HOST})(?![\w.\[-])",
             "srun: error: Node failure on node2"),
     Pattern(Kind.STOP, _CANCELLED + " DUE TO TIME LIMIT", f"{_CANCELLED_SAMPLE} DUE TO TIME LIMIT ***",
@@ -107,7 +110,8 @@ MPI = printed_by(
     Pattern(Kind.WORKER_EXIT, rf"= +(?:RANK (?P<tasks>\d+) )?PID (?P<pid>\d+) RUNNING AT (?P<host>{HOST})",
             "=   PID 77 RUNNING AT node2"),
     Continuation(Kind.WORKER_EXIT, r"=   EXIT (?:CODE|STATUS): (?P<exit_code>-?\d+)", "=   EXIT CODE: 139"),
-    Continuation(Kind.WORKER_EXIT, r"=   KILLED BY SIGNAL: (?P<signal>\d+)", "=   KILLED BY SIGNAL: 9 (Killed)"),
+    Continuation(Kind.WORKER_EXIT,
+                 r"=   KILLED BY SIGNAL: (?P<signal>\d+)", "=   KILLED BY SIGNAL: 9 (Killed)"),
     Pattern(Kind.WORKER_EXIT, r"\brank (?P<tasks>\d+) died from signal (?P<signal>\d+)",
             "rank 3 died from signal 11"),
 )
@@ -129,7 +133,8 @@ RAY = printed_by(
             rf"ip={_ADDRESS}, pid=(?P<pid>\d+)\) world_rank=(?P<rank>\d+), local_rank=(?P<local_rank>\d+)",
             "- (node_id=5f3a, ip=192.0.2.11, pid=77) world_rank=5, local_rank=1, node_rank=2"),
     Pattern(Kind.OUT_OF_MEMORY,
-            rf"[1-9]\d{{0,5}} Workers \(tasks / actors\) killed due to memory pressure.{{0,200}}?IP: {_ADDRESS}",
+            rf"[1-9]\d{{0,5}} Workers \(tasks / actors\) killed due to memory pressure"
+            rf".{{0,200}}?IP: {_ADDRESS}",
             "1 Workers (tasks / actors) killed due to memory pressure (OOM), 0 Workers crashed due to other "
             "reasons at node (ID: 5f3a, IP: 192.0.2.11) over the last time period.", memory="host"),
     Pattern(Kind.OUT_OF_MEMORY, r"killed due to the node running low on memory",
@@ -148,7 +153,7 @@ RAY = printed_by(
             "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.",
             reason="actor died"),
     Continuation(Kind.WORKER_EXIT, r"^ +pid: (?P<pid>\d+)$", " pid: 77"),
-    Continuation(Kind.WORKER_EXIT, rf"^ +ip: {_ADDRESS}$", " ip: 192.0.2.11"),
+    Continuation(Kind.WORKER_EXIT, rf"^ * ip: {_ADDRESS}$", " ip: 192.0.2.11"),
 )
 
 KUBERNETES = printed_by(

@@ -137,7 +137,8 @@ WARN = printed_by(
     Pattern(Kind.COMM_ERROR, r"communicator encountered a fatal error",
             "communicator encountered a fatal error (detected in ncclIbTest)"),
     Pattern(Kind.PEER_UNREACHABLE,
-            r"Call to ibv_modify_qp failed with .{0,20}?(?P<reason>Connection timed out|Network is unreach\w+)"
+            r"Call to ibv_modify_qp failed with .{0,20}?"
+            r"(?P<reason>Connection timed out|Network is unreach\w+)"
             r"(?:, on dev (?P<nic>\w+))?",
             "Call to ibv_modify_qp failed with 110 Connection timed out, on dev mlx5_0:1", during="connect"),
     Pattern(Kind.SETUP_ERROR, r"Call to ibv_(?:reg_\w+|create_[cq][qp]) failed",
@@ -146,7 +147,8 @@ WARN = printed_by(
             "NET/IB : Unable to open device mlx5_4", name="IB", reason="a device cannot be opened"),
     # libfabric, on AWS and Slingshot. Its addresses name no host.
     Pattern(Kind.PEER_UNREACHABLE,
-            r"NET/OFI Request \S+ completed with error.*?(?P<reason>Unre\w+ (?:receiver|remote)|UNDELIVERABLE)",
+            r"NET/OFI Request \S+ completed with error.*?"
+            r"(?P<reason>Unre\w+ (?:receiver|remote)|UNDELIVERABLE)",
             "NET/OFI Request 0x7f45 completed with error. RC: 103. Error: 4126 (Unresponsive receiver)",
             during="transfer"),
     Pattern(Kind.COMM_ERROR, r"NET/OFI Request \S+ completed with error(?:\. RC: (?P<status>-?\d+))?",

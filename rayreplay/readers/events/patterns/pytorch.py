@@ -26,8 +26,10 @@ MESSAGES = printed_by(
     Pattern(Kind.SETUP_ERROR, r"(?:CUDA|HIP) error: invalid device ordinal",
             "CUDA error: invalid device ordinal", problem="invalid_device"),
     Pattern(Kind.GPU_ERROR, r"CUDA (?:driver )?error: (?P<error>.*)",
-            "Process group watchdog thread terminated with exception: CUDA error: unspecified launch failure"),
-    Pattern(Kind.GPU_ERROR, r"HIP error: (?P<error>.*)", "HIP error: an illegal memory access was encountered"),
+            "Process group watchdog thread terminated with exception: CUDA error: unspecified "
+            "launch failure"),
+    Pattern(Kind.GPU_ERROR,
+            r"HIP error: (?P<error>.*)", "HIP error: an illegal memory access was encountered"),
     # The watchdog
     Pattern(Kind.TIMEOUT, rf"Watchdog caught collective operation timeout: (?:{_WORK})?"
             r"(?: ran for (?P<ran_ms>\d+) milli)?",
@@ -40,13 +42,15 @@ MESSAGES = printed_by(
     Pattern(Kind.DUMP_SIGNAL,
             r"Received a dump signal (?:due to a collective timeout )?from this local rank"
             rf"(?:.{{0,200}}?{_COUNTERS})?",
-            "Received a dump signal due to a collective timeout from this local rank and we will try our best "
-            "to dump the debug info. Last enqueued NCCL work: 6, last completed NCCL work: 5.", origin="self"),
+            "Received a dump signal due to a collective timeout from this local rank and we will "
+            "try our best to dump the debug info. Last enqueued NCCL work: 6, last completed NCCL work: 5.",
+            origin="self"),
     Pattern(Kind.DUMP_SIGNAL,
             r"Received a dump signal (?:.{0,40}?from +rank (?P<origin_rank>\d+))?"
             rf"(?:.{{0,200}}?{_COUNTERS})?",
-            "Received a dump signal due to a collective timeout from  rank 2 and we will try our best to dump "
-            "the debug info. Last enqueued NCCL work: 5, last completed NCCL work: 5.", origin="other"),
+            "Received a dump signal due to a collective timeout from  rank 2 and we will try our "
+            "best to dump the debug info. Last enqueued NCCL work: 5, last completed NCCL work: 5.",
+            origin="other"),
     Pattern(Kind.DUMP_SIGNAL,
             rf"Received a global (?:dump signal|timeout) from (?:rank (?P<origin_rank>\d+))?"
             rf"(?:.{{0,200}}?{_COUNTERS})?",
@@ -59,14 +63,16 @@ MESSAGES = printed_by(
             "Observed flight recorder dump signal from another rank via TCPStore.", origin="other"),
     Pattern(Kind.DUMP_SIGNAL, r"First PG on this rank (?:to signal|that detected)",
             "First PG on this rank to signal dumping.", origin="self"),
-    Pattern(Kind.PROGRESS, rf"detected by watchdog at work(?: sequence id)?: (?P<seq>\d+).{{0,20}}?{_COUNTERS}",
+    Pattern(Kind.PROGRESS,
+            rf"detected by watchdog at work(?: sequence id)?: (?P<seq>\d+).{{0,20}}?{_COUNTERS}",
             "failure detected by watchdog at work sequence id: 5 PG status: last enqueued work: 6, last "
             "completed work: 4"),
     Pattern(Kind.PROGRESS, rf"Timeout at NCCL work: (?P<seq>\d+), {_COUNTERS}",
             "Timeout at NCCL work: 5, last enqueued NCCL work: 6, last completed NCCL work: 4."),
     Pattern(Kind.WATCHDOG_STUCK, r"watchdog got stuck for (?P<seconds>\d+)",
             "ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress"),
-    Pattern(Kind.WATCHDOG_STUCK, r"Heartbeat monitor timed out!", "Heartbeat monitor timed out! Process will"),
+    Pattern(Kind.WATCHDOG_STUCK,
+            r"Heartbeat monitor timed out!", "Heartbeat monitor timed out! Process will"),
     Pattern(Kind.WATCHDOG_STUCK, r"Could not acquire GIL within",
             "Could not acquire GIL within 300 ms on exit, possible GIL induced hang", gil="yes"),
     Pattern(Kind.COMM_ERROR,
@@ -75,8 +81,8 @@ MESSAGES = printed_by(
             "process exited or there was a network error, NCCL version 2.28.9"),
     # The desync report, and its like
     Pattern(Kind.DESYNC, rf"{_RANKS} are the lagging ranks that caused this timeout",
-            "- To our best knowledge, ranks [3, 5] are the lagging ranks that caused this timeout. They never "
-            "joined any collectives", state="absent"),
+            "- To our best knowledge, ranks [3, 5] are the lagging ranks that caused this timeout. "
+            "They never joined any collectives", state="absent"),
     Pattern(Kind.DESYNC, rf"{_RANKS} finished collective #\d+, but didn't join collective #(?P<seq>\d+)",
             "- [3] finished collective #4, but didn't join collective #5 (count from 1)", state="absent"),
     Pattern(Kind.DESYNC, rf"{_RANKS} joined but didn't finish collective #(?P<seq>\d+)",
@@ -90,11 +96,13 @@ MESSAGES = printed_by(
             r"\[(?P<group_rank>\d+)\] is setting up NCCL communicator and retrieving ncclUniqueId from "
             r"\[(?P<peer_group_rank>\d+)\].{0,200}?got error: (?:wait timeout after (?P<timeout_ms>\d+)ms, "
             r"keys: (?P<key>\S+)|Socket Timeout)",
-            "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store "
-            "by key '0', but store->get('0') got error: wait timeout after 40000ms, keys: /default_pg/0//2//0"),
+            "RuntimeError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] "
+            "via c10d key-value store by key '0', but store->get('0') got error: wait timeout after "
+            "40000ms, keys: /default_pg/0//2//0"),
     Pattern(Kind.STORE_LOST, r"is setting up NCCL communicator and retrieving ncclUniqueId from ",
-            "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store "
-            "by key '0', but store->get('0') got error: Connection reset by peer", during="transfer"),
+            "RuntimeError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] "
+            "via c10d key-value store by key '0', but store->get('0') got error: Connection reset by peer",
+            during="transfer"),
     Pattern(Kind.STORE_WAIT, r"waiting for clients\. (?P<joined>\d+)/(?P<expected>\d+) clients joined",
             "Timed out after 601 seconds waiting for clients. 7/8 clients joined."),
     Pattern(Kind.STORE_WAIT,
@@ -126,7 +134,8 @@ MESSAGES = printed_by(
     Pattern(Kind.COMM_ERROR, r"NCCL communicator was aborted on rank (?P<group_rank>\d+)",
             "NCCL communicator was aborted on rank 1."),
     Pattern(Kind.COMM_ERROR, r"NCCL [Ee]rror(?: in: \S+,| \d+:|:) (?P<error>[^,(]*)",
-            "NCCL error in: NCCLUtils.hpp:268, unhandled system error (run with NCCL_DEBUG=INFO for details)"),
+            "NCCL error in: NCCLUtils.hpp:268, unhandled system error (run with NCCL_DEBUG=INFO for "
+            "details)"),
     Pattern(Kind.COMM_ERROR, r"watchdog thread terminated with exception",
             "Process group watchdog thread terminated with exception: something new"),
     Pattern(Kind.COMM_ERROR, r"Aborting process due to (?P<error>timeout|error)",
@@ -149,7 +158,8 @@ EXCEPTIONS = printed_by(
             reason="signal", signal="SIGTERM"),
     Pattern(Kind.OUT_OF_MEMORY, r"(?:torch\.(?:cuda\.)?OutOfMemoryError|cudaErrorMemoryAllocation)",
             "torch.OutOfMemoryError: Allocation on device", memory="gpu"),
-    Pattern(Kind.OUT_OF_MEMORY, r"(?:MemoryError|std::bad_alloc|can't allocate memory|Cannot allocate memory)",
+    Pattern(Kind.OUT_OF_MEMORY,
+            r"(?:MemoryError|std::bad_alloc|can't allocate memory|Cannot allocate memory)",
             "RuntimeError: DefaultCPUAllocator: can't allocate memory", memory="host"),
     Pattern(Kind.GPU_ERROR, r"(?:Error \[(?:CUDA|HIP)\]: |CUDA(?:Runtime|Driver)Error: )(?P<error>.*)",
             "RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered"),

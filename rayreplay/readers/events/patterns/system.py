@@ -12,7 +12,8 @@ RUNTIME = printed_by(
     Pattern(Kind.GPU_ERROR, r"Memory access fault by GPU node-(?P<gpu_node>\d+)",
             "Memory access fault by GPU node-4 (Agent handle: 0x55a0) on address 0x7f00. Reason: Unknown.",
             fault="software", fatal="yes"),
-    Pattern(Kind.GPU_ERROR, r"HW Exception by GPU node-(?P<gpu_node>\d+)(?:.{0,60}?reason ?: ?(?P<error>.*))?",
+    Pattern(Kind.GPU_ERROR,
+            r"HW Exception by GPU node-(?P<gpu_node>\d+)(?:.{0,60}?reason ?: ?(?P<error>.*))?",
             "HW Exception by GPU node-4 (Agent handle: 0x55a0) reason :GPU Hang",
             fault="hardware", fatal="yes"),
     Pattern(Kind.GPU_ERROR, r"aborting with error : (?P<error>HSA_STATUS_ERROR\w*)",
@@ -35,7 +36,7 @@ RUNTIME = printed_by(
 
 KERNEL = printed_by(
     "kernel",
-    # 45 and 154 follow another Xid, or a process that was killed. 63 and 92 report errors that were corrected.
+    # 45 and 154 follow another Xid, or a process that was killed. 63 and 92 report corrected errors.
     Pattern(Kind.HARMLESS, rf"NVRM: Xid \(PCI:{_PCI}[^)]{{0,40}}\): (?P<xid>45|63|92|154),",
             "NVRM: Xid (PCI:0000:1b:00): 45, pid=77, name=python, Ch 00000008"),
     Pattern(Kind.GPU_ERROR, rf"NVRM: Xid \(PCI:{_PCI}[^)]{{0,40}}\): (?P<xid>\d+),(?: pid=(?P<pid>\d+))?",
@@ -43,10 +44,11 @@ KERNEL = printed_by(
     Pattern(Kind.GPU_ERROR, rf"NVRM: GPU {_PCI}: GPU has fallen off the bus",
             "NVRM: GPU 0000:1b:00.0: GPU has fallen off the bus.", fault="hardware"),
     Pattern(Kind.GPU_ERROR, rf"SXid \(PCI:{_PCI}\): (?P<sxid>\d+), Fatal",
-            "nvidia-nvswitch3: SXid (PCI:0000:c1:00.0): 20034, Fatal, Link 30 LTSSM Fault Up", fault="hardware"),
+            "nvidia-nvswitch3: SXid (PCI:0000:c1:00.0): 20034, Fatal, Link 30 LTSSM Fault Up",
+            fault="hardware"),
     Pattern(Kind.GPU_ERROR, _AMDGPU + r"(?:no-)?retry page fault(?:.{0,120}? pid (?P<pid>\d+))?",
-            "amdgpu 0000:1b:00.0: amdgpu: [gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:32770, "
-            "for process python pid 77 thread python pid 77)", fault="software"),
+            "amdgpu 0000:1b:00.0: amdgpu: [gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 "
+            "pasid:32770, for process python pid 77 thread python pid 77)", fault="software"),
     Pattern(Kind.GPU_ERROR, _AMDGPU + r"(?:uncorrectable hardware error|[1-9]\d* uncorrectable)",
             "amdgpu 0000:1b:00.0: amdgpu: uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
             fault="hardware"),
