@@ -35,12 +35,18 @@ CALL_FIELDS = [
     pa.field("time_us", pa.float64()),  # when it was enqueued, since the Unix epoch, by its host's clock
     pa.field("state", TEXT),  # how far it had got: `enqueued`, `started` or `completed`
     pa.field("recorded_us", pa.float64()),  # how long the call took in the job
+    pa.field("start_us", pa.float64()),  # when it began to run on the GPU, by the clock of `time_us`
+    pa.field("overlapped_us", pa.float64()),  # the part of `recorded_us` in which the GPU also computed
+    pa.field("completed_us", pa.float64()),  # when its host noticed that it had ended, by the same clock
     pa.field("algorithm", TEXT),
     pa.field("protocol", TEXT),
     pa.field("stack", TEXT),  # the caller's frames, innermost first, a line each
     pa.field("file", TEXT),
     pa.field("line", pa.int64()),  # from 1; the number of the record in a format without lines
 ]
+
+TIMES = ("time_us", "recorded_us", "start_us", "overlapped_us", "completed_us")
+"""The columns that say when a call ran in the job, and for how long."""
 
 CALLS = pa.schema(
     [

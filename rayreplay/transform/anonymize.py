@@ -67,7 +67,9 @@ class _Anonymizer:
         return replace(table, **{name: list(map(changes[name], table[name].to_pylist())) for name in present})
 
     def tasks(self, tasks: pa.Table) -> pa.Table:
-        tasks = replace(tasks, pid=None, stack=None, time_us=pc.subtract(tasks["time_us"], self._start_us))
+        moments = ("time_us", "start_us", "completed_us")
+        times = {name: pc.subtract(tasks[name], self._start_us) for name in moments}
+        tasks = replace(tasks, pid=None, stack=None, **times)
         changes: dict[str, Callable[[Any], str | None]] = {"host": self._host, "file": self._files}
         changes |= {"algorithm": _TUNING.get, "protocol": _TUNING.get}
         return replace(tasks, **{name: _renamed(tasks[name], change) for name, change in changes.items()})

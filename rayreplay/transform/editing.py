@@ -11,12 +11,13 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Severity
 from rayreplay.limits import MAX_TASKS
 from rayreplay.match.describe import describe
+from rayreplay.model.logs import TIMES
 from rayreplay.model.plan import Plan
 from rayreplay.units import plural
 
 DIRECTIONS = ("send", "recv")
 """The prefixes of an AllToAllv's `_counts` and `_displs` columns."""
-OBSERVED = ("time_us", "state", "recorded_us")
+OBSERVED = (*TIMES, "state")
 """What was observed of a call in the job. A task that the job never made has null in these columns."""
 
 

@@ -86,6 +86,7 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
             call.finished = finished
             call.state = "completed" if finished else _UNFINISHED_STATES.get(outcome.state, "enqueued")
             call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000
+            call.completed_us = (outcome.time_discovered_completed_ns or 0) / 1000 or None
             call.own_stream = entry.is_p2p and not (marker or unmarked) and messages[key] == 1
             call.stack = stack(entry.frames[:_MOST_FRAMES])
             calls.append(call)

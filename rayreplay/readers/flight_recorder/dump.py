@@ -47,6 +47,7 @@ class Entry(Struct):
     state: str = "scheduled"
     retired: bool = True  # PyTorch's watchdog has stopped watching it
     time_created_ns: Time = 0
+    time_discovered_completed_ns: Time | None = None  # the watchdog looks every 100 ms
     duration_ms: Time | None = None
     frames: tuple[StackFrame, ...] = ()
     line: int = 0  # not PyTorch's: the entry's position in the file, from 1

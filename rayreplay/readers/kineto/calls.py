@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
+from rayreplay.columns.intervals import Intervals
 from rayreplay.readers.kineto.events import Profile, TraceEvent
 from rayreplay.readers.pytorch.fields import Malformed, checked, integer, integers, library, text
 from rayreplay.readers.pytorch.model import ProcessGroup, ProcessGroups, RankFile, TorchCall
@@ -84,7 +85,17 @@ class RankReader:
         if not any(len(group.members) == self._size for group in self._groups.values()):
             self._add_group("world", "", range(self._size))
         self._file.groups = list(self._groups.values())
+        self._finish_times([call for call in self._file.calls if call.start_us is not None])
         return self._file
+
+    def _finish_times(self, calls: list[TorchCall]) -> None:
+        """Set how long the GPU computed during each call, and make its start count from the epoch."""
+        starts_us = np.array([call.start_us for call in calls], float)
+        ends_us = np.array([call.align_us for call in calls], float)
+        computing = Intervals(*np.array(self._profile.computing).reshape(-1, 2).T)
+        overlaps_us = np.round(computing.before(ends_us) - computing.before(starts_us), 3)
+        for call, *times_us in zip(calls, self._profile.base_us + starts_us, overlaps_us, strict=True):
+            call.start_us, call.overlapped_us = times_us
 
     def _launch(self, calls: list[TorchCall], annotation: TraceEvent) -> None:
         """`nccl:send` or `nccl:recv` follows an unbatched message, and `nccl:coalesced` ends a batch."""
@@ -180,7 +191,8 @@ class RankReader:
 def _set_duration(call: TorchCall, on_gpu: list[TraceEvent]) -> None:
     if on_gpu:
         call.align_us = max(event.end_us for event in on_gpu)
-        call.recorded_us = round(call.align_us - min(event.start_us for event in on_gpu), 3)
+        call.start_us = min(event.start_us for event in on_gpu)
+        call.recorded_us = round(call.align_us - call.start_us, 3)
         call.finished = True
 
 

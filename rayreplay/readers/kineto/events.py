@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -50,6 +51,8 @@ class Profile:
     kernels: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     spans: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     """The same annotations on the GPU's timeline. These and the kernels are keyed by `external_id`."""
+    computing: "array[float]" = field(default_factory=lambda: array("d"))
+    """The start and the end of each kernel that does not communicate, one after the other."""
     start_us: float = 0.0
     end_us: float = 0.0
     """These two: when the profiler was on."""
@@ -68,7 +71,7 @@ class Profile:
 
 
 def read_profile(source: Source) -> Profile:
-    """Memory use grows with the number of calls, not with the size of the trace."""
+    """Of the events that do not concern communication, it keeps only two numbers for each kernel."""
     with source.open() as stream:
         profile = Profile(info=next(_GuardedJson(stream).items("distributedInfo"), {}))
     with source.open() as stream:
@@ -135,6 +138,9 @@ def _keep(profile: Profile, line: int, raw: Any) -> None:
     kernel = category in ("kernel", "Kernel")
     described = "Collective name" in args
     if not described and not (name.startswith("nccl") and (kernel or name.startswith("nccl:"))):
+        if kernel:
+            timing = checked(raw, _Timing, "its time")
+            profile.computing.extend((timing.ts, timing.ts + timing.dur))
         return
     timing = checked(raw, _Timing, "its time")
     thread, external_id = raw.get("tid"), args.get("External id")

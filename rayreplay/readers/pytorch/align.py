@@ -13,6 +13,7 @@ from typing import Any
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import Finding, Location, name_ranks
+from rayreplay.model.logs import TIMES
 from rayreplay.readers.pytorch.model import ProcessGroup, RankFile, TorchCall, collectives_by_group, remove
 from rayreplay.readers.remarks import Remark, Remarks
 
@@ -111,7 +112,7 @@ def _align_collectives(
 
 def _copy_for_peer(call: TorchCall) -> TorchCall:
     """The call without what is true only of the rank that holds it."""
-    unknown: dict[str, Any] = dict.fromkeys(("root", "stack", "recorded_us", "time_us", "state"))
+    unknown: dict[str, Any] = dict.fromkeys(("root", "stack", "state", *TIMES))
     return replace(call, launch=-call.line, line=0, **unknown)
 
 

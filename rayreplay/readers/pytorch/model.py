@@ -94,6 +94,9 @@ class TorchCall:
     """This and the fields below become the columns of the same names."""
     state: str | None = None
     recorded_us: float | None = None
+    start_us: float | None = None
+    overlapped_us: float | None = None
+    completed_us: float | None = None
     stack: str | None = None
     grouped: bool | None = None
 

@@ -11,7 +11,7 @@ from rayreplay.collectives import FACTS, ITEM_BYTES, REDUCES, Op
 from rayreplay.columns.tables import make_table
 from rayreplay.errors import InputError
 from rayreplay.limits import MAX_CALL_BYTES
-from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, ParsedLogs
+from rayreplay.model.logs import CALLS, HANDLES, PROCESSES, TIMES, ParsedLogs
 from rayreplay.readers.pytorch.align import align
 from rayreplay.readers.pytorch.model import AnyRankFile, ProcessGroup, RankFile, TorchCall
 from rayreplay.readers.pytorch.unrecorded import fill_unrecorded
@@ -20,7 +20,7 @@ from rayreplay.units import format_size
 
 # Fields of a `TorchCall` that become columns unchanged.
 _COPIED = ["count", "datatype", "root", "in_place", "send_counts", "recv_counts"]
-_COPIED += ["time_us", "state", "recorded_us", "stack", "grouped"]
+_COPIED += [*TIMES, "state", "stack", "grouped"]
 
 
 def in_rank_order(ranks: Sequence[AnyRankFile]) -> list[AnyRankFile]:

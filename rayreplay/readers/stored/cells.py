@@ -18,7 +18,7 @@ from rayreplay.model.job import TASKS
 
 ESSENTIAL = ("rank", "func", "count", "datatype")
 # Only some inputs have these. A user's own column may have such a name, or one like it (`time_ms`).
-_RARE = ("time_us", "state", "grouped")
+_RARE = ("time_us", "state", "grouped", "start_us", "overlapped_us", "completed_us")
 _STATES = {"enqueued", "started", "completed", None}
 _CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
@@ -65,7 +65,7 @@ class UserTable:
         return self.table[name].is_valid().to_numpy()
 
     def _is_users_own(self, table: pa.Table, name: str) -> bool:
-        """Whether `state` or `time_us` holds something else, such as a state of "warm-up"."""
+        """Whether one of the rare columns holds something else, such as a state of "warm-up"."""
         try:
             column = self._convert(table, TASKS.field(name))
         except (InputError, pa.ArrowException):
