@@ -6,6 +6,7 @@ With one rank a collective is a copy, so the figures measure the harness and not
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import re
@@ -15,16 +16,32 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
 import rayreplay
+from rayreplay.cluster.barrier import ClusterBarrier, barrier_members
+from rayreplay.rank.contract import Membership, Settings
+from rayreplay.rank.gpu import GpuBackend, _GpuChecker
+from rayreplay.rank.program import Program
+from rayreplay.rank.runner import Runner
+from rayreplay.rank.schedule import Schedule
 
 MIB = 2**20
 SHARING = "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK"
+STEPS = {
+    "launching the fill and the gate": (_GpuChecker, "fill_and_hold"),
+    "recording two events": (GpuBackend, "mark"),
+    "the library's call": (Program, "issue"),
+    "waiting for the GPU to reach the gate": (GpuBackend, "wait_held"),
+    "launching the check": (_GpuChecker, "check"),
+    "waiting for the call to end": (GpuBackend, "wait"),
+    "reading the time between the events": (GpuBackend, "elapsed_us"),
+}
 
 
 def write_log(path: Path, ranks: int, calls: list[tuple[str, int]]) -> Path:
@@ -46,6 +63,21 @@ def timed(command: list[str], folder: Path) -> tuple[str, float]:
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout, time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def stopwatch(owner: type, name: str) -> Iterator[list[float]]:
+    """The seconds that each call of a method takes."""
+    method, times, clock = getattr(owner, name), [], time.perf_counter
+
+    def watched(*arguments: Any) -> Any:
+        start = clock()
+        result = method(*arguments)
+        times.append(clock() - start)
+        return result
+
+    with mock.patch.object(owner, name, watched):
+        yield times
 
 
 class Benchmark:
@@ -97,6 +129,33 @@ class Benchmark:
     def small(self) -> None:
         self.side_by_side("4 KiB AllReduce", 1, [("AllReduce", 4096)] * 5000, 5)
 
+    def profile(self) -> None:
+        """Where the host's time for a checked 4 KiB call goes, in one rank without Ray."""
+        calls = 20_000
+        log = write_log(self.folder / "profile.log", 1, [("AllReduce", 4096)] * calls)
+        schedule = Schedule(rayreplay.load(log)._plan).for_rank(0)
+        backend = GpuBackend(0, None)
+        runner = Runner(0, backend)
+        runner.connect([Membership(0, 1, 0, backend.unique_id())])
+        (member,) = barrier_members(((0,),), f"rayreplay-{os.getpid()}", through_ray=False).values()
+        barrier = ClusterBarrier(member, None, threading.Event(), spin=True)
+
+        def replay_us() -> float:
+            start = time.perf_counter()
+            runner.run(schedule, Settings(), barrier)
+            assert len(runner.drain()) == calls
+            return (time.perf_counter() - start) / calls * 1e6
+
+        whole_us = statistics.median(replay_us() for _ in range(3))
+        with contextlib.ExitStack() as stack:
+            spent = {label: stack.enter_context(stopwatch(*step)) for label, step in STEPS.items()}
+            replay_us()
+        steps_us = {label: sum(times) / calls * 1e6 for label, times in spent.items()}
+        for label, time_us in {**steps_us, "other Python": whole_us - sum(steps_us.values())}.items():
+            print(f"{time_us:6.1f} us  {label}")
+        print(f"{whole_us:6.1f} us  in all")
+        runner.close()
+
     def bench(self) -> None:
         flags = ["-b", "4K", "-e", "4G", "-f", "4", "-n", "50"]
         commands = [[self.nccl_tests], [sys.executable, "-m", "rayreplay", "bench", "allreduce"]]
@@ -143,7 +202,7 @@ def watch(title: str, replay: Callable[[], Any]) -> None:
 
 
 def main() -> None:
-    parts = ("large", "shared", "small", "bench", "soak")
+    parts = ("large", "shared", "small", "profile", "bench", "soak")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--replayer", type=os.path.abspath, help="for the parts large, shared and small")
     parser.add_argument("--nccl-tests", type=os.path.abspath, help="for the part bench")
