@@ -129,11 +129,13 @@ class ActorGroup:
         self._supervise(set(range(len(self._actors))), settings.timeout)
         self._on_rows = lambda rows: None
 
-    def library_log(self) -> str:
-        """What the library has logged on rank 0 since the last call. Empty if that rank does not answer."""
+    def library_log(self, rank: int) -> str:
+        """What the library has logged on a rank since the last call. Empty if that rank does not answer."""
         try:
             return (
-                ray.get(self._actors[0].library_log.remote(), timeout=_ALIVE_TIMEOUT_S) if self._gpu else ""
+                ray.get(self._actors[rank].library_log.remote(), timeout=_ALIVE_TIMEOUT_S)
+                if self._gpu
+                else ""
             )
         except ray.exceptions.RayError:
             return ""

@@ -151,9 +151,9 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
             backend="gpu" if self.reservation.backend == "gpu" else "cpu", shared_gpu=self.options.share_gpu
         )
 
-    def library_log(self) -> str:
-        """What the library has logged on rank 0 since the last call. Empty if no ranks are running."""
-        return self._ranks.library_log() if self._ranks else ""
+    def library_log(self, rank: int) -> str:
+        """What the library has logged on a rank since the last call. Empty if no ranks are running."""
+        return self._ranks.library_log(rank) if self._ranks else ""
 
     def interrupt(self) -> None:
         """Raise `KeyboardInterrupt` in the thread that runs the replay. Ctrl-C reaches only the main one."""

@@ -50,6 +50,8 @@ class Trial:
     """Use only these GPUs of each node."""
     burst: int = 1
     """In lockstep without validation: issue each call this often back to back, and report the mean."""
+    log_rank: int = 0
+    """The rank whose library log the result holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +62,7 @@ class TrialResult:
     result: RunResult
     """The calls that finished, and the findings, as `run` would have stored them."""
     library_log: str = ""
-    """What the library logged on rank 0 during this trial, if the trial ran to its end.
+    """What the library logged on the trial's `log_rank` during it, if the trial ran to its end.
 
     `env={"NCCL_DEBUG_SUBSYS": "INIT,TUNING"}` says what is logged. Without NCCL_DEBUG nothing is printed.
     """
@@ -175,7 +177,7 @@ def _run_trial(engine: Engine, trial: Trial) -> TrialResult:
     log = ""
     try:
         hangs = engine.run(replay)
-        log = engine.library_log()
+        log = engine.library_log(trial.log_rank)
     except ReplayError as raised:
         error = raised
     crashes, lost_nodes = [crash.finding for crash in engine.crashes], tuple(engine.lost_nodes)
