@@ -15,7 +15,7 @@ from rayreplay.cli import main
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "rayreplay"
 LAYERS = [
-    *("columns", "model", "readers", "match", "identify", "diagnose", "transform"),
+    *("columns", "model", "readers", "match", "identify", "profiling", "diagnose", "transform"),
     *("results", "rank", "cluster", "experiments", "report", "api", "cli"),
 ]
 MODULES = {

@@ -1,0 +1,165 @@
+"""Estimates how far the hosts' clocks differ, from moments that all members of a communicator share.
+
+In order of preference those are the ends of collectives, which dumps record, and the `Init COMPLETE` lines of
+a log. Failing both, the hosts are assumed to have reached the first steps' collectives together. That hides a
+host that was late from the start, but it never makes one look late.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreplay.collectives import P2P, ROOTED
+from rayreplay.columns.relations import encode, group_rows, number
+from rayreplay.columns.tables import array
+from rayreplay.model.events import EventKind
+from rayreplay.profiling.steps import Steps
+from rayreplay.profiling.timeline import Timeline
+
+_MOST_ROUNDS = 64
+_USUAL_NOISE_US = 30e3
+"""How far apart members notice one moment, for inputs with too few moments to show it."""
+_SAME_POLL_US = 1e3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clocks:
+    """Arrays have a value for each rank."""
+
+    clock: np.ndarray
+    """Equal on the ranks of a host. A rank whose host is unknown has a clock of its own."""
+    offset_us: np.ndarray
+    """How far its clock is ahead of most."""
+    error_us: float
+    """How wrong an offset may be. Infinite if the offsets rest on the assumption that no host was late."""
+
+
+class _Moments(NamedTuple):
+    """A row for each time that a clock shows for a shared moment."""
+
+    moment: np.ndarray
+    clock: np.ndarray
+    time_us: np.ndarray
+
+
+def align_clocks(timeline: Timeline, steps: Steps) -> Clocks:
+    ranks = timeline.plan.ranks
+    host = encode(ranks["host"].combine_chunks().fill_null(""))[0]
+    known = np.asarray(ranks["host"].is_valid()) & ~array(ranks, "host_assumed", False)
+    clock = number(np.where(known, host, -1 - np.arange(timeline.size)))
+    used = np.unique(clock[timeline.timed])
+    if len(used) == 1:
+        return Clocks(clock=clock, offset_us=np.zeros(timeline.size), error_us=0.0)
+
+    step, size = steps.of_call[timeline.call], int(clock.max()) + 1
+    # A root or a sender may finish long before the others do.
+    together = (step >= 0) & ~(P2P | ROOTED)[timeline.func]
+    assumed_us = _from_arrivals(timeline, steps, clock, together)
+    assumed_us -= _middle(assumed_us[used])
+    # A watchdog that looks every 100 ms errs alike in steps of about 200 ms, so errors average out slowly.
+    sources = (_completions(timeline, clock, together), 3), (_init_lines(timeline, steps, clock), 1)
+    for moments, caution in sources:
+        offset_us, error_us = _solve(moments, size)
+        error_us *= caution
+        if np.isnan(offset_us[used]).any():
+            continue
+        offset_us -= _middle(offset_us[used])
+        # No host stays behind by more than a step. If one seems to, its clock changed after those moments.
+        if np.ptp((offset_us - assumed_us)[used]) > 1.5 * steps.times_us.max() + 2 * error_us:
+            continue
+        scatter_us = float(np.std(offset_us[used]))
+        if scatter_us < error_us / 2:  # The clocks agree as well as can be told, so leave them as they are.
+            offset_us, error_us = np.zeros(size), 2 * scatter_us
+        return Clocks(clock=clock, offset_us=np.nan_to_num(offset_us)[clock], error_us=error_us)
+    return Clocks(clock=clock, offset_us=assumed_us[clock], error_us=np.inf)
+
+
+def _middle(values: np.ndarray) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def _from_arrivals(timeline: Timeline, steps: Steps, clock: np.ndarray, together: np.ndarray) -> np.ndarray:
+    """By clock, the offsets that make the hosts' first ranks reach the early collectives together."""
+    step = steps.of_call[timeline.call]
+    # The first step is left out if there are enough others, because it is often a warm-up.
+    early = (step >= (len(steps) > 4)) & (step <= max(len(steps) // 4, 1))
+    size = int(clock.max()) + 1
+    for rows in (early & together, early):
+        entry, first = group_rows(timeline.operation[rows], clock[timeline.rank[rows]])
+        earliest_us = np.full(len(first), np.inf)
+        np.minimum.at(earliest_us, entry, timeline.arrival_us[rows])
+        first = np.flatnonzero(rows)[first]
+        offset_us, _ = _solve(
+            _Moments(timeline.operation[first], clock[timeline.rank[first]], earliest_us), size
+        )
+        if not np.isnan(offset_us[clock[timeline.timed]]).any():
+            break
+    return np.nan_to_num(offset_us)
+
+
+def _completions(timeline: Timeline, clock: np.ndarray, together: np.ndarray) -> _Moments:
+    """The ends of collectives. Those that the watchdog noticed at once count as one."""
+    completed_us = timeline.column("completed_us", np.nan)
+    again = np.abs(np.diff(completed_us, append=np.nan)) < _SAME_POLL_US
+    rows = np.flatnonzero(together & np.isfinite(completed_us) & ~again)
+    return _Moments(timeline.operation[rows], clock[timeline.rank[rows]], completed_us[rows])
+
+
+def _init_lines(timeline: Timeline, steps: Steps, clock: np.ndarray) -> _Moments:
+    """When each host finished setting up each communicator. Its ranks finish together, so they count once."""
+    events = timeline.plan.events.select(["kind", "rank", "time_us", "fields"])
+    events = events.filter(pc.equal(events["kind"], EventKind.INIT_COMPLETE.value)).drop_null()
+    if not len(events) or not steps.from_start:
+        return _Moments(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
+    fields = {
+        name: pc.map_lookup(events["fields"], pa.scalar(name), "first").combine_chunks().fill_null("")
+        for name in ("comm_id", "nranks")
+    }
+    # A split has no commId, and its colour does not tell the children of different parents apart.
+    rows = np.asarray(pc.not_equal(fields["comm_id"], ""))
+    moment = number(*(encode(values)[0] for values in fields.values()))[rows]
+    own, times_us = clock[array(events, "rank")[rows]], array(events, "time_us")[rows]
+    entry, first = group_rows(moment, own)
+    latest_us = np.full(len(first), -np.inf)
+    np.maximum.at(latest_us, entry, times_us)
+    return _Moments(moment[first], own[first], latest_us)
+
+
+def _solve(moments: _Moments, size: int) -> tuple[np.ndarray, float]:
+    """Each clock's offset, or NaN if no chain of moments links it to the first; and three standard errors."""
+    shared = (np.bincount(moments.moment) > 1)[moments.moment]
+    offset_us = np.full(size, np.nan)
+    if not shared.any():
+        return offset_us, np.inf
+    moment, clock = number(moments.moment[shared]), moments.clock[shared]
+    times_us = moments.time_us[shared] - moments.time_us[shared][0]
+    count = int(moment.max()) + 1
+    offset_us[clock[0]] = 0
+    for _ in range(_MOST_ROUNDS):  # Each round reaches the clocks that share a moment with a known one.
+        unknown = np.isnan(offset_us)
+        true_us = _means(moment, times_us - offset_us[clock], count)
+        offset_us = np.where(unknown, _means(clock, times_us - true_us[moment], size), offset_us)
+        if np.array_equal(np.isnan(offset_us), unknown):
+            break
+    linked = np.isfinite(offset_us[clock])
+    kept_us = times_us
+    for _ in range(4):  # Refine, without outliers such as a watchdog that stalled.
+        true_us = _means(moment, kept_us - offset_us[clock], count)
+        refined_us = _means(clock, kept_us - true_us[moment], size)
+        offset_us = np.where(np.isnan(refined_us), offset_us, refined_us)
+        misfit_us = np.nan_to_num(np.abs(times_us - offset_us[clock] - true_us[moment]))
+        kept_us = np.where(misfit_us <= 4 * np.quantile(misfit_us, 0.8) + 1, times_us, np.nan)
+    clocks = np.count_nonzero(np.isfinite(offset_us))
+    spare = np.count_nonzero(linked) - count - clocks + 1
+    noise_us = np.sqrt(np.sum(misfit_us[np.isfinite(kept_us)] ** 2) / spare) if spare > 2 else _USUAL_NOISE_US
+    return offset_us, float(3 * noise_us * np.sqrt(clocks / np.count_nonzero(linked)))
+
+
+def _means(keys: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """The mean of the values that are not NaN under each key, or NaN if it has none."""
+    known = ~np.isnan(values)
+    counts = np.bincount(keys, known, size)
+    return np.bincount(keys, np.where(known, values, 0), size) / np.where(counts > 0, counts, np.nan)

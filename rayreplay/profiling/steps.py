@@ -1,0 +1,144 @@
+"""Finds the job's step: the sequence of calls that repeats.
+
+One rank's calls are cut at a *marker*, a call that comes once in each step. The cuts are then carried to all
+ranks by the order of the group calls, which needs no clock.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rayreplay.collectives import size_bytes
+from rayreplay.columns.arrays import scramble
+from rayreplay.columns.relations import number
+from rayreplay.columns.tables import array
+from rayreplay.profiling.timeline import Timeline
+
+_MOST_MARKERS = 32
+_LONGEST_STRIDE = 256
+_OCCASIONAL_BYTES = 0.02
+"""Calls that carry less than this share of the bytes, such as a metric every tenth step, need not repeat."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """The job's whole steps. If nothing repeats, all of its calls count as one step."""
+
+    repeats: bool
+    times_us: np.ndarray
+    """How long each step took."""
+    of_call: np.ndarray
+    """For each row of the group calls: its step, from 0, or -1 before the first and after the last."""
+    from_start: bool
+    """False if the steps come after a moment at which some clock was set back."""
+
+    def __len__(self) -> int:
+        return len(self.times_us)
+
+    @property
+    def time_us(self) -> float:
+        """The median, which warm-up and checkpoints do not move."""
+        return float(np.median(self.times_us))
+
+
+class _Cuts(NamedTuple):
+    places: np.ndarray
+    """The last call of each step, among one rank's calls."""
+    left_out: float
+    """The share of the bytes in calls that do not come in every step."""
+
+
+def find_steps(timeline: Timeline) -> Steps:
+    """The steps as the rank with the most calls shows them."""
+    low, high = _steady_levels(timeline)
+    steady = (timeline.level >= low) & (timeline.level <= high)
+    rows = np.flatnonzero(steady & (timeline.rank == np.bincount(timeline.rank[steady]).argmax()))
+    func, count, datatype, nranks, comm, root = (
+        timeline.column(name)[rows] for name in ("func", "count", "datatype", "nranks", "comm", "root")
+    )
+    sizes = size_bytes(func, count.astype(float), datatype, nranks)
+    times_us = np.cumsum(timeline.elapsed_us[rows])
+    # Sizes that change from step to step, as in a mixture of experts, leave only the coarser signature.
+    coarse = number(func, datatype, comm, root)
+    found = [_best_cuts(signature, sizes, times_us) for signature in (number(coarse, count), coarse)]
+    exact = next((cuts for cuts in found if cuts and cuts.left_out < _OCCASIONAL_BYTES), None)
+    cuts = exact or found[1] or found[0]
+    places = cuts.places if cuts else np.array([0, len(rows) - 1])
+    bounds = np.maximum.accumulate(timeline.level[rows])[places]
+    if not cuts:
+        bounds = np.array([low - 1, high])
+    step = np.searchsorted(bounds, array(timeline.plan.group_calls, "step")) - 1
+    return Steps(
+        repeats=cuts is not None,
+        times_us=np.diff(times_us[places]),
+        of_call=np.where(step < len(places) - 1, step, -1),
+        from_start=bool(low == timeline.level.min()),
+    )
+
+
+def _steady_levels(timeline: Timeline) -> tuple[int, int]:
+    """The first and last level of a stretch in which no clock was set back.
+
+    The stretch at the start is preferred, because the Init lines that align the clocks hold only for it.
+    """
+    levels = timeline.level
+    starts = np.unique(np.append(levels.min(), levels[timeline.set_back]))
+    lengths = np.diff(starts, append=levels.max() + 1)
+    chosen = 0 if 3 * lengths[0] >= lengths.max() else lengths.argmax()
+    return int(starts[chosen]), int(starts[chosen] + lengths[chosen] - 1)
+
+
+def _best_cuts(signature: np.ndarray, sizes: np.ndarray, times_us: np.ndarray) -> _Cuts | None:
+    """The shortest step that leaves out next to no bytes, or else the step that leaves out the fewest.
+
+    A step of `A A A B` with a large B is not cut after each A. With a tiny B it is, if the As are evenly
+    spaced in time: B is then something that the job does every third step.
+    """
+    counts = np.bincount(signature)
+    last = np.zeros(len(counts), np.int64)
+    last[signature] = np.arange(len(signature))
+    # Of the signatures that are equally frequent, try the one that comes last in a step.
+    by_count = {int(counts[one]): one for one in np.argsort(last).tolist() if counts[one] > 1}
+    found = []
+    for _, marker in sorted(by_count.items())[:_MOST_MARKERS]:
+        places = np.flatnonzero(signature == marker)
+        for stride in range(1, min(max(len(places) // 3, 1), _LONGEST_STRIDE) + 1):
+            cuts = places[(len(places) - 1) % stride :: stride]
+            if _evenly_spaced(times_us[cuts]) and (left_out := _left_out(cuts, signature, sizes)) is not None:
+                found.append(_Cuts(cuts, left_out))
+                break
+    # The broadcast of a model's weights repeats too, layer by layer, but only for a moment.
+    spans_us = [np.ptp(times_us[cuts.places]) for cuts in found]
+    found = [
+        cuts
+        for cuts, span_us in zip(found, spans_us, strict=True)
+        if 2 * span_us >= max(spans_us)
+        and (10 * span_us >= np.ptp(times_us) or 4 * np.ptp(cuts.places) >= len(signature))
+    ]
+    return min(
+        found, key=lambda cuts: (max(cuts.left_out, _OCCASIONAL_BYTES), -len(cuts.places)), default=None
+    )
+
+
+def _evenly_spaced(times_us: np.ndarray) -> bool:
+    """Whether most steps take about as long as the next. The job may slow down, warm up and checkpoint."""
+    lengths_us = np.diff(times_us)
+    usual_us = np.median(lengths_us)
+    changes_us = np.sort(np.abs(np.diff(lengths_us)))
+    # `A A A` with a long pause before every third A is one step. Only a few pauses may be left over.
+    pauses = np.count_nonzero(lengths_us > 4 * usual_us)
+    few_pauses = pauses <= 2 or usual_us * len(lengths_us) > 0.2 * lengths_us.sum()
+    steady = len(changes_us) < 3 or changes_us[(len(changes_us) - 1) // 2] < 0.3 * usual_us
+    return bool(usual_us > 0 and few_pauses and steady)
+
+
+def _left_out(cuts: np.ndarray, signature: np.ndarray, sizes: np.ndarray) -> float | None:
+    """The share of the bytes in calls that are rarer than steps, or None if the other calls do not repeat."""
+    inside = slice(cuts[0] + 1, cuts[-1] + 1)
+    signature, sizes, steps = signature[inside], sizes[inside], len(cuts) - 1
+    rare = (4 * np.bincount(signature) < 3 * steps)[signature]
+    contents = np.add.reduceat(scramble(signature) * ~rare, cuts[:-1] - cuts[0])
+    if 4 * np.unique(contents, return_counts=True)[1].max() < 3 * steps:
+        return None
+    return float(sizes[rare].sum() / max(sizes.sum(), 1))
