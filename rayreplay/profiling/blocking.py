@@ -13,13 +13,13 @@ from rayreplay.columns.arrays import changes, pair, runs, runs_within
 from rayreplay.columns.relations import group_rows, number
 from rayreplay.profiling.clocks import Clocks
 from rayreplay.profiling.steps import Steps
-from rayreplay.profiling.timeline import Timeline
+from rayreplay.profiling.timed_tasks import TimedTasks
 
 _MOST_HOPS = 64
 
 
 class Blocking(NamedTuple):
-    """Arrays have a value for each task of the timeline."""
+    """Arrays have a value for each of the timed tasks."""
 
     wait_us: np.ndarray
     """How long the call had to wait for other ranks, beyond what the rank's earlier calls waited."""
@@ -33,60 +33,60 @@ class Blocking(NamedTuple):
     """How many times in a step a host surely waits. An error in the clocks counts that many times."""
 
 
-def infer_blocking(timeline: Timeline, steps: Steps, twins: np.ndarray, clocks: Clocks) -> Blocking:
-    arrival_us = timeline.arrival_us - clocks.offset_us[timeline.rank]
+def infer_blocking(timed: TimedTasks, steps: Steps, twins: np.ndarray, clocks: Clocks) -> Blocking:
+    arrival_us = timed.arrival_us - clocks.offset_us[timed.rank]
     arrival_us = np.rint(arrival_us - arrival_us.min())
-    ready_us = _ready(timeline, arrival_us)
-    previous_us = np.where(timeline.opens, 0, np.roll(ready_us, 1))
+    ready_us = _ready(timed, arrival_us)
+    previous_us = np.where(timed.opens, 0, np.roll(ready_us, 1))
     wait_us = ready_us - np.maximum(arrival_us, previous_us)
     # From here on a row stands for the stretch from the rank's previous call to this one.
-    behind_us = np.roll(ready_us - arrival_us, 1) * ~timeline.opens
-    fits_us = np.minimum(behind_us, timeline.elapsed_us)
+    behind_us = np.roll(ready_us - arrival_us, 1) * ~timed.opens
+    fits_us = np.minimum(behind_us, timed.elapsed_us)
 
-    step = steps.of_call[timeline.call]
-    index = runs_within(np.ones(len(timeline), bool), changes(timeline.rank, step))
-    place, first = group_rows(twins[timeline.rank], index, timeline.kind + 3 * np.roll(timeline.kind, 1))
-    counted = (step >= (len(steps) > 4)) & ~timeline.opens  # without the warm-up
+    step = steps.of_call[timed.call]
+    index = runs_within(np.ones(len(timed), bool), changes(timed.rank, step))
+    place, first = group_rows(twins[timed.rank], index, timed.kind + 3 * np.roll(timed.kind, 1))
+    counted = (step >= (len(steps) > 4)) & ~timed.opens  # without the warm-up
     fitting_us, all_us = (np.bincount(place, values * counted) for values in (fits_us, behind_us))
-    slope, error = _response(timeline, behind_us, place, step, counted)
+    slope, error = _response(timed, behind_us, place, step, counted)
     possible = (2 * fitting_us >= all_us) & (slope + 3 * error > 0.35)
     sure = possible & (slope - 2 * error > 0.6)
-    owner = twins[timeline.rank[first]]
+    owner = twins[timed.rank[first]]
     longest_us = np.zeros(twins.max() + 1)
     np.maximum.at(longest_us, owner, fitting_us * possible)
     sure |= possible & (fitting_us == longest_us[owner]) & (fitting_us > 0)
-    places = np.bincount(timeline.rank, sure[place] & (step >= 0)).max() / len(steps)
+    places = np.bincount(timed.rank, sure[place] & (step >= 0)).max() / len(steps)
     # Where no rank ever had to wait, as in a job of one rank, nothing shows that a host would.
     waits = (possible & (fitting_us > 0))[place]
     return Blocking(wait_us, waits, fits_us * waits, fits_us * sure[place], max(round(places), 1))
 
 
-def _ready(timeline: Timeline, arrival_us: np.ndarray) -> np.ndarray:
+def _ready(timed: TimedTasks, arrival_us: np.ndarray) -> np.ndarray:
     """The earliest time at which each call can have ended: when it and all before it had all their members.
 
     Rank 0 waits for rank 1, whose previous call waits for rank 2. Each round follows one such hop.
     """
     # Adding more for each rank lets one running maximum serve all ranks.
-    shift = runs(timeline.opens) * (int(arrival_us.max()) + 1)
+    shift = runs(timed.opens) * (int(arrival_us.max()) + 1)
     own = arrival_us.astype(np.int64)
     # A Send or a rooted collective may end before all members have come. It did if the rank went on earlier.
-    optional = np.flatnonzero(ROOTED[timeline.func] | (timeline.func == Func.Send))
-    went_on = np.append(np.where(timeline.opens[1:], own.max(), own[1:]), own.max())[optional]
-    ready, latest = own, np.zeros(timeline.operation.max() + 1, np.int64)
+    optional = np.flatnonzero(ROOTED[timed.func] | (timed.func == Func.Send))
+    went_on = np.append(np.where(timed.opens[1:], own.max(), own[1:]), own.max())[optional]
+    ready, latest = own, np.zeros(timed.operation.max() + 1, np.int64)
     reached = own
     for _ in range(_MOST_HOPS):
-        np.maximum.at(latest, timeline.operation, reached)
-        ends = latest[timeline.operation]
+        np.maximum.at(latest, timed.operation, reached)
+        ends = latest[timed.operation]
         ends[optional] = np.where(ends[optional] > went_on, own[optional], ends[optional])
         ready = np.maximum.accumulate(ends + shift) - shift
-        before, reached = reached, np.maximum(own, np.roll(ready, 1) * ~timeline.opens)
+        before, reached = reached, np.maximum(own, np.roll(ready, 1) * ~timed.opens)
         if np.array_equal(before, reached):
             break
     return ready.astype(float)
 
 
 def _response(
-    timeline: Timeline, behind_us: np.ndarray, place: np.ndarray, step: np.ndarray, counted: np.ndarray
+    timed: TimedTasks, behind_us: np.ndarray, place: np.ndarray, step: np.ndarray, counted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """By place in the step: how much longer a rank takes there for each microsecond that its peers are later.
 
@@ -94,9 +94,9 @@ def _response(
     Only jitter counts. What is constant for a rank, such as a clock offset, or common to a step is taken out.
     """
     size, rows = int(place.max()) + 1, np.flatnonzero(counted)
-    place, cause_us, effect_us = place[rows], behind_us[rows], timeline.elapsed_us[rows]
+    place, cause_us, effect_us = place[rows], behind_us[rows], timed.elapsed_us[rows]
     spare = np.bincount(place, minlength=size).astype(float)
-    for other in (timeline.rank[rows], step[rows]) if len(rows) else ():
+    for other in (timed.rank[rows], step[rows]) if len(rows) else ():
         cell = number(pair(place, other))
         counts = np.bincount(cell)
         cause_us = cause_us - (np.bincount(cell, cause_us) / counts)[cell]

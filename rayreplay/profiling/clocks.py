@@ -17,7 +17,7 @@ from rayreplay.columns.relations import encode, group_rows, number
 from rayreplay.columns.tables import array
 from rayreplay.model.events import EventKind
 from rayreplay.profiling.steps import Steps
-from rayreplay.profiling.timeline import Timeline
+from rayreplay.profiling.timed_tasks import TimedTasks
 
 _MOST_ROUNDS = 64
 _USUAL_NOISE_US = 30e3
@@ -45,22 +45,22 @@ class _Moments(NamedTuple):
     time_us: np.ndarray
 
 
-def align_clocks(timeline: Timeline, steps: Steps) -> Clocks:
-    ranks = timeline.plan.ranks
+def align_clocks(timed: TimedTasks, steps: Steps) -> Clocks:
+    ranks = timed.plan.ranks
     host = encode(ranks["host"].combine_chunks().fill_null(""))[0]
     known = np.asarray(ranks["host"].is_valid()) & ~array(ranks, "host_assumed", False)
-    clock = number(np.where(known, host, -1 - np.arange(timeline.size)))
-    used = np.unique(clock[timeline.timed])
+    clock = number(np.where(known, host, -1 - np.arange(timed.size)))
+    used = np.unique(clock[timed.has_times])
     if len(used) == 1:
-        return Clocks(clock=clock, offset_us=np.zeros(timeline.size), error_us=0.0)
+        return Clocks(clock=clock, offset_us=np.zeros(timed.size), error_us=0.0)
 
-    step, size = steps.of_call[timeline.call], int(clock.max()) + 1
+    step, size = steps.of_call[timed.call], int(clock.max()) + 1
     # A root or a sender may finish long before the others do.
-    together = (step >= 0) & ~(P2P | ROOTED)[timeline.func]
-    assumed_us = _from_arrivals(timeline, steps, clock, together)
+    together = (step >= 0) & ~(P2P | ROOTED)[timed.func]
+    assumed_us = _from_arrivals(timed, steps, clock, together)
     assumed_us -= _middle(assumed_us[used])
     # A watchdog that looks every 100 ms errs alike in steps of about 200 ms, so errors average out slowly.
-    sources = (_completions(timeline, clock, together), 3), (_init_lines(timeline, steps, clock), 1)
+    sources = (_completions(timed, clock, together), 3), (_init_lines(timed, steps, clock), 1)
     for moments, caution in sources:
         offset_us, error_us = _solve(moments, size)
         error_us *= caution
@@ -81,36 +81,34 @@ def _middle(values: np.ndarray) -> float:
     return float(np.sort(values)[(len(values) - 1) // 2])
 
 
-def _from_arrivals(timeline: Timeline, steps: Steps, clock: np.ndarray, together: np.ndarray) -> np.ndarray:
+def _from_arrivals(timed: TimedTasks, steps: Steps, clock: np.ndarray, together: np.ndarray) -> np.ndarray:
     """By clock, the offsets that make the hosts' first ranks reach the early collectives together."""
-    step = steps.of_call[timeline.call]
+    step = steps.of_call[timed.call]
     # The first step is left out if there are enough others, because it is often a warm-up.
     early = (step >= (len(steps) > 4)) & (step <= max(len(steps) // 4, 1))
     size = int(clock.max()) + 1
     for rows in (early & together, early):
-        entry, first = group_rows(timeline.operation[rows], clock[timeline.rank[rows]])
+        entry, first = group_rows(timed.operation[rows], clock[timed.rank[rows]])
         earliest_us = np.full(len(first), np.inf)
-        np.minimum.at(earliest_us, entry, timeline.arrival_us[rows])
+        np.minimum.at(earliest_us, entry, timed.arrival_us[rows])
         first = np.flatnonzero(rows)[first]
-        offset_us, _ = _solve(
-            _Moments(timeline.operation[first], clock[timeline.rank[first]], earliest_us), size
-        )
-        if not np.isnan(offset_us[clock[timeline.timed]]).any():
+        offset_us, _ = _solve(_Moments(timed.operation[first], clock[timed.rank[first]], earliest_us), size)
+        if not np.isnan(offset_us[clock[timed.has_times]]).any():
             break
     return np.nan_to_num(offset_us)
 
 
-def _completions(timeline: Timeline, clock: np.ndarray, together: np.ndarray) -> _Moments:
+def _completions(timed: TimedTasks, clock: np.ndarray, together: np.ndarray) -> _Moments:
     """The ends of collectives. Those that the watchdog noticed at once count as one."""
-    completed_us = timeline.column("completed_us", np.nan)
+    completed_us = timed.column("completed_us", np.nan)
     again = np.abs(np.diff(completed_us, append=np.nan)) < _SAME_POLL_US
     rows = np.flatnonzero(together & np.isfinite(completed_us) & ~again)
-    return _Moments(timeline.operation[rows], clock[timeline.rank[rows]], completed_us[rows])
+    return _Moments(timed.operation[rows], clock[timed.rank[rows]], completed_us[rows])
 
 
-def _init_lines(timeline: Timeline, steps: Steps, clock: np.ndarray) -> _Moments:
+def _init_lines(timed: TimedTasks, steps: Steps, clock: np.ndarray) -> _Moments:
     """When each host finished setting up each communicator. Its ranks finish together, so they count once."""
-    events = timeline.plan.events.select(["kind", "rank", "time_us", "fields"])
+    events = timed.plan.events.select(["kind", "rank", "time_us", "fields"])
     events = events.filter(pc.equal(events["kind"], EventKind.INIT_COMPLETE.value)).drop_null()
     if not len(events) or not steps.from_start:
         return _Moments(np.zeros(0, int), np.zeros(0, int), np.zeros(0))

@@ -13,7 +13,7 @@ from rayreplay.collectives import size_bytes
 from rayreplay.columns.arrays import scramble
 from rayreplay.columns.relations import number
 from rayreplay.columns.tables import array
-from rayreplay.profiling.timeline import Timeline
+from rayreplay.profiling.timed_tasks import TimedTasks
 
 _MOST_MARKERS = 32
 _LONGEST_STRIDE = 256
@@ -49,41 +49,41 @@ class _Cuts(NamedTuple):
     """The share of the bytes in calls that do not come in every step."""
 
 
-def find_steps(timeline: Timeline) -> Steps:
+def find_steps(timed: TimedTasks) -> Steps:
     """The steps as the rank with the most calls shows them."""
-    low, high = _steady_levels(timeline)
-    steady = (timeline.level >= low) & (timeline.level <= high)
-    rows = np.flatnonzero(steady & (timeline.rank == np.bincount(timeline.rank[steady]).argmax()))
+    low, high = _steady_levels(timed)
+    steady = (timed.level >= low) & (timed.level <= high)
+    rows = np.flatnonzero(steady & (timed.rank == np.bincount(timed.rank[steady]).argmax()))
     func, count, datatype, nranks, comm, root = (
-        timeline.column(name)[rows] for name in ("func", "count", "datatype", "nranks", "comm", "root")
+        timed.column(name)[rows] for name in ("func", "count", "datatype", "nranks", "comm", "root")
     )
     sizes = size_bytes(func, count.astype(float), datatype, nranks)
-    times_us = np.cumsum(timeline.elapsed_us[rows])
+    times_us = np.cumsum(timed.elapsed_us[rows])
     # Sizes that change from step to step, as in a mixture of experts, leave only the coarser signature.
     coarse = number(func, datatype, comm, root)
     found = [_best_cuts(signature, sizes, times_us) for signature in (number(coarse, count), coarse)]
     exact = next((cuts for cuts in found if cuts and cuts.left_out < _OCCASIONAL_BYTES), None)
     cuts = exact or found[1] or found[0]
     places = cuts.places if cuts else np.array([0, len(rows) - 1])
-    bounds = np.maximum.accumulate(timeline.level[rows])[places]
+    bounds = np.maximum.accumulate(timed.level[rows])[places]
     if not cuts:
         bounds = np.array([low - 1, high])
-    step = np.searchsorted(bounds, array(timeline.plan.group_calls, "step")) - 1
+    step = np.searchsorted(bounds, array(timed.plan.group_calls, "step")) - 1
     return Steps(
         repeats=cuts is not None,
         times_us=np.diff(times_us[places]),
         of_call=np.where(step < len(places) - 1, step, -1),
-        from_start=bool(low == timeline.level.min()),
+        from_start=bool(low == timed.level.min()),
     )
 
 
-def _steady_levels(timeline: Timeline) -> tuple[int, int]:
+def _steady_levels(timed: TimedTasks) -> tuple[int, int]:
     """The first and last level of a stretch in which no clock was set back.
 
     The stretch at the start is preferred, because the Init lines that align the clocks hold only for it.
     """
-    levels = timeline.level
-    starts = np.unique(np.append(levels.min(), levels[timeline.set_back]))
+    levels = timed.level
+    starts = np.unique(np.append(levels.min(), levels[timed.set_back]))
     lengths = np.diff(starts, append=levels.max() + 1)
     chosen = 0 if 3 * lengths[0] >= lengths.max() else lengths.argmax()
     return int(starts[chosen]), int(starts[chosen] + lengths[chosen] - 1)

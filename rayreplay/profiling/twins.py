@@ -11,43 +11,43 @@ from rayreplay.columns.arrays import first_rows, scramble
 from rayreplay.columns.relations import group_rows, number
 from rayreplay.columns.tables import array
 from rayreplay.profiling.steps import Steps
-from rayreplay.profiling.timeline import Timeline
+from rayreplay.profiling.timed_tasks import TimedTasks
 
 _MOST_STAGES = 256
 
 
-def find_twins(timeline: Timeline, steps: Steps) -> np.ndarray:
+def find_twins(timed: TimedTasks, steps: Steps) -> np.ndarray:
     """A number for each rank, equal on twins."""
     # The messages of an all-to-all vary with the data, and link no stages.
-    pattern = array(timeline.plan.group_calls, "pattern")
-    rows = np.flatnonzero(((steps.of_call >= 0) & ~pattern)[timeline.call])
-    rank, kind = timeline.rank[rows], timeline.kind[rows]
+    pattern = array(timed.plan.group_calls, "pattern")
+    rows = np.flatnonzero(((steps.of_call >= 0) & ~pattern)[timed.call])
+    rank, kind = timed.rank[rows], timed.kind[rows]
     # Rounding drops what a rank does only now and then, such as rank 0 receiving a checkpoint.
     entry, first = group_rows(rank, kind)
     per_step = np.rint(np.bincount(entry) / len(steps)).astype(np.uint64)
-    work = np.zeros(timeline.size, np.uint64)
+    work = np.zeros(timed.size, np.uint64)
     np.add.at(work, rank[first], kind[first] * per_step)
-    messages = rows[P2P[timeline.func[rows]] & (per_step > 0)[entry]]
-    return _split_by_stage(timeline, steps, messages, work) if len(messages) else number(work)
+    messages = rows[P2P[timed.func[rows]] & (per_step > 0)[entry]]
+    return _split_by_stage(timed, steps, messages, work) if len(messages) else number(work)
 
 
-def _split_by_stage(timeline: Timeline, steps: Steps, messages: np.ndarray, work: np.ndarray) -> np.ndarray:
+def _split_by_stage(timed: TimedTasks, steps: Steps, messages: np.ndarray, work: np.ndarray) -> np.ndarray:
     """Ranks stay twins only if their peers are twins too.
 
     The ends of a pipeline have one peer, which sets them apart. That sets their neighbours apart in the next
     round, and so on. The two ends differ in whether they begin with a Send.
     """
-    rank, sends = timeline.rank[messages], timeline.func[messages] == Func.Send
-    work = work + np.append(sends, False)[first_rows(rank, timeline.size)].astype(np.uint64)
-    ends = np.full((2, timeline.operation.max() + 1), -1)
-    ends[sends.astype(np.intp), timeline.operation[messages]] = rank
+    rank, sends = timed.rank[messages], timed.func[messages] == Func.Send
+    work = work + np.append(sends, False)[first_rows(rank, timed.size)].astype(np.uint64)
+    ends = np.full((2, timed.operation.max() + 1), -1)
+    ends[sends.astype(np.intp), timed.operation[messages]] = rank
     receiver, sender = ends[:, (ends >= 0).all(axis=0)]
     link, first = group_rows(sender, receiver)
     first = first[2 * np.bincount(link) >= len(steps)]
     sender, receiver = sender[first], receiver[first]
     twins = number(work)
     for _ in range(_MOST_STAGES):
-        peers = np.zeros(timeline.size, np.uint64)
+        peers = np.zeros(timed.size, np.uint64)
         np.add.at(peers, sender, scramble(2 * twins[receiver]))
         np.add.at(peers, receiver, scramble(2 * twins[sender] + 1))
         before, twins = twins, number(twins, peers)

@@ -23,7 +23,7 @@ _REORDERED_US = 5e3
 """Two threads of a process may print their calls this far out of order. More means that the clock was set."""
 
 
-class Timeline:
+class TimedTasks:
     """Arrays have a value for each task that has a time. They are sorted by rank, then in the rank's order.
 
     Raises `InputError`, which names the setting, if the input has no times or only whole seconds.
@@ -49,7 +49,7 @@ class Timeline:
         self.operation = self.column("operation")
         self.opens = changes(self.rank)
         """True on each rank's first task."""
-        self.timed = marked(self.rank, self.size)
+        self.has_times = marked(self.rank, self.size)
         """By rank: whether it has any task here."""
         self.kind = scramble(
             self.column("nranks").astype(np.int64) << 16 | self.column("datatype") * 16 + 256
