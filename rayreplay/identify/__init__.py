@@ -12,7 +12,7 @@ from rayreplay.findings import Finding, without_repeats
 from rayreplay.identify.attempts import Attempt, attempt_of_dumps, find_attempts
 from rayreplay.identify.call_sources import best_calls
 from rayreplay.identify.communicators import stated_communicators
-from rayreplay.identify.evidence import Evidence
+from rayreplay.identify.evidence import EventEvidence
 from rayreplay.identify.handles import Communicator, LoggedRank, read_handles
 from rayreplay.identify.inference import pairings
 from rayreplay.identify.logged_ranks import find_logged_ranks
@@ -62,7 +62,7 @@ class Runs:
             raise InputError(f"there is no run {run}: the input holds {plural(len(self), 'run')}{choice}")
         logs, number = self._logs, run or len(self)
         attempt = self._attempts[number - 1]
-        evidence = Evidence(logs, attempt.rows, attempt.logged_ranks)
+        evidence = EventEvidence(logs, attempt.rows, attempt.logged_ranks)
         said = StatedRanks(evidence.stated_ranks, evidence.ranks_by_host(), evidence.least_size)
         job, numbering, communicators = self._with_calls(attempt.logged_ranks, said)
         if attempt in self._stated:

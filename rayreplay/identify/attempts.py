@@ -14,7 +14,7 @@ import pyarrow as pa
 from rayreplay.columns.grouped import group_by
 from rayreplay.columns.tables import array, text_in
 from rayreplay.identify.handles import LoggedRank
-from rayreplay.identify.restarts import Line, Piece, cut_at_restarts
+from rayreplay.identify.restarts import OutputLine, Piece, cut_at_restarts
 from rayreplay.identify.subjects import field_column
 from rayreplay.model.logs import ParsedLogs
 
@@ -116,11 +116,11 @@ def _place(pieces: list[Piece], attempts: list[Attempt], placed: dict[Piece, Att
         start = attempts.index(placed[piece]) + 1
 
 
-def _process_starts(processes: pa.Table, run_of: np.ndarray, last_work: np.ndarray) -> list[Line]:
+def _process_starts(processes: pa.Table, run_of: np.ndarray, last_work: np.ndarray) -> list[OutputLine]:
     """The first line of each process that belongs to a run."""
     rows = zip(processes.to_pylist(), run_of.tolist(), last_work.tolist(), strict=False)
     return [
-        Line(
+        OutputLine(
             row["file"], row["first_line"], row["host"], row["pid"], label=row["label"], run=run, until=until
         )
         for row, run, until in rows
@@ -128,12 +128,12 @@ def _process_starts(processes: pa.Table, run_of: np.ndarray, last_work: np.ndarr
     ]
 
 
-def _lines(events: pa.Table, rows: np.ndarray) -> list[Line]:
+def _lines(events: pa.Table, rows: np.ndarray) -> list[OutputLine]:
     events = events.take(rows)
     names = ("file", "line", "host", "pid", "rank", "label", "kind", "source", "time_us")
     columns = [events[name].to_pylist() for name in names]
     columns += [field_column(events, name).to_pylist() for name in ("launcher_pid", "summary", "reason")]
-    return [Line(*values) for values in zip(*columns, rows.tolist(), strict=True)]
+    return [OutputLine(*values) for values in zip(*columns, rows.tolist(), strict=True)]
 
 
 def attempt_of_dumps(attempts: list[Attempt], events: pa.Table) -> Attempt:

@@ -23,7 +23,7 @@ from rayreplay.model.job import HOSTS, PROCESS_GROUPS, RANK_OUTPUTS, RANKS, Job
 from rayreplay.model.logs import ParsedLogs
 
 
-class Evidence:
+class EventEvidence:
     """The events of one attempt. First they help to number its ranks, and then the numbers place them."""
 
     def __init__(self, logs: ParsedLogs, rows: np.ndarray, logged_ranks: list[LoggedRank]) -> None:

@@ -26,7 +26,7 @@ _COMMUNICATED = {EventKind.TIMEOUT, EventKind.PROGRESS, EventKind.PEER_CLOSED}
 
 
 @dataclass(eq=False, slots=True)
-class Line:
+class OutputLine:
     """An event, or the first line of a process that has communicators."""
 
     file: str | None
@@ -57,7 +57,7 @@ class Line:
         """Equal for the lines of one torchrun and its workers, where they show it."""
         return self.label or self.host
 
-    def later_than(self, other: "Line", margin_us: float = _CLOCK_SLACK_US) -> bool:
+    def later_than(self, other: "OutputLine", margin_us: float = _CLOCK_SLACK_US) -> bool:
         if self.time_us is None or other.time_us is None:
             return False
         return self.time_us > other.time_us + margin_us
@@ -68,7 +68,7 @@ class Piece:
     """The lines that one attempt has in one file."""
 
     file: str
-    lines: list[Line] = field(default_factory=list)
+    lines: list[OutputLine] = field(default_factory=list)
     run: int | None = None
     pids: set[int] = field(default_factory=set)
     ranks: set[int] = field(default_factory=set)
@@ -84,22 +84,22 @@ class Piece:
         self.times_us = [line.time_us for line in self.lines if line.time_us is not None]
 
 
-class _Progress:
+class _AttemptState:
     """What has started and ended in the current piece."""
 
     def __init__(self, final_pids: set[int | None]) -> None:
-        self.last_end: Line | None = None
+        self.last_end: OutputLine | None = None
         self.working_until = 0
         self.hosts: dict[int, str | None] = {}
         """Of every pid so far, with None where no line gives the host."""
         self._final_pids = final_pids
         self._communicated = self._has_ranks = self._worker_failed = False
-        self._reports: dict[tuple[str | None, str | None], Line] = {}
-        self._ended_places: dict[str, Line] = {}
-        self._ended_ranks: dict[int, Line] = {}
-        self._stops: dict[str | None, Line] = {}
+        self._reports: dict[tuple[str | None, str | None], OutputLine] = {}
+        self._ended_places: dict[str, OutputLine] = {}
+        self._ended_ranks: dict[int, OutputLine] = {}
+        self._stops: dict[str | None, OutputLine] = {}
 
-    def add(self, line: Line) -> None:
+    def add(self, line: OutputLine) -> None:
         self.working_until = max(self.working_until, line.until)
         self._communicated |= line.kind in _COMMUNICATED
         self._has_ranks |= line.rank is not None and line.source in ("python", "pytorch")
@@ -122,7 +122,7 @@ class _Progress:
             if line.rank is not None:
                 self._ended_ranks[line.rank] = line
 
-    def is_start(self, line: Line) -> bool:
+    def is_start(self, line: OutputLine) -> bool:
         """Whether something starts that cannot be a slow part of this attempt."""
         if line.kind not in _STARTS or self.last_end is None or line.pid in self.hosts:
             return False
@@ -137,7 +137,7 @@ class _Progress:
     def _stopped_at_work(self) -> bool:
         return "torchrun" in self._stops and bool(self._communicated or self.working_until)
 
-    def is_second_failure(self, line: Line) -> bool:
+    def is_second_failure(self, line: OutputLine) -> bool:
         """Whether the line is about a worker that was started after this attempt's workers had ended."""
         stop = self._stops.get("slurm" if line.source == "slurm" else "torchrun")
         if stop and line.later_than(stop, _SHUTDOWN_US):
@@ -154,25 +154,25 @@ class _Progress:
         ended = ended or self._ended_places.get(line.place or "")
         return bool(ended and line.kind not in _ENDS and line.source != "ras" and line.later_than(ended))
 
-    def _last_report(self, line: Line) -> Line | None:
+    def _last_report(self, line: OutputLine) -> OutputLine | None:
         """What this torchrun last said of its workers, unless it then printed its summary and gave up."""
         report = self._reports.get(line.launcher)
         return report if report and report.pid not in self._final_pids else None
 
 
-def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
+def cut_at_restarts(file: str, lines: list[OutputLine]) -> list[Piece]:
     """The pieces of a file, in order. A late line of an earlier attempt goes to that attempt's piece."""
     lines = sorted(lines, key=lambda line: (line.line or 0, line.run is None))
     final_pids = {line.pid for line in lines if line.summary} - {None}
     rank_of = sole_values(((line.label, line.pid), line.rank) for line in lines if line.summary and line.pid)
     for line in lines:
-        if line.kind in _REPORTS and line.rank is None:
+        if line.kind in _REPORTS and line.rank is None and line.pid:
             line.rank = rank_of.get((line.label, line.pid))
-    pieces, progress = [Piece(file)], _Progress(final_pids)
+    pieces, progress = [Piece(file)], _AttemptState(final_pids)
     earlier_pids: dict[int, tuple[str | None, Piece]] = {}
-    earlier_end: Line | None = None
+    earlier_end: OutputLine | None = None
 
-    def earlier_piece(line: Line) -> Piece | None:
+    def earlier_piece(line: OutputLine) -> Piece | None:
         """The piece of a process that is known from before, or of a line that was printed back then."""
         if line.run is not None or line.kind in _STARTS or line.pid in progress.hosts:
             return None
@@ -184,7 +184,7 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
         is_newer = earlier_end and line.later_than(earlier_end, _SHUTDOWN_US)
         return piece if not is_newer and (None in (host, line.host) or host == line.host) else None
 
-    def add(line: Line) -> None:
+    def add(line: OutputLine) -> None:
         if late := earlier_piece(line):
             late.lines.append(line)
         else:
@@ -210,7 +210,7 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
             moved_pids = {one.pid for one in moved}
             known = (item for item in progress.hosts.items() if item[0] not in moved_pids)
             earlier_pids.update((pid, (host, current)) for pid, host in known)
-            earlier_end, progress = progress.last_end, _Progress(final_pids)
+            earlier_end, progress = progress.last_end, _AttemptState(final_pids)
             pieces.append(Piece(file))
             for one in moved:
                 add(one)
@@ -222,7 +222,7 @@ def cut_at_restarts(file: str, lines: list[Line]) -> list[Piece]:
     return [piece for piece in pieces if piece.lines]
 
 
-def _take_new_lines(piece: Piece, progress: _Progress, *, silent_restart: bool) -> list[Line]:
+def _take_new_lines(piece: Piece, progress: _AttemptState, *, silent_restart: bool) -> list[OutputLine]:
     """Remove the lines at the end of a piece that turn out to be the next attempt's."""
     keep = len(piece.lines)
     while keep and (line := piece.lines[keep - 1]) is not progress.last_end:

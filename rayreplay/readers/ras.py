@@ -11,7 +11,7 @@ from rayreplay import limits
 from rayreplay.errors import InputError
 from rayreplay.model.events import EventKind
 from rayreplay.readers.events import event_table
-from rayreplay.readers.events.prefixes import Event, Message
+from rayreplay.readers.events.prefixes import Message, ParsedEvent
 from rayreplay.readers.fragments import Format, Fragment, events_only
 from rayreplay.readers.sources import Source
 from rayreplay.units import format_size
@@ -38,7 +38,8 @@ def parse(source: Source) -> Fragment[None]:
         data = stream.read(limits.MAX_DUMP_BYTES + 1)
     if len(data) > limits.MAX_DUMP_BYTES:
         raise InputError(f"{source.name} is larger than the limit of {format_size(limits.MAX_DUMP_BYTES)}")
-    text, events = data.decode(errors="replace"), []
+    text = data.decode(errors="replace")
+    events: list[ParsedEvent] = []
     start, end, line = 0, 0, 1
     while found := _NOT_SPACE.search(text, end):
         start, line = found.start(), line + text.count("\n", start, found.start())
@@ -57,8 +58,8 @@ def parse(source: Source) -> Fragment[None]:
     return Fragment(format=FORMAT, calls=None, events=table)
 
 
-def _events(report: dict[str, Any], line: int) -> Iterator[Event]:
-    def event(kind: EventKind, text: str, fields: dict[str, Any]) -> Event:
+def _events(report: dict[str, Any], line: int) -> Iterator[ParsedEvent]:
+    def event(kind: EventKind, text: str, fields: dict[str, Any]) -> ParsedEvent:
         values = {name: str(value).encode(errors="replace").decode() for name, value in fields.items()}
         message = Message(text.encode(errors="replace").decode(), line, prefix=str(report.get("timestamp")))
         return message.event(kind, "ras", values)

@@ -26,11 +26,11 @@ def test_a_table_is_loaded_alone():
         load(load(LOGS).tasks, LOGS)
 
 
-def test_a_trace_shows_its_size_and_has_four_public_names():
+def test_a_trace_shows_its_size_and_has_few_public_names():
     trace = load(LOGS)
     assert repr(trace) == "<Trace: 4 ranks, 5 communicators, 228 tasks, 111 group calls; 0 findings>"
     public = {name for name in dir(trace) if not name.startswith("_")}
-    assert public == {"tasks", "communicators", "group_calls", "findings"}
+    assert public == {"tasks", "communicators", "group_calls", "findings", "verdict", "runs", "events"}
 
 
 def test_a_notebook_shows_findings_with_names_as_text(tmp_path):

@@ -285,7 +285,8 @@ def test_files_from_before_rules_and_times_open_whole(name, tasks, kinds, losses
 def test_parquet_keeps_times_and_states_and_anonymize_hides_the_date(tmp_path):
     source = TRACES / "fault_send" / "flight_recorder"
     before, after = load(source).tasks, load(converted(tmp_path, source, ".parquet")).tasks
-    assert set(after["state"].to_pylist()) == {"enqueued", "completed"}
+    assert after["state"].equals(before["state"])
+    assert {"enqueued", "completed"} <= set(after["state"].to_pylist())
     times = before["time_us"].to_numpy()
     assert (after["time_us"].to_numpy() == times).all()
     hidden = load(converted(tmp_path, source, ".parquet", "--anonymize", "--force")).tasks

@@ -192,4 +192,6 @@ def test_a_fault_that_rests_on_guessed_comm_ranks_is_only_a_warning(tmp_path, gl
         [all_reduce(), recv(1), send(0)],
     ]
     plan = planned(tmp_path, interleaved(plain_logs(job_of(scripts, [range(4)]), globalrank=globalrank)))
-    assert {found.severity for found in plan.findings if found.culprits} == {severity}
+    assert [
+        (found.severity, bool(found.culprits)) for found in plan.findings if found.kind == "mismatch"
+    ] == [(severity, globalrank)]

@@ -124,6 +124,7 @@ def test_a_foreign_file_is_named(tmp_path, content):
         load(tmp_path / "thing_0")
 
 
-def test_mixed_formats_are_refused():
-    with pytest.raises(InputError, match="mixes formats"):
-        load(TRACES / "ddp" / "kineto", TRACES / "ddp" / "flight_recorder")
+def test_calls_that_two_formats_hold_are_taken_once():
+    both = load(TRACES / "ddp" / "kineto", TRACES / "ddp" / "flight_recorder")
+    assert len(both.tasks) == len(load(TRACES / "ddp" / "kineto").tasks)
+    assert "source-of-calls" in {finding.rule for finding in both.findings}

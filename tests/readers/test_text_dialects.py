@@ -254,7 +254,7 @@ def test_a_reused_pointer_is_a_new_handle(tmp_path, between, again, identities):
 
 
 def test_without_init_lines_an_opcount_that_restarts_is_a_new_handle(tmp_path):
-    logs = read_log(tmp_path, *(call(op_count=count) for count in (0, 0, 1, 2, 0, 1)))
+    logs = read_log(tmp_path, *(call(op_count=n, count=8 + i) for i, n in enumerate((0, 0, 1, 2, 0, 1))))
     assert column(logs.calls, "handle") == [0, 0, 0, 0, 1, 1]
     apart = read_log(tmp_path, call(op_count=0), call(op_count=1), call("Send", op_count=0), call(op_count=2))
     assert column(apart.calls, "handle") == [0] * 4

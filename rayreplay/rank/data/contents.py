@@ -8,9 +8,9 @@ from rayreplay.model.task import Task, Uneven
 from rayreplay.rank.data.elements import ALL_BITS, Fp8
 from rayreplay.rank.data.numpy_kernels import mix
 from rayreplay.rank.data.patterns import reduction
-from rayreplay.rank.data.table import Pattern, Region
+from rayreplay.rank.data.table import DataPattern, Region
 
-_NOISE = Pattern()
+_NOISE = DataPattern()
 # Stand-ins for a stream's source or target, beyond any comm_rank.
 _EVERYONE = (1 << 32) - 1
 _NOBODY = (1 << 32) - 2

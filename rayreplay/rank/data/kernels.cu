@@ -16,7 +16,7 @@ constexpr u64 LAST_POSITION = (1ull << 48) - 1;
 
 enum Kind { NOISE, FLOAT_SUM, INTEGER_SUM, EXTREME, PRODUCT };
 
-struct Pattern {
+struct DataPattern {
   u64 keep, base, vary, flip, factor;
   u32 kind, rank, nranks, active, step, span, shift, tolerance;
 };
@@ -27,7 +27,7 @@ struct Region {
   u64 rows;
   u64 offset, size, start, key;
   u32 item_bytes, poison;
-  Pattern pattern;
+  DataPattern pattern;
 };
 
 struct alignas(16) Vector {
@@ -36,7 +36,7 @@ struct alignas(16) Vector {
 
 // What a formula needs besides the index of a word.
 struct Stream {
-  Pattern p;
+  DataPattern p;
   u64 seed;
   u32 bits;
   u64 ones, signs, even;
@@ -93,7 +93,7 @@ INLINE u64 remaining(const Stream& s, u64 noise, u32 rank) {
 }
 
 INLINE u64 word(u32 kind, const Stream& s, u64 index) {
-  const Pattern& p = s.p;
+  const DataPattern& p = s.p;
   const u64 noise = mix(index * 0x9E3779B97F4A7C15ull + s.seed);
   if (kind == FLOAT_SUM) {
     const u32 q = place(s, index);
@@ -171,7 +171,7 @@ INLINE Tile tile_of_block(const Region& region) {
 // it builds a loop for every common case, without that case's tests and invariant work.
 template <typename Loop>
 INLINE void specialised(Loop& loop, const Stream& s, const Tile& tile) {
-  const Pattern& p = s.p;
+  const DataPattern& p = s.p;
   const bool plain_sum = p.kind == INTEGER_SUM && p.factor == 1 && p.span == 1;
   if (tile.skip) loop(p.kind, s, tile);
   else if (p.kind == NOISE) loop(NOISE, s, tile);

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayreplay.rank.data.elements import ALL_BITS, WORD_BYTES, Lanes, lanes
-from rayreplay.rank.data.table import CHECK_RESULT_WORDS, LAST_POSITION, Formula, Pattern, Region, unpack
+from rayreplay.rank.data.table import CHECK_RESULT_WORDS, LAST_POSITION, DataPattern, Formula, Region, unpack
 
 _CHUNK_BYTES = 1 << 17
 """Small enough for a formula's temporary arrays to stay in the cache."""
@@ -37,7 +37,7 @@ class _Words(NamedTuple):
     noise: np.ndarray
     seed: int
 
-    def place(self, pattern: Pattern) -> Any:
+    def place(self, pattern: DataPattern) -> Any:
         """How many ranks this one comes after the first whose turn it is: one int, if that stays put."""
         turn = (self.indices if pattern.step else 0) * pattern.step + (self.seed >> 32)
         behind = pattern.rank - (((turn & _LOW_HALF) * pattern.nranks) >> 32)
@@ -66,7 +66,7 @@ def _times(a: np.ndarray, factor: int, lane: Lanes) -> np.ndarray:
     return (((a & lane.even) * factor) & lane.even) | (((a & odd) * factor) & odd)
 
 
-def _float_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+def _float_sum(words: _Words, p: DataPattern, lane: Lanes) -> np.ndarray:
     def contribution(words: _Words, place: Any) -> np.ndarray:
         change = (words.variant(place) & p.keep) - (words.variant(place + p.span) & p.keep)
         return p.base + (words.noise & p.vary) + (change << p.shift)
@@ -79,7 +79,7 @@ def _float_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
     return value
 
 
-def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+def _integer_sum(words: _Words, p: DataPattern, lane: Lanes) -> np.ndarray:
     def remaining(rank: int) -> np.ndarray:
         """The sum over this rank and all later ones."""
         if rank == 0:
@@ -92,7 +92,7 @@ def _integer_sum(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
     return _times(value, p.factor, lane)
 
 
-def _extreme(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+def _extreme(words: _Words, p: DataPattern, lane: Lanes) -> np.ndarray:
     # Clearing bits makes an unsigned number smaller, so the rank that keeps them all has the maximum.
     # `flip` adapts that order to the operator.
     value = words.noise | lane.ones
@@ -105,12 +105,12 @@ def _extreme(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
     return ((value ^ (negative - (negative >> (lane.bits - 1)))) & p.keep) + p.base
 
 
-def _product(words: _Words, p: Pattern, lane: Lanes) -> np.ndarray:
+def _product(words: _Words, p: DataPattern, lane: Lanes) -> np.ndarray:
     value = np.where(words.place(p) == 0, (words.noise & p.keep) + p.base, np.uint64(p.vary))
     return _times(value, p.factor, lane) ^ p.flip
 
 
-_FORMULAS: dict[int, Callable[[_Words, Pattern, Lanes], np.ndarray]] = {
+_FORMULAS: dict[int, Callable[[_Words, DataPattern, Lanes], np.ndarray]] = {
     Formula.NOISE: lambda words, p, lane: words.noise,
     Formula.FLOAT_SUM: _float_sum,
     Formula.INTEGER_SUM: _integer_sum,

@@ -22,7 +22,7 @@ from rayreplay.rank.data.elements import (
     lanes,
     numpy_dtype,
 )
-from rayreplay.rank.data.table import Formula, Pattern
+from rayreplay.rank.data.table import DataPattern, Formula
 
 AVERAGE_ULPS = 1
 """The bound on a floating-point average over a number of ranks that is no power of two."""
@@ -34,8 +34,8 @@ _MISS_BITS = 20
 
 
 class Reduction(NamedTuple):
-    input: Pattern
-    result: Pattern
+    input: DataPattern
+    result: DataPattern
     enough: float
     """The fewest elements of the result in which the loss of any one rank shows."""
 
@@ -64,20 +64,20 @@ def reduction(datatype: DataType, op: Op, rank: int, nranks: int, fp8: Fp8) -> R
     if op == Op.avg and nranks > 1 << -_exponents(dtype)[0]:
         # The library holds 1/nranks in the element type, where it is now subnormal or zero.
         # Only zeros have a known average.
-        zeros = Pattern(kind=Formula.FLOAT_SUM)
+        zeros = DataPattern(kind=Formula.FLOAT_SUM)
         return Reduction(zeros, zeros, math.inf)
     if op == Op.avg and nranks.bit_count() > 1:
         return _rounded_average(dtype, rank, nranks)
     return _float_sum(dtype, op, rank, nranks)
 
 
-def _taking_turns(pattern: Pattern, rank: int, nranks: int, active: int) -> Pattern:
+def _taking_turns(pattern: DataPattern, rank: int, nranks: int, active: int) -> DataPattern:
     """Give each word to `active` neighbouring ranks, and the next word to those after them."""
     step = (active << 32) // nranks % (1 << 32)
     return pattern._replace(rank=rank, nranks=nranks, active=active, step=step)
 
 
-def _one_round(pattern: Pattern, dtype: np.dtype) -> int:
+def _one_round(pattern: DataPattern, dtype: np.dtype) -> int:
     """The fewest elements in which every rank is sure to have had its turn."""
     waiting = pattern.nranks - pattern.active
     more_words = waiting and -(-(waiting << 32) // (pattern.step * pattern.nranks))
@@ -120,8 +120,8 @@ def _float_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     exponent, vary = _scales(dtype, low, high)
     ones = lanes(dtype.itemsize).ones
 
-    def around(units: int, times: float) -> Pattern:
-        return Pattern(
+    def around(units: int, times: float) -> DataPattern:
+        return DataPattern(
             kind=Formula.FLOAT_SUM,
             base=float_bits(math.ldexp(units * times, exponent), dtype) * ones,
             keep=max((1 << noise_bits) - 1, 1) * ones,
@@ -138,9 +138,9 @@ def _rounded_average(dtype: np.dtype, rank: int, nranks: int) -> Reduction:
     """Two ranks hold the same power of two, so that 1/nranks is the only number that rounds."""
     exponent, vary = _scales(dtype, -nranks.bit_length(), 1)
 
-    def scaled(value: float) -> Pattern:
+    def scaled(value: float) -> DataPattern:
         base = float_bits(math.ldexp(value, exponent), dtype) * lanes(dtype.itemsize).ones
-        return Pattern(kind=Formula.FLOAT_SUM, base=base, vary=vary)
+        return DataPattern(kind=Formula.FLOAT_SUM, base=base, vary=vary)
 
     own = _taking_turns(scaled(1), rank, nranks, 2)
     return Reduction(own, scaled(2 / nranks)._replace(tolerance=AVERAGE_ULPS), _one_round(own, dtype))
@@ -153,13 +153,13 @@ def _integer_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     """
     bits, ones, signs, _ = lanes(dtype.itemsize)
     if op != Op.avg:
-        result = Pattern(kind=Formula.INTEGER_SUM, keep=ALL_BITS ^ ones, base=nranks % 2 * ones)
+        result = DataPattern(kind=Formula.INTEGER_SUM, keep=ALL_BITS ^ ones, base=nranks % 2 * ones)
         undo = pow(_scalar(dtype, rank), -1, 1 << bits) if op == Op.premulsum else 1
         return Reduction(result._replace(rank=rank, nranks=nranks, factor=undo), result, 1)
 
     # The average comes first, small enough for nranks times it to be a total that does not wrap.
     free_bits = max(bits - (nranks - 1).bit_length(), 0)
-    result = Pattern(kind=Formula.INTEGER_SUM, keep=((1 << free_bits) - 1) * ones)
+    result = DataPattern(kind=Formula.INTEGER_SUM, keep=((1 << free_bits) - 1) * ones)
     if dtype.kind == "i" and free_bits:
         result = result._replace(base=signs - (ones << (free_bits - 1)), flip=signs)
     own = result._replace(rank=rank, nranks=nranks, span=nranks % (1 << bits))
@@ -170,12 +170,12 @@ def _integer_sum(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:
     return Reduction(own, result, enough if nranks > 1 else 1)
 
 
-def _ordinary(kind: Formula, dtype: np.dtype) -> Pattern:
+def _ordinary(kind: Formula, dtype: np.dtype) -> DataPattern:
     """Keep random bits a normal number, by making a float's exponent begin with 01."""
     if not is_float(dtype):
-        return Pattern(kind=kind, keep=ALL_BITS)
+        return DataPattern(kind=kind, keep=ALL_BITS)
     signs = lanes(dtype.itemsize).signs
-    return Pattern(kind=kind, keep=ALL_BITS ^ (signs >> 1) ^ (signs >> 2), base=signs >> 2)
+    return DataPattern(kind=kind, keep=ALL_BITS ^ (signs >> 1) ^ (signs >> 2), base=signs >> 2)
 
 
 def _extreme(dtype: np.dtype, op: Op, rank: int, nranks: int) -> Reduction:

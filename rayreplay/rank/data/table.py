@@ -34,7 +34,7 @@ class Formula(IntEnum):
     PRODUCT = 4
 
 
-class Pattern(NamedTuple):
+class DataPattern(NamedTuple):
     """A formula's constants. The defaults describe a result: the input of an only rank."""
 
     keep: int = 0
@@ -71,7 +71,7 @@ class Region(NamedTuple):
     item_bytes: int
     poison: int
     """1 to invert every bit, so that each element is wrong until the library writes it."""
-    pattern: Pattern
+    pattern: DataPattern
 
 
 _PLACEMENT = [("position", "<u8"), ("first_tile", "<u4"), ("tile_vectors", "<u4"), ("rows", "<u8")]
@@ -79,8 +79,8 @@ ROW = np.dtype(
     _PLACEMENT
     + [(name, "<u8") for name in Region._fields[:4]]
     + [(name, "<u4") for name in Region._fields[4:-1]]
-    + [(name, "<u8") for name in Pattern._fields[:5]]
-    + [(name, "<u4") for name in Pattern._fields[5:]]
+    + [(name, "<u8") for name in DataPattern._fields[:5]]
+    + [(name, "<u4") for name in DataPattern._fields[5:]]
 )
 """A region as the kernels see it. `position` counts the elements of the rows before it."""
 _REGION_AT = len(_PLACEMENT)
@@ -108,4 +108,4 @@ def pack(regions: Sequence[Region]) -> tuple[np.ndarray, tuple[int] | None]:
 def unpack(table: np.ndarray) -> Iterator[tuple[int, Region]]:
     """Each row's position and region."""
     for row in table.tolist():
-        yield row[0], Region._make((*row[_REGION_AT:_PATTERN_AT], Pattern._make(row[_PATTERN_AT:])))
+        yield row[0], Region._make((*row[_REGION_AT:_PATTERN_AT], DataPattern._make(row[_PATTERN_AT:])))

@@ -14,7 +14,7 @@ from rayreplay.columns.tables import make_table
 from rayreplay.model.events import EVENTS, EventKind
 from rayreplay.readers.events.candidates import Candidates, Line
 from rayreplay.readers.events.messages import MessageReader
-from rayreplay.readers.events.prefixes import Event, Message, read_label, split_line
+from rayreplay.readers.events.prefixes import Message, ParsedEvent, read_label, split_line
 
 _FIRST_KEPT = 25
 _ONCE = (EventKind.CONNECTION, EventKind.GPUDIRECT)
@@ -31,11 +31,11 @@ class EventReader:
     """Reads the candidates of consecutive chunks. Lines count from 0 through all files."""
 
     def __init__(self) -> None:
-        self._events: list[Event] = []
+        self._events: list[ParsedEvent] = []
         self._file = 0
         self._messages = MessageReader()
         self._seen: Counter[tuple[object, ...]] = Counter()
-        self._last: dict[tuple[object, ...], Event] = {}
+        self._last: dict[tuple[object, ...], ParsedEvent] = {}
         self._edges: dict[tuple[int, str, str], list[Line]] = {}
 
     def read(self, candidates: Candidates) -> None:
@@ -49,7 +49,7 @@ class EventReader:
         for label, rank, first, last in candidates.printers:
             self._edges.setdefault((first.file, label, rank), [first, last])[1] = last
 
-    def finish(self) -> list[Event]:
+    def finish(self) -> list[ParsedEvent]:
         """All events, in the order of their lines."""
         self._end_file()
         return sorted([*self._events, *self._output_events()], key=lambda event: event.line)
@@ -81,7 +81,7 @@ class EventReader:
         self._seen.clear()
         self._last.clear()
 
-    def _output_events(self) -> list[Event]:
+    def _output_events(self) -> list[ParsedEvent]:
         # `3: ` and `node1: ` also occur in ordinary output. They are labels if a job's lines have them.
         labels = {event.label for event in self._events if event.label}
         labels |= {read_label(label)[0] or "" for _, label, rank in self._edges if label and rank}
@@ -99,7 +99,7 @@ class EventReader:
         return events
 
 
-def _repeat_key(event: Event) -> tuple[object, ...]:
+def _repeat_key(event: ParsedEvent) -> tuple[object, ...]:
     text = event.text or ""
     if event.kind in _ONCE or (event.source in _NUMBERS_VARY and event.kind != EventKind.WORKER_EXIT):
         text = text.translate(_NO_NUMBERS)
@@ -108,7 +108,7 @@ def _repeat_key(event: Event) -> tuple[object, ...]:
     return (*who, event.kind, text, ras, *map(event.fields.get, _DISTINCTIONS))
 
 
-def event_table(events: Sequence[Event], file: pa.Array, line: object) -> pa.Table:
+def event_table(events: Sequence[ParsedEvent], file: pa.Array, line: object) -> pa.Table:
     """The `EVENTS` table, given its `file` and `line` columns."""
     names = ("time_us", "host", "pid", "rank", "text", "source", "label", "count")
     columns: dict[str, object] = {name: [getattr(event, name) for event in events] for name in names}

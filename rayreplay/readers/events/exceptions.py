@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rayreplay.model.events import EventKind
 from rayreplay.readers.events import patterns
-from rayreplay.readers.events.prefixes import Event, Message, add_fields
+from rayreplay.readers.events.prefixes import Message, ParsedEvent, add_fields
 
 FRAME_SIGN = 'File "'
 SIGNS = [
@@ -54,7 +54,7 @@ class _Traceback:
     in_launcher: bool = False
     fields: dict[str, str] = field(default_factory=dict)
     """What the lines before it said about it."""
-    earlier: Event | None = None
+    earlier: ParsedEvent | None = None
     """The exception that this one was raised from."""
     while_handling: bool = False
 
@@ -62,11 +62,11 @@ class _Traceback:
 class ExceptionReader:
     """Follows the tracebacks of each label and rank separately, so that their lines may alternate."""
 
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[ParsedEvent]) -> None:
         self._events = events
         self._open: dict[tuple[object, ...], _Traceback] = {}
-        self._latest: dict[tuple[object, ...], Event] = {}
-        self._thrown: dict[str | None, Event] = {}
+        self._latest: dict[tuple[object, ...], ParsedEvent] = {}
+        self._thrown: dict[str | None, ParsedEvent] = {}
 
     def expect(self, message: Message, fields: dict[str, str]) -> None:
         """Gives fields to the next traceback in a message's stream."""
@@ -177,11 +177,11 @@ def _stream(message: Message) -> tuple[object, ...]:
     return message.label, message.pid, message.rank, message.fields.get("local_rank")
 
 
-def _only(event: Event | None, name: str) -> dict[str, str]:
+def _only(event: ParsedEvent | None, name: str) -> dict[str, str]:
     return {name: event.fields[name]} if event and name in event.fields else {}
 
 
-def _exception(message: Message, name: str) -> Event | None:
+def _exception(message: Message, name: str) -> ParsedEvent | None:
     """The event for the text of an exception, or None if it only reports that a worker failed."""
     match = patterns.classify(message.text, patterns.EXCEPTION)
     if not match or not match[0].kind:
@@ -206,7 +206,7 @@ def _starts_at_a_handler(state: _Traceback) -> bool:
     return function not in (None, "_run_module_as_main", "_bootstrap")
 
 
-def _with_traceback(event: Event, state: _Traceback) -> Event:
+def _with_traceback(event: ParsedEvent, state: _Traceback) -> ParsedEvent:
     """Adds the frames' fields. Of a chain of exceptions, returns the one that says what went wrong."""
     if (frame := state.innermost) and not state.interleaved:
         function = f" in {frame['function']}" if frame["function"] else ""

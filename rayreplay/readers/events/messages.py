@@ -7,7 +7,7 @@ from rayreplay.readers.events import patterns
 from rayreplay.readers.events.candidates import LAST_ERROR, ROOT_CAUSE
 from rayreplay.readers.events.exceptions import ExceptionReader
 from rayreplay.readers.events.patterns.entry import Continuation, Pattern
-from rayreplay.readers.events.prefixes import Event, Message, add_fields
+from rayreplay.readers.events.prefixes import Message, ParsedEvent, add_fields
 from rayreplay.readers.events.ras_text import RasReader
 
 _LIBRARY_TABLES = {
@@ -26,13 +26,13 @@ class MessageReader:
     """Appends to `events`. An event that later lines replace or discredit gets the count 0."""
 
     def __init__(self) -> None:
-        self.events: list[Event] = []
+        self.events: list[ParsedEvent] = []
         self._exceptions, self._ras = ExceptionReader(self.events), RasReader(self.events)
-        self._continued: dict[tuple[str | None, str], tuple[Event, int]] = {}
+        self._continued: dict[tuple[str | None, str], tuple[ParsedEvent, int]] = {}
         """By label and source, the latest event and its latest line."""
         self._root_cause_next: set[str | None] = set()
-        self._errors: dict[str | None, Event] = {}
-        self._quoting: dict[tuple[str | None, int | None], Event | None] = {}
+        self._errors: dict[str | None, ParsedEvent] = {}
+        self._quoting: dict[tuple[str | None, int | None], ParsedEvent | None] = {}
         """The streams whose latest line was `Last error:`, each with the error that it belongs to."""
 
     def read(self, message: Message) -> None:
@@ -66,7 +66,7 @@ class MessageReader:
         elif not (self._exceptions.read(message) or self._ras.read(message)):
             self._read_message(message)
 
-    def _read_quoted(self, message: Message, error: Event | None) -> bool:
+    def _read_quoted(self, message: Message, error: ParsedEvent | None) -> bool:
         """The line after `Last error:`. Without NCCL_DEBUG it is the only place where a WARN shows."""
         match = patterns.classify(message.text.strip(), patterns.WARN)
         if not match or match[0].kind in (None, EventKind.LIBRARY_WARNING):

@@ -47,7 +47,7 @@ _LONGEST_PREFIX = 400
 
 
 @dataclass(slots=True)
-class Event:
+class ParsedEvent:
     """A row of `EVENTS` while it is being read. `line` counts from 0 through all files."""
 
     kind: EventKind
@@ -79,9 +79,9 @@ class Message:
     """NCCL's `INFO`, `WARN` and so on, or the first letter of a logger's level."""
     fields: dict[str, str] = field(default_factory=dict)
 
-    def event(self, kind: EventKind, source: str | None, fields: dict[str, str]) -> Event:
+    def event(self, kind: EventKind, source: str | None, fields: dict[str, str]) -> ParsedEvent:
         """This message as an event."""
-        event = Event(kind, source, self.text.strip(), dict(self.fields), self.line, count=self.count)
+        event = ParsedEvent(kind, source, self.text.strip(), dict(self.fields), self.line, count=self.count)
         event.label, event.rank, event.host, event.pid = self.label, self.rank, self.host, self.pid
         event.time_us, no_year = read_time(self.prefix) if self.prefix else (None, False)
         if no_year:
@@ -92,7 +92,7 @@ class Message:
         return event
 
 
-def add_fields(event: Event, fields: dict[str, str]) -> None:
+def add_fields(event: ParsedEvent, fields: dict[str, str]) -> None:
     """Adds fields to an event. Those that have a column go there."""
     for name, value in fields.items():
         if name == "host":
@@ -125,7 +125,7 @@ def split_line(text: str, line: int, count: int = 1) -> Iterator[Message]:
     label, pid = read_label(head["label"]) if head["label"] else (None, None)
     fields = {"local_rank": head["local_rank"]} if head["local_rank"] else {}
     first, *tagged = _RANK.split(text[head.end() :])
-    pieces = [(None, first)] if first.strip() or not tagged else []
+    pieces: list[tuple[int | None, str]] = [(None, first)] if first.strip() or not tagged else []
     pieces += zip(map(int, tagged[::2]), tagged[1::2], strict=True)
     for rank, piece in pieces:
         message = Message(piece, line, count, label, rank, None, pid, head[0], "", dict(fields))

@@ -11,7 +11,7 @@ A line about ranks means what the headings above it say.
 import re
 
 from rayreplay.model.events import EventKind
-from rayreplay.readers.events.prefixes import Event, Message
+from rayreplay.readers.events.prefixes import Message, ParsedEvent
 
 SIGNS = [
     " compiled with ",
@@ -47,13 +47,13 @@ _MISSING = re.compile(r"The missing ranks?: ([\d, ]+)")
 class RasReader:
     """Follows the headings of a report."""
 
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[ParsedEvent]) -> None:
         self._events = events
         self._sizes: dict[str, str] = {}
         self._communicator: dict[str, str] = {}
         self._heading = self._function = ""
         self._dead = "no"
-        self._group: Event | None = None
+        self._group: ParsedEvent | None = None
         """The latest line such as `2 ranks have ...`, whose members may be listed below it."""
 
     def read(self, message: Message) -> bool:
@@ -104,12 +104,12 @@ class RasReader:
             return {"state": found["state"].lower()}
         return {"error": found["error"]} if found["error"] else {}
 
-    def _add_ranks(self, message: Message, fields: dict[str, str]) -> Event:
+    def _add_ranks(self, message: Message, fields: dict[str, str]) -> ParsedEvent:
         kinds = {"INCOMPLETE": EventKind.RAS_MISSING, "ERROR": EventKind.RAS_ERROR}
         kind = kinds.get(self._heading, EventKind.RAS_PROGRESS)
         return self._add(message, kind, self._communicator | fields)
 
-    def _add(self, message: Message, kind: EventKind, fields: dict[str, str]) -> Event:
+    def _add(self, message: Message, kind: EventKind, fields: dict[str, str]) -> ParsedEvent:
         self._events.append(event := message.event(kind, "ras", fields))
         event.label = None  # the label is that of whoever asked for the report
         return event

@@ -123,6 +123,9 @@ def late_starts(calls: ResolvedCalls, first_uses: np.ndarray, damage: Damage) ->
     handle that they use first.
     """
     late = np.zeros(len(calls), bool)
+    # An overwritten stretch, or lines that Ray folded, already explain a process that starts after them.
+    if bulk := [loss.position for loss in damage.losses if not loss.process and loss.records != 1]:
+        first_uses = first_uses[first_uses < min(bulk)]
     first = np.searchsorted(calls.position, first_uses)
     op_count = calls.op_count[first] - _P2P_OP_COUNT * (calls.op_count[first] == _P2P_OP_COUNT)
     base = int((op_count != 0).all())  # someone may have numbered the log from 1
@@ -136,9 +139,6 @@ def late_starts(calls: ResolvedCalls, first_uses: np.ndarray, damage: Damage) ->
         cut_in_setup = (start == place) & np.isin(calls.process[first], with_init)
         late[order[start]] = (op_count - 1 > highest).any() or cut_in_setup.sum() > 1
     late &= calls.process > 0
-    # An overwritten stretch, or lines that Ray folded, already explain a process that starts after them.
-    if bulk := [loss.position for loss in damage.losses if not loss.process and loss.records != 1]:
-        late &= calls.position < min(bulk)
     places = tuples(calls.position[late], calls.line[late], calls.process[late])
     return late, replace(damage, losses=damage.losses + [LostRecords(*place) for place in places])
 

@@ -80,11 +80,11 @@ def _owners(
             )
         return processes.real_hosts.get((host, pid), host), pid
 
-    host, hosts = encode(events["host"].combine_chunks().fill_null(""))
+    host_code, hosts = encode(events["host"].combine_chunks().fill_null(""))
     from_library = text_in(events, "source", "nccl", WARN_SOURCE)
-    pid = np.where(from_library, array(events, "pid"), -1)
-    name, first = group_rows(host, pid)
-    pairs = tuples(hosts.to_numpy(zero_copy_only=False)[host[first]], pid[first])
+    pids = np.where(from_library, array(events, "pid"), -1)
+    name, first = group_rows(host_code, pids)
+    pairs = tuples(hosts.to_numpy(zero_copy_only=False)[host_code[first]], pids[first])
     names = [real(host, pid) if pid >= 0 else (host, pid) for host, pid in pairs]
 
     # A host and pid can come back as a new process. An event is that of the latest one to have begun.

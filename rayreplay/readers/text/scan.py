@@ -15,7 +15,7 @@ from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
 from rayreplay.readers.events import EventReader
 from rayreplay.readers.events.candidates import Candidates, find_candidates
-from rayreplay.readers.events.prefixes import Event
+from rayreplay.readers.events.prefixes import ParsedEvent
 from rayreplay.readers.sources import Source
 from rayreplay.readers.text import fields, messages
 from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile, chunks
@@ -48,7 +48,7 @@ class Scan:
     """These two are the length of the stretch, which is where the next one starts."""
 
 
-def scan_files(sources: Sequence[Source]) -> tuple[Scan, list[Event]]:
+def scan_files(sources: Sequence[Source]) -> tuple[Scan, list[ParsedEvent]]:
     """Reads the files end to end."""
     reader = EventReader()
     return join_scans(scan_chunks(sources, reader)), reader.finish()
