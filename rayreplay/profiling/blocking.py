@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.collectives import ROOTED, Func
-from rayreplay.columns.arrays import changes, pair, runs, runs_within
+from rayreplay.columns.arrays import changes, largest, pair, runs, runs_within
 from rayreplay.columns.relations import group_rows, number
 from rayreplay.profiling.clocks import Clocks
 from rayreplay.profiling.steps import Steps
@@ -51,10 +51,12 @@ def infer_blocking(timed: TimedTasks, steps: Steps, twins: np.ndarray, clocks: C
     slope, error = _response(timed, behind_us, place, step, counted)
     possible = (2 * fitting_us >= all_us) & (slope + 3 * error > 0.35)
     sure = possible & (slope - 2 * error > 0.6)
-    owner = twins[timed.rank[first]]
-    longest_us = np.zeros(twins.max() + 1)
-    np.maximum.at(longest_us, owner, fitting_us * possible)
-    sure |= possible & (fitting_us == longest_us[owner]) & (fitting_us > 0)
+    # Of the places that most steps have, the one with the longest waits is taken as sure too.
+    owner, visits = twins[timed.rank[first]], np.bincount(place)
+    usual = 2 * visits > largest(visits, owner, twins.max() + 1)[owner]
+    waited_us = np.rint(fitting_us * (possible & usual)).astype(np.int64)
+    sure |= possible & (~usual | (waited_us == largest(waited_us, owner, twins.max() + 1)[owner]))
+    sure &= fitting_us > 0
     places = np.bincount(timed.rank, sure[place] & (step >= 0)).max() / len(steps)
     # Where no rank ever had to wait, as in a job of one rank, nothing shows that a host would.
     waits = (possible & (fitting_us > 0))[place]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.collectives import size_bytes
-from rayreplay.columns.arrays import scramble
+from rayreplay.columns.arrays import hash_runs, scramble, spread
 from rayreplay.columns.relations import number
 from rayreplay.columns.tables import array
 from rayreplay.profiling.timed_tasks import TimedTasks
@@ -38,8 +38,8 @@ class Steps:
 
     @property
     def time_us(self) -> float:
-        """The median, which warm-up and checkpoints do not move."""
-        return float(np.median(self.times_us))
+        """The median, which warm-up and checkpoints do not move. Of two steps, it is the shorter."""
+        return float(np.median(self.times_us) if len(self) > 2 else self.times_us.min())
 
 
 class _Cuts(NamedTuple):
@@ -138,7 +138,8 @@ def _left_out(cuts: np.ndarray, signature: np.ndarray, sizes: np.ndarray) -> flo
     inside = slice(cuts[0] + 1, cuts[-1] + 1)
     signature, sizes, steps = signature[inside], sizes[inside], len(cuts) - 1
     rare = (4 * np.bincount(signature) < 3 * steps)[signature]
-    contents = np.add.reduceat(scramble(signature) * ~rare, cuts[:-1] - cuts[0])
-    if 4 * np.unique(contents, return_counts=True)[1].max() < 3 * steps:
+    step = spread(np.diff(cuts))[0]
+    _, _, contents = hash_runs(step[~rare], scramble(signature[~rare]))
+    if 4 * np.unique(contents, return_counts=True)[1].max(initial=0) < 3 * steps:
         return None
     return float(sizes[rare].sum() / max(sizes.sum(), 1))
