@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rayreplay.api.ab import ab
     from rayreplay.api.results import compare, load_results
     from rayreplay.api.session import Session, replay
+    from rayreplay.api.shrink import shrink
     from rayreplay.api.trace import load
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "load",
     "load_results",
     "replay",
+    "shrink",
 ]
 
 # Imported on first use, so that reading a log never waits for Ray.
@@ -32,6 +34,7 @@ _MODULES = {
     "replay": "session",
     "Session": "session",
     "ab": "ab",
+    "shrink": "shrink",
     "compare": "results",
     "load_results": "results",
 }

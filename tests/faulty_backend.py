@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import resource
 import signal
 import threading
@@ -54,6 +55,7 @@ class FaultyLibrary(CpuLibrary):
     def __init__(self, transport, fault):
         super().__init__(transport)
         self.fault, self.groups = fault, itertools.count()
+        self.random = random.Random(fault.get("seed"))
 
     def connect(self, membership):
         if self.fault["kind"] == "no_connection":
@@ -61,7 +63,7 @@ class FaultyLibrary(CpuLibrary):
         super().connect(membership)
 
     def run(self, group, posts, pool):
-        kind = self.fault["kind"] if self._due() else None
+        kind = self.fault["kind"] if self._applies(group) and self._due() else None
         if kind == "delay":
             time.sleep(self.fault["seconds"])
         if kind == "signal":
@@ -73,6 +75,11 @@ class FaultyLibrary(CpuLibrary):
         super().run(group, posts, pool)
         if kind == "corrupt" and group[0].recv >= 0 and group[0].count:
             pool[group[0].recv] ^= 1
+
+    def _applies(self, group):
+        """Only to calls with the given `count`, and to those only with the given `chance`."""
+        has_count = self.fault.get("count", group[0].count) == group[0].count
+        return has_count and self.random.random() < self.fault.get("chance", 1)
 
     def _due(self):
         """From the `after`-th group on; with a `marker`, only until some rank has written its pid there."""

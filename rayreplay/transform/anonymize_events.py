@@ -56,6 +56,12 @@ _PUBLIC_PHRASES = {
 _PUBLIC_LABEL = re.compile(r"(task|mpi):\d+|ray:")
 
 
+def is_public(field: str, value: str) -> bool:
+    """Whether the value of this field can only be a number or the library's own words."""
+    has_known_form = _NUMBERS.fullmatch(value) or re.fullmatch(_PUBLIC_FIELDS.get(field, ""), value)
+    return bool(has_known_form) or value in _PUBLIC_PHRASES
+
+
 class Aliases:
     """Numbers each private value by its first use. Equal values get equal aliases, so joins still work."""
 
@@ -95,8 +101,7 @@ class EventAnonymizer:
             return str(self._pids.number(int(value) if value.isdecimal() else value))
         if name in ("comm", "parent", "comm_id", "bus_id"):  # hexadecimal, but it may have only digits
             return self._texts(value)
-        is_public = _NUMBERS.fullmatch(value) or re.fullmatch(_PUBLIC_FIELDS.get(name, ""), value)
-        return value if is_public or value in _PUBLIC_PHRASES else self._texts(value)
+        return value if is_public(name, value) else self._texts(value)
 
     def _label(self, label: str | None) -> str | None:
         if label is None or _PUBLIC_LABEL.fullmatch(label):

@@ -15,7 +15,7 @@ from rayreplay.identify import identify
 from rayreplay.model.plan import Plan
 from rayreplay.readers.stored.table import from_table
 
-_SHARE_BYTES = 16  # nccl-tests rounds each rank's share of a size down to a multiple of this
+SHARE_BYTES = 16  # nccl-tests rounds each rank's share of a size down to a multiple of this
 
 
 class Method(NamedTuple):
@@ -88,7 +88,7 @@ class Point:
 
     def _share(self, parts: int, whole: int) -> int:
         """The elements in the fraction `parts / whole` of the size."""
-        return self._elements(self.asked_bytes * parts // whole // _SHARE_BYTES * _SHARE_BYTES)
+        return self._elements(self.asked_bytes * parts // whole // SHARE_BYTES * SHARE_BYTES)
 
     def _elements(self, size_bytes: int) -> int:
         return size_bytes // int(ITEM_BYTES[self.datatype])

@@ -1,0 +1,1 @@
+"""`rayreplay shrink`: fewer ranks, fewer calls and smaller sizes, with the same fault."""
