@@ -113,7 +113,9 @@ class EventFacts:
         if rank in self._seen_ending or (host is not None and host in self._seen_ending):
             return True
         last_us = self._last_time_us.get(host)
-        return bool(first and first.time_us and last_us and last_us > first.time_us + 3 * CLOCK_SLACK_US)
+        if first is None or first.time_us is None or last_us is None:
+            return False
+        return last_us > first.time_us + 3 * CLOCK_SLACK_US
 
     @cached_property
     def _seen_ending(self) -> set[int | str | None]:

@@ -3,23 +3,13 @@
 An error does not count if the job got past it, or if a stop from outside explains it.
 """
 
-import re
 from functools import cached_property
 
+from rayreplay.diagnose.survival import Survival
+from rayreplay.diagnose.symptoms import LOCAL_KINDS, POINTER_KINDS, WAITING_KINDS, is_symptom, signal_of
 from rayreplay.diagnose.timeline import Event, Moment, Timeline
 from rayreplay.model.events import EventKind as Kind
 
-LOCAL_KINDS = (
-    Kind.EXCEPTION,
-    Kind.OUT_OF_MEMORY,
-    Kind.GPU_ERROR,
-    Kind.CRASH,
-    Kind.SETUP_ERROR,
-    Kind.NIC_ERROR,
-)
-WAITING_KINDS = (Kind.TIMEOUT, Kind.PROGRESS, Kind.STORE_WAIT, Kind.COMM_ERROR, Kind.SIZE_MISMATCH)
-"""A rank that prints one of these was inside a call."""
-POINTER_KINDS = (Kind.PEER_CLOSED, Kind.PEER_UNREACHABLE)
 _OTHER_KINDS = (
     Kind.STORE_LOST,
     Kind.DESYNC,
@@ -32,18 +22,11 @@ _OTHER_KINDS = (
 )
 _START_KINDS = (Kind.VERSION, Kind.INIT_START, Kind.INIT_COMPLETE, Kind.LAUNCH, Kind.RENDEZVOUS)
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
 
 _STOP_SPREADS_US = 5e6
 """Workers may die of a scheduler's signal, and their peers complain, this long before a stop is printed."""
 _KERNEL_SLACK_US = 600e6
 """`dmesg` holds weeks of lines. Those further than this from the failure are about something else."""
-
-_ABOUT_ANOTHER_PROCESS = re.compile(
-    r"BrokenPipeError|ConnectionResetError|ConnectionRefusedError|EOFError|CalledProcessError"
-    r"|Process(Exited|Raised)Exception|ChildFailedError|ActorDiedError|RayActorError|EngineDeadError"
-    r"|[Cc]onnection (closed|reset) by|killed by signal: Terminated|peer GPU memory"
-)
 
 
 class Failure:
@@ -54,7 +37,7 @@ class Failure:
         stops = timeline.of(Kind.STOP)
         self._stop = Moment(timeline, stops)
         reported = timeline.of(*LOCAL_KINDS, *WAITING_KINDS, *POINTER_KINDS, *_OTHER_KINDS)
-        self.survived = [event for event in reported if self._was_survived(event)]
+        self.survived = list(filter(Survival(timeline, nranks).was_survived, reported))
         """Errors that were caught, or after which the job is seen to go on."""
         survived = set(self.survived)
         errors = [event for event in reported if event not in survived and not self._is_due_to_stop(event)]
@@ -125,7 +108,8 @@ class Failure:
         without that error.
         """
         first = self.first_error
-        if first is None or any(start.row < first.row for start in self._timeline.of(*_START_KINDS)):
+        start = self._timeline.first_row(*_START_KINDS)
+        if first is None or (start is not None and start < first.row):
             return False
         if first.kind in (Kind.DUMP_SIGNAL, Kind.WORKER_EXIT) or first.line == 1:
             return True
@@ -163,39 +147,6 @@ class Failure:
         told = [stop for stop in stops if stop.fields.get("reason") not in ("task_failure", "node_failure")]
         return min(told or exits, key=lambda stop: stop.fields.get("reason") == "signal", default=None)
 
-    def _was_survived(self, event: Event) -> bool:
-        if event.fields.get("fatal") == "yes" or event.kind in (Kind.WORKER_EXIT, Kind.TIMEOUT):
-            return False
-        if event.fields.get("fatal") == "no" and event.kind in LOCAL_KINDS:
-            return event.rank is None or event.rank not in self._exited_with_code
-        set_up_later = self._last_setup.get(event.rank)
-        if set_up_later and event.source == "nccl_warn" and self._timeline.before(event, set_up_later):
-            return True
-        return self._ended_well
-
-    @cached_property
-    def _exited_with_code(self) -> set[int | None]:
-        """Ranks that exit with a status such as 1 and never waited: they logged their error and gave up."""
-        waited = {event.rank for event in self._timeline.of(*WAITING_KINDS, *POINTER_KINDS)}
-        return {event.rank for event in self._timeline.of(Kind.WORKER_EXIT) if not signal_of(event)} - waited
-
-    @cached_property
-    def _last_setup(self) -> dict[int | None, Event]:
-        return {
-            event.rank: event for event in self._timeline.of(Kind.INIT_COMPLETE) if event.rank is not None
-        }
-
-    @cached_property
-    def _ended_well(self) -> bool:
-        """A launcher reports success, or every rank destroys a communicator, and nothing fatal is seen."""
-        timeline = self._timeline
-        if timeline.of(Kind.WORKER_EXIT, Kind.TIMEOUT, Kind.NODE_FAILURE):
-            return False
-        if any(event.fields.get("fatal") == "yes" for event in timeline.of(*LOCAL_KINDS, *WAITING_KINDS)):
-            return False
-        ends = {event.rank for event in timeline.of(Kind.COMM_END) if event.fields.get("how") == "Destroy"}
-        return bool(timeline.of(Kind.FINISHED)) or len(ends - {None}) >= max(self._nranks, 1)
-
     def _is_due_to_stop(self, event: Event) -> bool:
         if _is_reported_late(event):
             return False
@@ -216,7 +167,7 @@ class Failure:
             return event.file != stop.file and event.kind == Kind.EXCEPTION and is_symptom(event)
         if self._failed_before_stop:
             return False
-        if event.time_us and stop.time_us:
+        if event.time_us is not None and stop.time_us is not None:
             return stop.time_us - event.time_us < _STOP_SPREADS_US
         return event.file != stop.file or event.kind != Kind.COMM_ERROR
 
@@ -235,31 +186,15 @@ class Failure:
         if not own:
             has_job_output = self._nranks > 0 or self._stop.first is not None
             return [event for event in errors if event.source != "kernel" or not has_job_output]
-        if not (times := [event.time_us for event in own if event.time_us]):
+        if not (times := [event.time_us for event in own if event.time_us is not None]):
             return errors
         waited_us = 1000 * max(event.number("timeout_ms") or 0 for event in own)
         start, end = min(times) - waited_us - _KERNEL_SLACK_US, max(times) + _KERNEL_SLACK_US
-        return [each for each in errors if each.source != "kernel" or start <= (each.time_us or start) <= end]
-
-
-def signal_of(event: Event) -> str | None:
-    """`SIGKILL`, whether the event names it or has the exit code -9 or 137."""
-    code = event.number("exit_code") or 0
-    by_code = f"signal {-code}" if code < 0 else None
-    return event.fields.get("signal") or _SIGNALS.get(-code if code < 0 else code - 128, by_code)
-
-
-def is_symptom(event: Event) -> bool:
-    """Whether the event is what a process says when another one has failed it."""
-    if event.kind == Kind.DUMP_SIGNAL:
-        return event.fields.get("origin") == "self"
-    if event.kind in (Kind.EXCEPTION, Kind.GPU_ERROR):
-        return bool(_ABOUT_ANOTHER_PROCESS.search(f"{event.fields.get('type', '')} {event.text}"))
-    if event.kind == Kind.STORE_LOST:
-        return event.fields.get("fatal") != "no"
-    return event.kind in (*WAITING_KINDS, *POINTER_KINDS) or (
-        event.fields.get("problem") == "shared_memory_attach"
-    )
+        return [
+            event
+            for event in errors
+            if event.source != "kernel" or event.time_us is None or start <= event.time_us <= end
+        ]
 
 
 def _shows_failure(event: Event) -> bool:

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Callable
 
 from rayreplay.diagnose.event_facts import EventFacts
-from rayreplay.diagnose.failure import is_symptom, signal_of
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
+from rayreplay.diagnose.symptoms import is_symptom, signal_of
 from rayreplay.diagnose.timeline import Event
 from rayreplay.model.events import EventKind as Kind
 from rayreplay.model.verdict import Cause

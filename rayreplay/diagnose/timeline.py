@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from rayreplay.columns.tables import text_in
 from rayreplay.model.events import EventKind
 
 CLOCK_SLACK_US = 2e6
@@ -60,11 +61,26 @@ class Timeline:
 
     def of(self, *kinds: EventKind) -> list[Event]:
         """The events of these kinds, in the order of the input."""
-        for kind in kinds:
-            if kind.value not in self._by_kind:
-                rows = pc.indices_nonzero(pc.equal(self._table["kind"].combine_chunks(), kind.value))
-                self._by_kind[kind.value] = self.at(rows.to_pylist())
-        return sorted((event for kind in kinds for event in self._by_kind[kind.value]), key=_row)
+        return sorted((event for kind in kinds for event in self._of_kind(kind)), key=_row)
+
+    def has(self, *kinds: EventKind) -> bool:
+        return any(kind.value in self._kinds for kind in kinds)
+
+    def first_row(self, *kinds: EventKind) -> int | None:
+        """The row of the first such event. This makes no objects, so it suits kinds that every rank prints."""
+        rows = np.flatnonzero(text_in(self._table, "kind", *(kind.value for kind in kinds)))
+        return int(rows[0]) if len(rows) else None
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        return set(self._table["kind"].unique().to_pylist())
+
+    def _of_kind(self, kind: EventKind) -> list[Event]:
+        if self.has(kind) and kind.value not in self._by_kind:
+            self._by_kind[kind.value] = self.at(
+                np.flatnonzero(text_in(self._table, "kind", kind.value)).tolist()
+            )
+        return self._by_kind.get(kind.value, [])
 
     def at(self, rows: list[int]) -> list[Event]:
         if not rows:
@@ -81,8 +97,9 @@ class Timeline:
         Times decide if they are far enough apart. Otherwise lines do, but only if the two ranks wrote to the
         file side by side: in `cat rank0.log rank1.log`, rank 0's lines are not earlier than rank 1's.
         """
-        if first.time_us and second.time_us and abs(first.time_us - second.time_us) > CLOCK_SLACK_US:
-            return first.time_us < second.time_us
+        start, end = first.time_us, second.time_us
+        if start is not None and end is not None and abs(end - start) > CLOCK_SLACK_US:
+            return start < end
         if first.file != second.file or first.row >= second.row:
             return False
         if first.rank is None or second.rank is None:
@@ -113,7 +130,9 @@ class Timeline:
     @cached_property
     def _spans_by_file(self) -> dict[str | None, dict[int | None, tuple[int, int]]]:
         """The rows of the first and last event of each rank in each file."""
-        table = self._table.select(["file", "rank"]).append_column("row", pa.array(range(len(self._table))))
+        table = self._table.select(["file", "rank"]).append_column(
+            "row", pa.array(np.arange(len(self._table)))
+        )
         found: dict[str | None, dict[int | None, tuple[int, int]]] = {}
         for span in table.group_by(["file", "rank"]).aggregate([("row", "min"), ("row", "max")]).to_pylist():
             found.setdefault(span["file"], {})[span["rank"]] = span["row_min"], span["row_max"]

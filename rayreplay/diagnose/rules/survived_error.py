@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.event_facts import EventFacts
-from rayreplay.diagnose.failure import LOCAL_KINDS
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.local_errors import quote
+from rayreplay.diagnose.symptoms import LOCAL_KINDS
 from rayreplay.model.events import EventKind as Kind
 
 

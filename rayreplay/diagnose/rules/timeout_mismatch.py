@@ -3,7 +3,7 @@
     [rank0]: ... WorkNCCL(SeqNum=2250, OpType=ALLREDUCE, NumelIn=4096, ...
     [rank3]: ... WorkNCCL(SeqNum=2250, OpType=BROADCAST, NumelIn=64, ...
 
-The odd ones are blamed if more than half of the group is seen to agree.
+The odd ones are blamed if more than half of the group is seen to agree, or if one rank is outvoted.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,9 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
             calls.setdefault((row.communicator, row.event.number("seq")), []).append(row.event)
     for (group, seq), timeouts in calls.items():
         sides = sorted(group_by(timeouts, _call).values(), key=len, reverse=True)
-        if len(sides) > 1 and seq is not None and not (group == UNNAMED_GROUP and facts.has_subgroups):
+        # Without a name, timeouts at one number may be in two groups, behind a rank that is not seen.
+        comparable = group != UNNAMED_GROUP or not (facts.has_subgroups or facts.not_waiting)
+        if len(sides) > 1 and seq is not None and comparable:
             yield _mismatch(facts, f"collective {seq:,} of {group}", sides, _size(facts, group, timeouts))
 
 
@@ -51,7 +53,7 @@ def _mismatch(facts: EventFacts, place: str, sides: list[list[Event]], size: int
     found.events = [side[0].row for side in reversed(sides)]
     found.details = [f"{name_ranks(own)}: {_call(side[0])}" for own, side in zip(ranks, sides, strict=True)]
     del found.details[MOST_LINES:]
-    if 2 * len(usual) > size:
+    if 2 * len(usual) > size or len(usual) > len(odd) == 1:
         found.culprits = odd
         found.message = (
             f"{facts.who(odd)} called {_call(sides[1][0])} where {name_ranks(usual)} called "

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.advice import DEBUG_A_CRASH
 from rayreplay.diagnose.event_facts import EventFacts
-from rayreplay.diagnose.failure import is_symptom, signal_of
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
+from rayreplay.diagnose.symptoms import is_symptom, signal_of
 from rayreplay.diagnose.timeline import Event
 from rayreplay.model.events import EventKind as Kind
 

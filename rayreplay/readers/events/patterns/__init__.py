@@ -38,6 +38,10 @@ _HARDWARE = re.compile(r"(?i)\bECC|nvlink|fallen off|uncorrectable|hardware erro
 _SOFTWARE = re.compile(
     r"(?i)device-side assert|illegal (?:mem|addr|instr)|misaligned|invalid (?:arg|conf|dev)|no kernel image"
 )
+_ABOUT_ANOTHER_PROCESS = re.compile(
+    r"BrokenPipeError|ConnectionResetError|ConnectionRefusedError|EOFError: *$|CalledProcessError"
+    r"|ActorDiedError|RayActorError|EngineDeadError|[Cc]onnection (?:closed|reset) by|peer GPU memory"
+)
 _XID_FAULTS = dict.fromkeys(("48", "64", "74", "79", "94", "95", "119", "120", "140", "149"), "hardware")
 _XID_FAULTS |= dict.fromkeys(("13", "31", "43"), "software")
 _PORT_STATES = {"port error": "down", "Link down": "down", "port active": "up", "Link up": "up"}
@@ -88,6 +92,8 @@ def _add_implied(pattern: Pattern, text: str, fields: dict[str, str]) -> None:
         fields["peer"] = fields["peer"].removeprefix("::ffff:")
     if state := _PORT_STATES.get(fields.get("event", "")):
         fields["state"] = state
+    if pattern.kind in (EventKind.EXCEPTION, EventKind.GPU_ERROR) and _ABOUT_ANOTHER_PROCESS.search(text):
+        fields["secondary"] = "yes"
     if pattern.kind == EventKind.GPU_ERROR and (fault := _gpu_fault(text, fields)):
         fields.setdefault("fault", fault)
 
