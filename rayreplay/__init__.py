@@ -10,6 +10,7 @@ from rayreplay.errors import InputError, RayReplayError, ReplayError
 
 if TYPE_CHECKING:
     from rayreplay.api.ab import ab
+    from rayreplay.api.locate import locate
     from rayreplay.api.results import compare, load_results
     from rayreplay.api.session import Session, replay
     from rayreplay.api.shrink import shrink
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "load",
     "load_results",
+    "locate",
     "replay",
     "shrink",
 ]
@@ -34,6 +36,7 @@ _MODULES = {
     "replay": "session",
     "Session": "session",
     "ab": "ab",
+    "locate": "locate",
     "shrink": "shrink",
     "compare": "results",
     "load_results": "results",

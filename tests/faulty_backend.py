@@ -10,6 +10,7 @@ import os
 import random
 import resource
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -26,6 +27,8 @@ def open_backend(rank, device, library, transport):
     fault = json.loads(os.environ.get("RCCL_TEST_FAULT", "{}"))
     if "follower" in fault and fault["follower"] == rank:
         threading.Thread(target=_die_after, args=(Path(fault["marker"]),), daemon=True).start()
+    if "hosts" in fault:
+        return _backend_of_host(fault["hosts"].get(socket.gethostname()), device, transport)
     if fault.get("kind") == "logical_gpu" and device is not None:
         return LogicalGpuBackend(CpuLibrary(transport), library, fault)
     if fault.get("rank") != rank:
@@ -33,6 +36,15 @@ def open_backend(rank, device, library, transport):
     if fault["kind"] == "late":
         return LateBackend(CpuLibrary(transport), fault["seconds"])
     return CpuBackend(FaultyLibrary(transport, fault))
+
+
+def _backend_of_host(fault, device, transport):
+    """`fault("by_host", hosts={"beta": {"kind": "corrupt"}})` follows a host, whichever ranks it has.
+
+    With `"device": 1` it is on that one of Ray's logical GPUs only.
+    """
+    planted = fault and fault.get("device", device) == device
+    return CpuBackend(FaultyLibrary(transport, fault) if planted else CpuLibrary(transport))
 
 
 def _die_after(marker):

@@ -66,7 +66,13 @@ class NamespaceCluster(BaseCluster):
         """Start a command on a host. It ends with the host at the latest."""
         pid = self._hosts[host].pid
         spaces = [f"--net=/proc/{pid}/ns/net", f"--uts=/proc/{pid}/ns/uts", f"--mount=/proc/{pid}/ns/mnt"]
-        enter = ["nsenter", *spaces, f"--pid=/proc/{pid}/ns/pid_for_children", "env", f"--chdir={Path.cwd()}"]
+        enter = [
+            "nsenter",
+            *spaces,
+            f"--pid=/proc/{pid}/ns/pid_for_children",
+            "/usr/bin/env",
+            f"--chdir={Path.cwd()}",
+        ]
         defaults = {"env": self.env, "stdin": subprocess.DEVNULL, "text": True}
         defaults |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self._commands.append(subprocess.Popen([*enter, *map(str, command)], **defaults | keywords))
@@ -92,8 +98,20 @@ class NamespaceCluster(BaseCluster):
         for host, device in ((node, "eth0"), ("head", f"to-{node}")):
             self._shell(host, f"tc qdisc replace dev {device} root tbf rate {rate} burst 64kb latency 100ms")
 
+    def limit_pair(self, one, other, rate):
+        """Slow the traffic between two hosts. Both still reach the other hosts at full speed."""
+        for host, peer in ((one, other), (other, one)):
+            self._shell(
+                host,
+                f"""
+                tc qdisc replace dev eth0 root handle 1: htb
+                tc class add dev eth0 parent 1: classid 1:1 htb rate {rate} burst 64kb quantum 60000
+                tc filter add dev eth0 protocol ip u32 match ip dst {self.addresses[peer]} flowid 1:1
+                """,
+            )
+
     def restore(self):
-        """Undo every `cut`, `unplug` and `limit`."""
+        """Undo every `cut`, `unplug`, `limit` and `limit_pair`."""
         for host in self._hosts:
             self._shell(host, "ip neigh flush dev eth0 nud all; tc qdisc del dev eth0 root || true")
             if host != "head":

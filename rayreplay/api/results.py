@@ -116,7 +116,7 @@ class Results:
     def _repr_html_(self) -> str:
         result = self._result
         level, title, sentence = overview.status_line(result)
-        notes = [result.info.caveat, *overview.event_lines(result)]
+        notes = [result.info.caveat, *overview.event_lines(result), overview.locate_hint(result)]
         if self._stragglers.ranks:
             notes += overview.straggler_lines(result, self._stragglers)
         parts = [

@@ -11,7 +11,7 @@ from rayreplay.cli.common import print_json
 from rayreplay.errors import InputError, RayReplayError
 from rayreplay.units import printable
 
-_COMMANDS = ("run", "check", "convert", "bench", "report", "compare", "ab", "shrink", "doctor")
+_COMMANDS = ("run", "check", "convert", "bench", "report", "compare", "locate", "ab", "shrink", "doctor")
 
 
 class _Commands(click.Group):
@@ -19,7 +19,8 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in ("run", "bench", "ab", "shrink"):  # their modules create arrays as they are imported
+        # These modules create arrays as they are imported.
+        if cmd_name in ("run", "bench", "locate", "ab", "shrink"):
             from rayreplay.columns.no_pandas import leave_pandas_unloaded
 
             leave_pandas_unloaded()

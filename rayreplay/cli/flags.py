@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -101,3 +101,15 @@ def trial_flags(command: Any) -> Any:
         if option.group in ("calls", "ranks") and option.name != "max_restarts":
             command = flag(option.name)(command)
     return command
+
+
+def shown_defaults(defaults: Mapping[str, float]) -> _Decorator:
+    """For a command whose defaults differ from `run`'s: makes its `--help` show them."""
+
+    def decorate(command: Any) -> Any:
+        for param in command.params:
+            if param.name in defaults:
+                param.help = f"{options.OPTIONS[param.name].help}  [default: {defaults[param.name]:g}]"
+        return command
+
+    return decorate

@@ -15,7 +15,7 @@ from rayreplay.cluster import environment
 from rayreplay.cluster.barrier import barrier_members, fallback_note
 from rayreplay.cluster.crash import lost_a_peer
 from rayreplay.cluster.interrupts import deferred
-from rayreplay.cluster.losses import ActorLosses, find_losses, ray_reason
+from rayreplay.cluster.losses import ActorLosses, dead_nodes, find_losses, ray_reason
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.rendezvous import Rendezvous
 from rayreplay.cluster.reservation import Placement
@@ -32,6 +32,7 @@ _POLL_S = 0.25
 _POLLS_PER_S = 1000  # from all ranks together
 _ALIVE_TIMEOUT_S = 25.0  # Ray can take 15 s and more to declare a node dead
 _STOP_TIMEOUT_S = 5.0
+_CHECK_NODES_S = 10.0
 _MAX_CONCURRENCY = 1_000_000  # in effect no limit: each waiting rank keeps a call to the Rendezvous open
 
 OnRows = Callable[[list[pa.Table]], None]
@@ -142,7 +143,9 @@ class ActorGroup:
 
     def losses(self) -> ActorLosses:
         """After `ActorLost` and before `stop`: which ranks have crashed, or which nodes are gone."""
-        return find_losses(self._actors, self.locations, self._lost) if self.locations else ActorLosses()
+        if not self.locations:
+            return ActorLosses(lost_nodes=dead_nodes(self._placement.hosts))
+        return find_losses(self._actors, self.locations, self._lost)
 
     def stop(self, *, orderly: bool) -> None:
         """Let the ranks destroy their communicators, or else abort them. Then kill every actor."""
@@ -178,7 +181,8 @@ class ActorGroup:
             self._actors += [self._launch(RankActor, bundle, **actor_options) for _ in node]
         try:
             asked = [actor.location.remote() for actor in self._actors]
-            return ray.get(asked, timeout=self._options.setup_timeout)
+            self._await_start(asked)
+            return ray.get(asked, timeout=0)
         except ray.exceptions.GetTimeoutError:
             raise SetupTimeout(
                 f"Ray did not start the ranks within {self._options.setup_timeout:g} s (--setup-timeout)"
@@ -192,6 +196,19 @@ class ActorGroup:
                 f"the ranks cannot start: {ray_reason(error)}\nEvery node needs the same rayreplay, Ray and "
                 "Python as the driver. `rayreplay doctor` compares them."
             ) from None
+
+    def _await_start(self, asked: list[Any]) -> None:
+        """Wait until all actors have answered, one has failed, or `--setup-timeout` is over."""
+        began = checked = time.monotonic()
+        while asked and time.monotonic() - began < self._options.setup_timeout:
+            answered, asked = ray.wait(asked, num_returns=len(asked), timeout=_POLL_S)
+            ray.get(answered)
+            if self._interrupted.is_set():
+                raise KeyboardInterrupt
+            if time.monotonic() - checked > _CHECK_NODES_S:
+                checked = time.monotonic()
+                if dead_nodes(self._placement.hosts):  # Ray would wait for it to come back
+                    raise ActorLost("the ranks cannot start")
 
     def _open(self) -> None:
         self._comm_ranks = {}

@@ -47,6 +47,12 @@ def find_losses(
     return losses
 
 
+def dead_nodes(hosts: Mapping[str, str]) -> dict[str, str]:
+    """Of some nodes' hosts by Ray's id, those that Ray has declared dead."""
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return {node: host for node, host in hosts.items() if node not in alive}
+
+
 def ray_reason(error: BaseException) -> str:
     """The last line of Ray's long message, which is the one that says why."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -5,6 +5,7 @@ goes through Ray. It runs on one of the replay's own nodes, so that no other nod
 """
 
 import asyncio
+import concurrent.futures
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -64,7 +65,7 @@ class RayTransport:
             return [[] if post.payload is None else [post.payload] for post in posts]
         packed = [post._replace(payload=_pack(post.payload)) for post in posts]
         return [
-            [self._get(payload) if isinstance(payload, ray.ObjectRef) else payload for payload in payloads]
+            [self._fetch(payload) if isinstance(payload, ray.ObjectRef) else payload for payload in payloads]
             for payloads in self._get(self._rendezvous.exchange.remote(packed))
         ]
 
@@ -83,6 +84,14 @@ class RayTransport:
             except ray.exceptions.GetTimeoutError:
                 continue
         raise Stopped
+
+    def _fetch(self, reference: Any) -> Any:
+        """Get a large payload in one transfer. Each `ray.get` that times out would cancel it."""
+        transfer = reference.future()
+        while not concurrent.futures.wait([transfer], _CHECK_STOP_S).done:
+            if self._stop.is_set():
+                raise Stopped
+        return transfer.result()
 
 
 def _pack(payload: np.ndarray | None) -> Any:

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +47,8 @@ class Placement(NamedTuple):
     gpus_per_rank: float
     gpus: Sequence[int] = ()
     """The GPUs that each node's ranks take, in order. If empty, those that Ray assigns."""
+    hosts: Mapping[str, str] = {}
+    """The host of each of the nodes, by Ray's id."""
 
 
 class HeldNode(NamedTuple):
@@ -98,7 +100,7 @@ class Reservation(AbstractContextManager["Reservation"]):
             self._keep(self._find_nodes(wanted))
             self._wanted = wanted
 
-    def acquire_all(self, ranks_per_node: int = 1) -> None:
+    def acquire_all(self, ranks_per_node: int = 1, *, least_nodes: int = 1) -> None:
         """Hold every live node that `--nodes` and `--exclude` allow, with all its GPUs.
 
         Without GPUs, or with `--share-gpu`, each node gets room for `ranks_per_node` ranks.
@@ -108,6 +110,11 @@ class Reservation(AbstractContextManager["Reservation"]):
         nodes = self._usable(1)
         if not nodes:
             raise InputError(self._shortage(((0,),)))
+        if len(nodes) < least_nodes:
+            raise InputError(
+                f"this takes at least {least_nodes} nodes, and only {nodes[0].host} can be used. "
+                "Name a larger cluster with --address, or allow more nodes in --nodes and --exclude"
+            )
         whole_gpus = self._gpu and not self._options.share_gpu
         sizes = [
             self._options.gpus_per_node or (node.gpus if whole_gpus else ranks_per_node) for node in nodes
@@ -138,8 +145,9 @@ class Reservation(AbstractContextManager["Reservation"]):
                 f"the reserved nodes have room for {plural(sum(capacities.values()), 'rank')}, "
                 f"and the replay has {sum(map(len, wanted)):,}"
             )
-        bundles = [self.nodes[index].bundle for index in assign_nodes(layout, capacities)]
-        return self._held._replace(layout=layout, bundles=bundles, gpus=gpus)
+        chosen = [self.nodes[index] for index in assign_nodes(layout, capacities)]
+        bundles, hosts = [node.bundle for node in chosen], {node.node_id: node.host for node in chosen}
+        return self._held._replace(layout=layout, bundles=bundles, gpus=gpus, hosts=hosts)
 
     def release(self) -> None:
         """Give the nodes back, and stay connected."""

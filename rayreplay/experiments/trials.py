@@ -24,7 +24,7 @@ from rayreplay.cluster.layout import wanted_layout
 from rayreplay.cluster.progress import Progress
 from rayreplay.cluster.reservation import HeldNode, Reservation
 from rayreplay.cluster.watchdog import SetupTimeout
-from rayreplay.errors import RayReplayError, ReplayError
+from rayreplay.errors import InputError, RayReplayError, ReplayError
 from rayreplay.experiments.resume import stored_options
 from rayreplay.findings import Finding
 from rayreplay.model.options import OPTIONS, Options
@@ -68,6 +68,8 @@ class TrialResult:
     """
     lost_nodes: tuple[str, ...] = ()
     """Ray's ids."""
+    error: RayReplayError | None = None
+    """What ended the trial early, unless it hung in a call."""
 
 
 class TrialRunner:
@@ -111,14 +113,15 @@ class TrialRunner:
         per_node, share_gpu = self.options.gpus_per_node, self.options.share_gpu
         self._reservation.acquire(wanted_layout(plan.ranks, per_node=per_node, share_gpu=share_gpu))
 
-    def reserve_all(self, ranks_per_node: int = 1) -> None:
+    def reserve_all(self, *, least_nodes: int) -> None:
         """Hold every node that `--nodes` and `--exclude` allow. See `Reservation.acquire_all`."""
-        self._reservation.acquire_all(ranks_per_node)
+        self._reservation.acquire_all(least_nodes=least_nodes)
 
     def run(self, trial: Trial, *, keep_ranks: bool = False) -> TrialResult:
         """Run one trial, on fresh ranks unless the previous trial kept its own and they suit this one.
 
         A lost node raises `ReplayError`, since it says nothing about the trial and later ones would fail too.
+        Options that the ranks cannot use raise `InputError`.
         """
         fixed = [getattr(trial.options, name) for name, option in OPTIONS.items() if option.fixed]
         key = (trial.nodes, trial.gpus, *fixed)
@@ -128,6 +131,8 @@ class TrialRunner:
         result = _run_trial(self._kept[1], trial)
         if not keep_ranks:
             self._stop_kept_ranks()
+        if isinstance(result.error, InputError):
+            raise result.error
         if result.lost_nodes:
             hosts = [node.host for node in self.nodes if node.node_id in result.lost_nodes]
             raise ReplayError(f"a node was lost: {first_few(hosts, 4)}")
@@ -173,12 +178,12 @@ def _run_trial(engine: Engine, trial: Trial) -> TrialResult:
     settings = Settings(**vars(trial.options), burst=trial.burst)
     replay = ReplayState(trial.plan, settings, on_rows=rows.append)
     hangs: list[Finding] = []
-    error: ReplayError | None = None
+    error: RayReplayError | None = None
     log = ""
     try:
         hangs = engine.run(replay)
         log = engine.library_log(trial.log_rank)
-    except ReplayError as raised:
+    except RayReplayError as raised:
         error = raised
     crashes, lost_nodes = [crash.finding for crash in engine.crashes], tuple(engine.lost_nodes)
     engine.crashes.clear()
@@ -213,10 +218,15 @@ def _run_trial(engine: Engine, trial: Trial) -> TrialResult:
     else:
         status, message = "passed", ""
     return TrialResult(
-        status=status, message=message or "", result=result, library_log=log, lost_nodes=lost_nodes
+        status=status,
+        message=message or "",
+        result=result,
+        library_log=log,
+        lost_nodes=lost_nodes,
+        error=error,
     )
 
 
-def _without_restart_advice(error: ReplayError) -> str:
+def _without_restart_advice(error: RayReplayError) -> str:
     """A trial is never restarted, so the engine's last line about `--max-restarts` does not apply."""
     return str(error).partition("\nGave up after")[0]

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Iterable
 
 from rayreplay.errors import InputError
 
@@ -22,6 +23,24 @@ def expand_hostlist(text: str) -> list[str]:
         _check_count(len(names) + math.prod(map(len, choices)), entry)
         names += map("".join, itertools.product(*choices))
     return names
+
+
+def compress_hostlist(names: Iterable[str]) -> str:
+    """The inverse of `expand_hostlist`: node01, node02, node07 and login are `login,node[01-02,07]`."""
+    numbers: dict[tuple[str, int], list[int]] = {}
+    for name in set(names):
+        found = re.fullmatch(r"(.*?)([0-9]{1,9})", name)
+        prefix, digits = found.groups() if found else (name, "")
+        numbers.setdefault((prefix, len(digits)), []).append(int(digits or 0))
+    entries = []
+    for (prefix, width), values in sorted(numbers.items()):
+        ranges = []
+        for _, run in itertools.groupby(enumerate(sorted(values)), lambda pair: pair[1] - pair[0]):
+            first, *rest = (str(value).zfill(width) for _, value in run)
+            ranges.append("-".join([first, *rest[-1:]]))
+        suffix = f"[{','.join(ranges)}]" if values[1:] else ranges[0] if width else ""
+        entries.append(prefix + suffix)
+    return ",".join(entries)
 
 
 def _numbers(ranges: str) -> list[str]:

@@ -207,6 +207,20 @@ def straggler_lines(result: RunResult, found: Stragglers) -> list[str]:
     return lines or ["No rank was consistently late."]
 
 
+def locate_hint(result: RunResult) -> str | None:
+    """A pointer to `locate`, where one replay on all ranks cannot show which node is at fault."""
+    hangs = [one for one in result.findings if one.rule == "stuck-call" and not one.culprits]
+    if result.failed and result.info.trace.world > 1:
+        problem = "Wrong data spreads to every rank that receives it"
+    elif hangs and not result.info.options.get("include_faulty"):
+        problem = "One node that hangs inside a collective holds all ranks there"
+    elif result.ok and len(result.nodes) > 1:
+        problem = "One slow node or link would slow all ranks of a collective alike"
+    else:
+        return None
+    return f"{problem}. To find such a node, run `rayreplay locate` with the same input."
+
+
 def event_lines(result: RunResult) -> list[str]:
     """The calls that were skipped, and where the replay had to start again."""
     lines = []

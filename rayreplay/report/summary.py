@@ -36,6 +36,7 @@ def summary_json(result: RunResult) -> dict[str, Any]:
         "slow_hosts": list(stragglers.hosts),
         "restarts": [asdict(restart) for restart in result.info.restarts],
         "caveat": result.info.caveat,
+        "suggestion": overview.locate_hint(result),
         "out": result.folder,
     }
 
@@ -56,6 +57,8 @@ def print_summary(console: Console, result: RunResult, *, verbose: bool = False)
         say(line, "yellow")
     status = overview.status_line(result)
     say(str(status), STYLES[status.level])
+    if suggestion := overview.locate_hint(result):
+        say(suggestion)
     if result.folder:
         hint = "" if result.complete or result.stuck else " (--resume completes them)"
         say(f"Results are in {result.folder}{hint}", whole=True)

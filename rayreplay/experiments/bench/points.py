@@ -59,11 +59,11 @@ class Point:
             {"rank": rank, "group": call, "in_place": bool(call and FACTS[self.func].allows_in_place), **task}
             for rank in range(self.ranks)
             for call in range(2)
-            for task in self._tasks(rank) * per_group
+            for task in self.tasks(rank) * per_group
         ]
         return build_plan(identify(from_table(pa.Table.from_pylist(rows))))
 
-    def _tasks(self, rank: int) -> list[dict[str, Any]]:
+    def tasks(self, rank: int) -> list[dict[str, Any]]:
         task = {
             "func": self.func.name,
             "count": self.count,
