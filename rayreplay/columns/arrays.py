@@ -4,7 +4,7 @@ A "run" in this file is a stretch of neighbouring rows, as in run-length encodin
 have three. It has nothing to do with a run of the job.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -131,3 +131,18 @@ def by_key(keys: np.ndarray, values: np.ndarray) -> Iterator[tuple[int, np.ndarr
     order = sort_order(keys)
     starts = np.flatnonzero(changes(keys[order]))
     return zip(keys[order][starts].tolist(), np.split(values[order], starts[1:]), strict=False)
+
+
+def first_true(size: int, test: Callable[[slice], np.ndarray]) -> int:
+    """The first index at which `test` holds, or `size`. The time taken follows that index, not `size`."""
+    start, width = 0, 32
+    while start < size:
+        if (found := test(slice(start, min(start + width, size)))).any():
+            return start + int(found.argmax())
+        start, width = start + width, 4 * width
+    return size
+
+
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    """For how many values two arrays start alike."""
+    return first_true(min(len(one), len(other)), lambda part: one[part] != other[part])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, marked, pair, runs, scramble, spread
 from rayreplay.columns.tables import list_values
 from rayreplay.match.matching import Matching
@@ -40,7 +41,13 @@ class Repetition:
         rows, step_of = self._rows, self._matching.order.step_of
         tasks = self._matching.operations.rows_of(operations)
         parties = np.union1d(rows.rank[tasks], np.array(list(ranks), int))
-        odd, usual, _ = self._exceptions
+        exceptions = self._exceptions
+        if (
+            self._matching.diverging[operations].any()
+            and (rows.p2p | (rows.func == Func.AllToAllv))[tasks].any()
+        ):
+            exceptions = np.hstack([exceptions, self._exceptions_in_size])
+        odd, usual, _ = exceptions
         related = np.isin(rows.rank[odd], parties)
         if not related.any():
             return None
@@ -51,7 +58,7 @@ class Repetition:
         before, after = self._in_step_around(tasks, own, len(parties))
         related &= (before < step_of(odd)) & (step_of(odd) <= after)
         outliers: dict[int, Outlier] = {}
-        for odd_row, usual_row, length in self._exceptions[:, related].T.tolist():
+        for odd_row, usual_row, length in exceptions[:, related].T.tolist():
             outlier = Outlier(int(rows.rank[odd_row]), odd_row, usual_row)
             if outlier.rank not in outliers and not self._is_harmless(outlier, length):
                 outliers[outlier.rank] = outlier
@@ -87,22 +94,28 @@ class Repetition:
     @cached_property
     def _exceptions(self) -> np.ndarray:
         """Columns, by row: a call that is the only exception after its context, the usual call there, and
-        the length of the context. A call can be an exception with its sizes, or without them."""
-        rows = self._rows
-        found = self._exceptions_among(self._fingerprint)
-        counts, lengths = list_values(rows.job.tasks, "send_counts")
-        if rows.p2p.any() or len(counts):
-            sent = np.bincount(spread(lengths)[0], counts, rows.size)
-            found += self._exceptions_among(scramble(self._fingerprint + rows.signature + scramble(sent)))
-        columns = np.concatenate(found, axis=1)
-        return columns[:, columns[0].argsort(kind="stable")]
+        the length of the context."""
+        return self._exceptions_among(self._fingerprint, self._fingerprint)
 
-    def _exceptions_among(self, calls: np.ndarray) -> list[np.ndarray]:
-        """The context starts as one call, and doubles for as long as different calls follow it."""
+    @cached_property
+    def _exceptions_in_size(self) -> np.ndarray:
+        """The same with sizes, which may be alike on all ranks or only within each. A size that the rank
+        uses again is no exception."""
+        rows = self._rows
+        counts, lengths = list_values(rows.job.tasks, "send_counts")
+        sent = np.bincount(spread(lengths)[0], counts, rows.size)
+        sized, rank = scramble(self._fingerprint + rows.signature + scramble(sent)), scramble(rows.rank)
+        contexts = self._fingerprint, self._fingerprint + rank
+        found = np.hstack([self._exceptions_among(sized, context) for context in contexts])
+        _, kind, uses = np.unique(sized + rank, return_inverse=True, return_counts=True)
+        return found[:, uses[kind[found[0]]] == 1]
+
+    def _exceptions_among(self, calls: np.ndarray, recent: np.ndarray) -> np.ndarray:
+        """The context starts as one value of `recent`, and doubles while different calls follow it."""
         rows = self._rows
         made = np.arange(rows.size) - rows.rank_starts[rows.rank]
         found = [np.zeros((3, 0), np.int64)]
-        recent, length, undecided = self._fingerprint, 1, np.arange(rows.size)
+        length, undecided = 1, np.arange(rows.size)
         while len(undecided) and length <= 2 * made.max():
             context = np.where(made[undecided] > 0, recent[undecided - 1], 0)
             exceptions, varies = _only_exceptions(
@@ -111,7 +124,8 @@ class Repetition:
             found.append(np.vstack([undecided[exceptions], np.full(exceptions.shape[1], length)]))
             recent = scramble(recent) + np.where(made >= length, np.roll(recent, length), 0)
             undecided, length = undecided[varies], 2 * length
-        return found[::-1]
+        columns = np.hstack(found[::-1])
+        return columns[:, columns[0].argsort(kind="stable")]
 
     def _is_harmless(self, outlier: Outlier, context: int) -> bool:
         """A lost record breaks the repetition too. So does a special role, such as a pipeline's end."""

@@ -70,6 +70,8 @@ class Stops:
             rows, operations, matching.order, operations.partial & ~operations.holding(~self.unfinished)
         )
         waits = self.unfinished & (operations.partial | blocked)[operations.of_row]
+        if matching.starts_late and not rows.has_states:  # nothing shows which Send belongs to which Recv
+            waits |= self.unfinished & rows.p2p
         waits |= np.roll(rows.opens_rank, -1) & matching.may_wait_unseen[matching.order.call]
         return marked(rows.rank[waits], len(self._logged))
 
@@ -89,6 +91,8 @@ class Stops:
         # A rank that stopped cannot be why another log ends before it, so what ends that log may hold it up.
         later = downstream(rows, operations, matching.order, operations.holding(rows.last_rows(self.unseen)))
         entangled[rows.rank[later[operations.of_row]]] = True
+        if self.unseen:
+            entangled[others] |= operations.partial[[self._hang.ended[rank] for rank in others]]
         for rank in others:
             (self.entangled if entangled[rank] else self.stopped).append(rank)
 

@@ -176,4 +176,4 @@ def _row_of(table: pa.Table, row: int) -> dict:
 
 def verb(ranks: Collection[int], plain: str) -> str:
     """`makes` for one rank, `make` for several."""
-    return plain if len(ranks) > 1 else f"{plain}{'es' if plain.endswith('s') else 's'}"
+    return plain if len(ranks) > 1 else f"{plain}{'es' if plain.endswith(('s', 'sh')) else 's'}"

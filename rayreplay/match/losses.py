@@ -5,17 +5,15 @@ line number, and a rank only if the pid survived. A site is the place of a loss 
 line between a rank's second and third call on a communicator is a site with `at` 2 in that queue.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from rayreplay.columns.arrays import marked, pair
+from rayreplay.columns.arrays import marked, pair, scramble
 from rayreplay.columns.tables import array
-from rayreplay.match.flows import RankQueue
-from rayreplay.match.gaps import GappedQueue
+from rayreplay.match.flows import Flows, RankQueue
 from rayreplay.match.rows import TaskColumns
 
 _ANY_NUMBER = 2**40
@@ -23,29 +21,54 @@ _ANY_NUMBER = 2**40
 
 @dataclass
 class LossSites:
-    """The places where one queue may have lost records, in order. Each array has a value per place."""
+    """The losses that could belong in one queue, in order. Arrays have a value per loss unless they say."""
 
+    loss: np.ndarray
     at: np.ndarray
     """How many of the queue's calls precede it."""
-    records: np.ndarray
-    """How many of its records no gap has claimed yet."""
     owned: np.ndarray
     """The loss is known to be this rank's, and not just from the file that it shares with others."""
     likely: np.ndarray
-    """The loss lies where the queue's calls usually do: between the same two calls of the rank."""
+    """The calls around it say that it was a call of this queue."""
+    unlikely: np.ndarray
+    """They say that it was a call of another queue."""
+    shared: np.ndarray
+    """Where it is not `owned`: how many of its records this queue has not claimed."""
+    unclaimed: np.ndarray
+    """`Losses.unclaimed`. A rank's own record explains only one call, so all its queues draw on this."""
+
+    def records(self, sites: np.ndarray) -> np.ndarray:
+        """How many records are left at these sites."""
+        return np.where(self.owned[sites], self.unclaimed[self.loss[sites]], self.shared[sites])
+
+    def between(self, first: int, last: int) -> np.ndarray:
+        """The sites with records left whose `at` is in this range."""
+        sites = np.arange(*np.searchsorted(self.at, [first, last + 1]))
+        return sites[self.records(sites) > 0]
+
+    def claim(self, sites: np.ndarray, most: int) -> np.ndarray:
+        """Take up to `most` records from these sites, in this order. Returns how many each gave."""
+        taken = np.diff(np.minimum(np.cumsum(self.records(sites)), most), prepend=0)
+        self.shared[sites] -= taken
+        self.unclaimed[self.loss[sites]] -= taken * self.owned[sites]
+        return taken
 
 
 class Losses:
-    def __init__(self, rows: TaskColumns) -> None:
-        self._rows = rows
+    """Arrays have a value per loss unless they say otherwise."""
+
+    def __init__(self, rows: TaskColumns, flows: Flows) -> None:
+        self._rows, self._flows = rows, flows
         table = rows.job.losses
         self.size = len(table)
         self.rank, self.comm = array(table, "rank"), array(table, "comm")
         self._records = array(table, "records", _ANY_NUMBER)
+        self.unclaimed = self._records.copy()
+        """Where it has a rank: how many of its records no gap accounts for."""
         self._line = array(table, "line", 0)
         self._by_rank: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._claimed_by: dict[int, set[int]] = defaultdict(set)
-        """For each loss that `settle` reserved: the queues that may use it, each named by its first row."""
+        self.owners = marked(self.rank[self.rank >= 0], len(rows.job.ranks))
+        """By rank: it is known to have lost a record."""
         self.unreliable = np.zeros(len(rows.job.ranks), bool)
         """By rank: its file lost many records that nobody can place, so its calls may be matched wrongly."""
         if self.size:
@@ -58,58 +81,40 @@ class Losses:
             if len(bulk):  # a rank may have lost every one of its calls
                 self.unreliable |= ~marked(rows.rank, len(self.unreliable)) | (bulk < 0).any()
 
-    def sites(self, rank: int, comm: int, queue: np.ndarray) -> LossSites:
-        """The losses that could belong in a queue, given as its rows."""
-        if not self.size:
-            return LossSites(queue[:0], queue[:0], *np.zeros((2, 0), bool))
-        losses, before = self._placed(rank)
-        fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
-        if self._claimed_by:
-            name = queue[0] if len(queue) else -1
-            fits &= np.array([name in self._claimed_by.get(loss, [name]) for loss in losses.tolist()], bool)
-        losses = losses[fits]
-        # Losses with none of the queue's calls between them are one site.
-        at, owned = np.searchsorted(queue, before[fits]), self.rank[losses] >= 0
-        places, site = np.unique(2 * at + owned, return_inverse=True)
-        records = np.zeros(len(places), np.int64)
-        np.add.at(records, site, self._records[losses])
-        likely = np.zeros(len(places), bool)
-        if len(places):
-            likely[site[self._like_calls_of(queue, before[fits])]] = True
-        return LossSites(places // 2, records, places % 2 > 0, likely)
-
-    def settle(self, gapped: GappedQueue) -> bool:
-        """Reserve for this queue the torn records that lie in its gaps. Returns whether there were any.
-
-        A rank with one torn line may lack a call on two communicators, and the line explains only one. It
-        goes to the queue whose other calls have the same neighbours in the log as the torn line has.
-        """
-        _, queue, gaps = gapped
-        if queue.rank not in self.rank:
-            return False
+    def sites(self, comm: int, queue: RankQueue) -> LossSites:
         losses, before = self._placed(queue.rank)
-        torn = (self.rank[losses] >= 0) & (self._records[losses] == 1)
-        fits = torn & self._like_calls_of(queue.rows, before)
-        losses, at = losses[fits], np.searchsorted(queue.rows, before[fits])
-        room = np.zeros(len(queue.rows) + 1, np.int64)
-        for gap in gaps:
-            room[gap.at] += gap.length * gap.lost
-        settled = losses[np.bincount(at)[at] <= room[at]].tolist()
-        for loss in settled:
-            self._claimed_by[loss].add(int(queue.rows[0]))
-        return bool(settled)
+        fits = (self.comm[losses] < 0) | (self.comm[losses] == comm)
+        losses, like = losses[fits], self.like_row[losses[fits]]
+        likely = (like >= 0) & np.isin(
+            self._flows.queue_of_row[like], self._flows.queue_of_row[queue.rows[:1]]
+        )
+        at, owned = np.searchsorted(queue.rows, before[fits]), self.rank[losses] >= 0
+        return LossSites(
+            losses, at, owned, likely, (like >= 0) & ~likely, self._records[losses], self.unclaimed
+        )
 
     @cached_property
-    def _fingerprint(self) -> np.ndarray:
-        """By row, and once more at the end: a hash of the call and its queue."""
-        rows = self._rows
-        queue = pair(pair(rows.comm, rows.root + 1), rows.receives)
-        return np.append(rows.signature + (queue.astype(np.uint64) << np.uint64(8)), np.uint64(0))
+    def like_row(self) -> np.ndarray:
+        """A row with the call that a rank's torn line most likely was, or -1.
 
-    def _like_calls_of(self, queue: np.ndarray, before: np.ndarray) -> np.ndarray:
-        """Whether a loss before each of these rows has the same neighbours as a call of the queue."""
-        call = self._fingerprint
-        return np.isin(3 * call[before - 1] + call[before], 3 * call[queue - 1] + call[queue + 1])
+        In `A B C A ? C` it is the B, because that has the same calls around it.
+        """
+        rows, found = self._rows, np.full(self.size, -1)
+        for rank in np.flatnonzero(self.owners).tolist():
+            own = slice(rows.rank_starts[rank], rows.rank_ends[rank])
+            queue = self._flows.queue_of_row[own]
+            # The sizes of messages often depend on the data.
+            calls = scramble(queue) + np.where(rows.p2p[own], 0, rows.signature[own])
+            searches: dict[int, _LikeCalls] = {}
+            for loss, before in zip(*self._placed(rank), strict=True):
+                if self.rank[loss] >= 0 and self._records[loss] == 1 and len(calls):
+                    if (comm := int(self.comm[loss])) not in searches:
+                        searches[comm] = _LikeCalls(
+                            np.flatnonzero((rows.comm[own] == comm) | (comm < 0)), queue
+                        )
+                    like = searches[comm].best(calls, int(before - own.start))
+                    found[loss] = -1 if like is None else own.start + like
+        return found
 
     def ends_log(self, rank: int) -> bool:
         """Whether a rank's log lost a record after its last call."""
@@ -117,22 +122,11 @@ class Losses:
 
     def within(self, rank: int, first: int, last: int) -> int:
         """How many records a rank is known to have lost just before these rows or among them."""
-        if rank not in self.rank:
+        if not self.owners[rank]:
             return 0
         losses, before = self._placed(rank)
         inside = (self.rank[losses] == rank) & (first <= before) & (before <= last)
         return int(self._records[losses[inside]].sum())
-
-    def after_last(self, rank: int) -> int | None:
-        """The rank's first collective after its last loss, unless some possible loss has no known owner.
-
-        A message would not do: its order within a group means nothing to the other ranks.
-        """
-        losses, before = self._placed(rank)
-        if not len(losses) or (self.rank[losses] < 0).any():
-            return None
-        later = np.arange(before[-1], self._rows.rank_ends[rank])
-        return next(iter(later[~self._rows.p2p[later]][:1].tolist()), None)
 
     def could_even_out(self, comm: int, queues: Sequence[RankQueue]) -> bool:
         """Whether enough was lost for these queues to have made each call equally often.
@@ -149,9 +143,9 @@ class Losses:
         numbered = all((own > 0).all() for own in steps)  # each call has an `opCount` of its own
         needed = shared = 0
         for queue, own in zip(queues, steps, strict=True):
-            sites = self.sites(queue.rank, comm, queue.rows)
+            sites = self.sites(comm, queue)
             unbroken = np.concatenate([[False], numbered & (own == 1), [False]])
-            records = sites.records * ~unbroken[sites.at]
+            records = self._records[sites.loss] * ~unbroken[sites.at]
             needed += max(most.sum() - len(queue.rows) - records[sites.owned].sum(), 0)
             shared += records[~sites.owned].sum()
         return bool(needed <= min(shared, self._records[self.rank < 0].sum()))
@@ -168,3 +162,30 @@ class Losses:
         before = start + np.searchsorted(np.maximum.accumulate(places[: end - start]), places[end - start :])
         order = np.argsort(before, kind="stable")
         return self._by_rank.setdefault(rank, (losses[order], before[order]))
+
+
+class _LikeCalls:
+    """Calls of one rank that a torn line may have been like. Each narrowing is kept for later torn lines."""
+
+    def __init__(self, indices: np.ndarray, queue: np.ndarray) -> None:
+        self._indices, self._queue = indices, queue
+        self._in_one_queue = len(indices) > 0 and not np.ptp(queue[indices])
+        self._narrowed: dict[tuple[int, int], _LikeCalls] = {}
+
+    def best(self, calls: np.ndarray, before: int) -> int | None:
+        """Compare ever more calls on both sides of the torn line, until all that fit are in one queue."""
+        found = self
+        for distance in range(1, len(calls) + 1):
+            for offset, neighbour in (-distance, before - distance), (distance, before + distance - 1):
+                if 0 <= neighbour < len(calls):
+                    found = found._with(calls, offset, calls[neighbour])
+            if found._in_one_queue or not len(found._indices):
+                break
+        return int(found._indices[0]) if found._in_one_queue else None
+
+    def _with(self, calls: np.ndarray, offset: int, call: int) -> "_LikeCalls":
+        """Those that have this call at this distance."""
+        if (offset, call) not in self._narrowed:
+            inside = self._indices[(self._indices + offset >= 0) & (self._indices + offset < len(calls))]
+            self._narrowed[offset, call] = _LikeCalls(inside[calls[inside + offset] == call], self._queue)
+        return self._narrowed[offset, call]

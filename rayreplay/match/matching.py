@@ -74,7 +74,9 @@ class Matching:
         carries_on = order.group < order.group[rows.rank_ends[rows.rank] - 1]
         unfinished = (operations.partial | operations.damaged) & ~operations.holding(carries_on)
         for operation in np.flatnonzero(unfinished & operations.damaged).tolist():
-            last_steps = order.step_of(rows.last_rows(operations.lost_by(operation)))
+            # A loss at the end of a log may have been any call, and need not have been this one.
+            losers = [rank for rank in operations.lost_by(operation) if not self.losses.ends_log(rank)]
+            last_steps = order.step_of(rows.last_rows(losers))
             unfinished[operation] = not (last_steps > order.step_of(operations.first_row[operation])).any()
         return marked(order.call[operations.first_row[unfinished]], len(order.step))
 

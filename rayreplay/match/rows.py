@@ -55,6 +55,10 @@ class TaskColumns:
         """A communicator's global ranks by comm_rank, with -1 for those that have no log."""
         return self._members[self._first_member[comm] :][: self.comm_sizes[comm]]
 
+    def comms_with(self, ranks: np.ndarray) -> np.ndarray:
+        """By communicator: it has one of the ranks in this mask."""
+        return np.logical_or.reduceat(np.append(ranks, False)[self._members], self._first_member)
+
     @cached_property
     def peer(self) -> np.ndarray:
         """The global rank at the other end of a Send or Recv, if it has a log."""
@@ -95,6 +99,13 @@ class TaskColumns:
     def previous_on_comm(self) -> np.ndarray:
         """The row of the rank's last call on the same communicator."""
         return previous_rows(pair(self.rank, self.comm))
+
+    @cached_property
+    def op_count_jumps(self) -> np.ndarray:
+        """It and the call before it on its communicator are collectives, and `opCount` skips a number."""
+        before = self.previous_on_comm
+        jumps = (before >= 0) & ~self.p2p & ~self.p2p[before] & (self.op_count > self.op_count[before] + 1)
+        return jumps & (not self.has_states)
 
     @cached_property
     def signature(self) -> np.ndarray:

@@ -34,7 +34,8 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     row = int(np.flatnonzero(tasks)[facts.order.call[tasks].argmin()])
     members = rows.ranks_of(tasks & (operations.of_row == operations.of_row[row]))
     message = f"{words.who(members)} never {verb(members, 'finish')} {words.call_at(row)}"
-    suspects = set(rows.ranks_of(tasks & ~operations.partial[operations.of_row]))
+    # A call that no other dump has may itself be the wrong one.
+    suspects = set(rows.ranks_of(tasks & (~operations.partial | (operations.tasks == 1))[operations.of_row]))
     if lacks_dump.any():
         suspects = suspects.union(rows.absent_ranks)
         message += f", and there is no dump from {name_ranks(rows.absent_ranks)}"

@@ -22,7 +22,7 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, stops, ranks = facts.rows, facts.stops, facts.stops.unseen
     if not ranks:
         return
-    awaited = set(rows.absent_ranks)
+    awaited = set(rows.absent_ranks).union(filter(facts.matching.losses.ends_log, ranks))
     for last in rows.last_rows(ranks):
         awaited.update(facts.operations.lost_by(facts.operations.of_row[last]))
     message = (

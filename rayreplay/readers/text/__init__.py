@@ -38,6 +38,7 @@ from rayreplay.readers.text.naming import name_communicators
 from rayreplay.readers.text.owners import first_values, process_edges, with_processes
 from rayreplay.readers.text.processes import assign_processes, process_table
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
+from rayreplay.readers.text.repeats import without_repeated_setup
 from rayreplay.readers.text.scan import Scan, join_scans, scan_files
 from rayreplay.readers.text.torn import find_damage, reassign_by_pointer
 
@@ -86,7 +87,7 @@ def parse_run(sources: Sequence[Source]) -> Fragment[Scan]:
 def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     """Works out processes, communicators, groups and damage from the records of all files."""
     scan = join_scans(fragment.calls for fragment in fragments) if fragments[1:] else fragments[0].calls
-    processes, records, messages = assign_processes(scan)
+    processes, records, messages = assign_processes(without_repeated_setup(scan))
     findings = screening.ReaderFindings(processes)
 
     inits, invalid_inits = read_inits(messages)
@@ -102,7 +103,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     logs_groups = np.unique(records.process[records.from_call_line & (records.process > 0)])
     records = _without_repeated_call_lines(records)
     edges = process_edges([records, messages.rows], processes)
-    damage = find_damage(records, messages)
+    damage = find_damage(records, messages, processes.names)
     records, unowned = reassign_by_pointer(records, scan.function_names, inits, damaged=bool(damage))
     records, damage = lose_calls(records, unowned, damage, torn=True)
     records, cut_short = settle_endings(records, scan.texts, inits, processes)

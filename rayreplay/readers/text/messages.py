@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rayreplay.collectives import Func
 from rayreplay.columns.relations import tuples
 from rayreplay.readers.text.lines import CUT, HOLE
 from rayreplay.readers.text.records import MessageRecords
@@ -65,7 +66,12 @@ SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream "
 """The end of a call record."""
 FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
 TORN_CALL_LINE = r"^NCCL CALL [^)]*$"
-_BROKEN = f"{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{HOLE}"
+_CUT_NAMES = "|".join(sorted({func.name[:end] for func in Func for end in range(1, len(func.name) + 1)}))
+CUT_IN_NAME = rf"^NCCL INFO (?:{_CUT_NAMES})(?:: ?[opCunt]*)?\n"
+"""A line that ends too early for `FIRST_HALF` to match, as `NCCL INFO AllRe` does."""
+CUT_IN_PREFIX = r"^(?:\d+: )?(?P<host>[\w.-]+):(?P<pid>\d+)(?::\d*(?: \[?\d*\]?)?[NCLIFO ]*)?\n"
+"""A line that may end within its prefix, as `n1:41:4` does. It does if the log has such a process."""
+_BROKEN = f"{CUT_IN_NAME}|{CUT_IN_PREFIX}|{FIRST_HALF}|{SECOND_HALF}|{TORN_CALL_LINE}|{HOLE}"
 DAMAGE = f"{_BROKEN}|{FOLDED}"
 OF_INTEREST = "|".join([*_PATTERNS.values(), _BROKEN, CUT, _CALL, r":\s+opCount\s"])
 INTERRUPTED = r"^(?P<begun>NCCL INFO [\w-]+: opCount [^\[]*): opCount "

@@ -33,8 +33,11 @@ _CUT_RECORD = re.compile(
 )
 
 
-def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
-    """The pieces of torn records, the runs of NUL bytes, and the lines that Ray folded."""
+def find_damage(calls: CallRecords, messages: MessageTable, names: list[tuple[str, int]]) -> Damage:
+    """The pieces of torn records, the runs of NUL bytes, and the lines that Ray folded.
+
+    `names` has the host and pid of each process.
+    """
     losses: list[LostRecords] = []
     lines: list[DamagedLine] = []
     if not (damaged := messages.matching(_DAMAGE)):
@@ -43,7 +46,16 @@ def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
     by_stream = _sole_users(calls.stream, calls.process)
     only_call_lines = set(np.unique(calls.process[calls.from_call_line]).tolist())
     first_halves: Counter[int] = Counter()  # by process: those whose second half has not come yet
+    pids: dict[str, dict[str, int]] = defaultdict(dict)
+    for process, (host, pid) in enumerate(names):
+        pids[host][str(pid)] = process
     for text, kind, position, line, process in damaged:
+        if found := re.match(patterns.CUT_IN_PREFIX, text):
+            if fitting := [own for pid, own in pids[found["host"]].items() if pid.startswith(found["pid"])]:
+                owner = fitting[0] if len(fitting) == 1 else 0
+                losses.append(LostRecords(position, line, owner, records=1))
+                lines.append(DamagedLine(TORN, line, owner))
+            continue
         if HOLE in text:
             losses.append(LostRecords(position, line))
             lines.append(DamagedLine(OVERWRITTEN, line))
@@ -57,6 +69,7 @@ def find_damage(calls: CallRecords, messages: MessageTable) -> Damage:
             continue
 
         first, second = re.search(patterns.FIRST_HALF, text), re.search(patterns.SECOND_HALF, text)
+        first = first or re.match(patterns.CUT_IN_NAME, text)
         pointer = address(found[1]) if (found := _POINTER.search(text)) else 0
         stream = address(found[1]) if (found := _STREAM.search(text)) else 0
         # A second half has no prefix, but its addresses may show whose it is.
