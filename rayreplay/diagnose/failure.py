@@ -84,7 +84,8 @@ class Failure:
             earlier = in_call.get(event.rank)
             if is_symptom(event) or self.was_signalled(event):
                 continue
-            if event.kind == Kind.CRASH and signal_of(event) in ("SIGABRT", *_STOP_SIGNALS):
+            by_watchdog = signal_of(event) == "SIGABRT" and "loader" not in event.fields
+            if event.kind == Kind.CRASH and (by_watchdog or signal_of(event) in _STOP_SIGNALS):
                 continue
             had_waited = earlier and self._timeline.before(earlier, event)
             if _is_reported_late(event) or not (had_waited or self.timeout.precedes(event)):

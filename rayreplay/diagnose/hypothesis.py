@@ -60,5 +60,7 @@ class Hypothesis:
     """This and `advice` replace what `diagnose/advice.py` says for the cause."""
     advice: str = ""
     assumed: list[str] = field(default_factory=list)
+    holds_if_stopped: bool = False
+    """It shows a hang even if the job was then stopped from outside, which leaves ragged ends."""
     rule: str = UNKNOWN_RULE
     """Filled in by `apply_rules`."""

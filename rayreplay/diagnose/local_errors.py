@@ -18,6 +18,8 @@ def local_errors(facts: EventFacts, kind: Kind) -> list[Event]:
 def quote(event: Event) -> str:
     """The first sentence of an event's text, short enough for a verdict."""
     sentence = event.text.partition("terminated with exception: ")[2] or event.text
+    if sentence.rstrip(": ") == event.fields.get("type"):  # its message is empty, or on the next lines
+        sentence = event.fields.get("cause", sentence)
     return textwrap.shorten(sentence[:1000].split("\n")[0].split(". ")[0].rstrip(".: "), 160, placeholder="…")
 
 
@@ -46,6 +48,8 @@ def blame(facts: EventFacts, errors: list[Event], cause: Cause, what: Callable[[
     found.message = f"{facts.who(found.culprits, found.hosts)} {what(first)}."
     if frame := first.fields.get("frame"):
         found.details.append(f"raised at {frame}")
+    if earlier := first.fields.get("cause"):
+        found.details.append(f"raised from {earlier}")
     if len(found.culprits) > 1 and len(found.culprits) == facts.nranks:
         found.details.append("Every rank fails in this way, so the cause is something that they share.")
     return found

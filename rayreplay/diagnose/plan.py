@@ -54,7 +54,7 @@ def _diagnose(job: Job) -> tuple[JobFacts, Verdict, list[Finding]]:
     findings = [as_finding(events, calls.words, hypothesis) for hypothesis in ranked]
     findings += [finding for finding in job.findings if finding.severity != "error"]
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
-    return calls, reach_verdict(events, calls.words, ranked), findings
+    return calls, reach_verdict(events, calls, ranked), findings
 
 
 def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, Verdict, list[Finding]]:

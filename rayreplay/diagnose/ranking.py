@@ -37,6 +37,8 @@ def rank_hypotheses(
         events = [row for each in agreeing for row in each.events[:1]]
         return [replace(in_calls[0], events=events), *in_calls[1:], *remarks]
     causes = _independent_causes(facts, in_events)
+    if causes[0].weight == Weight.LOCAL_ERROR and not (causes[0].culprits or causes[0].hosts):
+        causes[0] = _placed_by_peers(causes[0], in_events)
     blamed = {rank for each in causes for rank in each.culprits}
     # A fault in the calls is still reported, since it says why some calls cannot be replayed.
     rest = [
@@ -54,6 +56,22 @@ def _narrows(weaker: Hypothesis, best: Hypothesis) -> bool:
     """Whether it picks a culprit among the suspects, as when a peer names a host and calls name a rank."""
     is_of_the_host = best.cause in ("network", "node_lost") or best.weight > Weight.POINTER
     return not is_of_the_host and bool(weaker.culprits) and set(best.suspects).issuperset(weaker.culprits)
+
+
+def _placed_by_peers(error: Hypothesis, others: list[Hypothesis]) -> Hypothesis:
+    """`failed (exitcode: -9) local_rank: 0` names no host, but peers say whose connections closed."""
+    pointer = next(
+        (each for each in others if each.kind == "crashed" and each.weight == Weight.POINTER), None
+    )
+    if pointer is None or not pointer.hosts or error.kind != "crashed":
+        return error
+    return replace(
+        error,
+        hosts=pointer.hosts,
+        suspects=error.suspects or pointer.culprits or pointer.suspects,
+        events=[*error.events, *pointer.events[:1]],
+        assumed=[*error.assumed, "The error names no host. It is taken to be the one that left first."],
+    )
 
 
 def _independent_causes(facts: EventFacts, errors: list[Hypothesis]) -> list[Hypothesis]:
@@ -84,7 +102,7 @@ def _checked(facts: EventFacts, found: Hypothesis) -> Hypothesis:
     if found.severity != "error" or found.weight > Weight.ABSENCE:
         return found
     failure = facts.failure
-    if failure.stop is not None and not failure.errors and found.rule != "ras-behind":
+    if failure.stop is not None and not failure.errors and not found.holds_if_stopped:
         hint = f" If it was stopped because it hung, look at {name_ranks(found.culprits)} first."
         return _as_warning(found, _RAGGED_END + hint * bool(found.culprits))
     if found.weight < Weight.ABSENCE or not found.culprits:

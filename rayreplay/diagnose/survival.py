@@ -72,7 +72,8 @@ class Survival:
         if self._timeline.has(*WAITING_KINDS, *POINTER_KINDS, Kind.WORKER_EXIT):
             return False
         # No rank ever misses the process, and the job gets to its end or prints much more.
-        return self._exits_normally or self._last_line.get(error.file, 0) > (error.line or 0) + _LINES_TO_EXIT
+        lines_after = self._last_line.get(error.file, 0) - (error.line or 0)
+        return self._exits_normally or max(lines_after, error.number("lines_after") or 0) > _LINES_TO_EXIT
 
     @cached_property
     def _exits_normally(self) -> bool:

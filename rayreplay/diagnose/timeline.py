@@ -67,7 +67,7 @@ class Timeline:
         return any(kind.value in self._kinds for kind in kinds)
 
     def first_row(self, *kinds: EventKind) -> int | None:
-        """The row of the first such event. This makes no objects, so it suits kinds that every rank prints."""
+        """The row of the first such event. It makes no objects, so it suits kinds that all ranks print."""
         rows = np.flatnonzero(text_in(self._table, "kind", *(kind.value for kind in kinds)))
         return int(rows[0]) if len(rows) else None
 

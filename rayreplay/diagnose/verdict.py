@@ -3,17 +3,17 @@
 import re
 from dataclasses import replace
 
-from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.advice import ADVICE
 from rayreplay.diagnose.event_facts import EventFacts
+from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
-from rayreplay.diagnose.progress import RankProgress
 from rayreplay.diagnose.timeline import Event
+from rayreplay.diagnose.who_waits import waits_in_calls, waits_in_events
 from rayreplay.diagnose.wording import Wording
 from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.events import EventKind as Kind
 from rayreplay.model.job import Job
-from rayreplay.model.verdict import Action, Cause, Evidence, Verdict, Wait
+from rayreplay.model.verdict import Action, Cause, Evidence, Verdict
 from rayreplay.units import plural
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -30,7 +30,8 @@ _IF_IT_HUNG = (
 )
 
 
-def reach_verdict(facts: EventFacts, words: Wording, ranked: list[Hypothesis]) -> Verdict:
+def reach_verdict(facts: EventFacts, calls: JobFacts, ranked: list[Hypothesis]) -> Verdict:
+    words = calls.words
     errors = [hypothesis for hypothesis in ranked if hypothesis.severity == "error"]
     examined = _examined(facts, words.rows.job)
     if not errors:
@@ -44,6 +45,7 @@ def reach_verdict(facts: EventFacts, words: Wording, ranked: list[Hypothesis]) -
     action, advice = ADVICE[first.cause]
     if not (culprits or hosts) and (action == "drain" or first.cause == "stalled"):
         action, advice = ADVICE["unknown"]
+    in_calls = waits_in_calls(calls, waiting) if first.row >= 0 else []
     first_error = facts.failure.first_error
     return Verdict(
         outcome="failed",
@@ -57,7 +59,7 @@ def reach_verdict(facts: EventFacts, words: Wording, ranked: list[Hypothesis]) -
         rule=first.rule,
         evidence=_evidence(facts, words, first),
         waiting=tuple(sorted(map(int, waiting))),
-        waits=tuple(first.waits or _waits(facts, culprits, waiting)),
+        waits=tuple(first.waits or in_calls or waits_in_events(facts, culprits, waiting)),
         assumed=(*first.assumed, *_assumed_hosts(facts, culprits)),
         examined=examined,
         first_error=_quoted(first_error) if first_error else None,
@@ -122,30 +124,6 @@ def _evidence(facts: EventFacts, words: Wording, cause: Hypothesis) -> tuple[Evi
     return tuple(lines)
 
 
-def _waits(facts: EventFacts, culprits: list[int], waiting: set[int]) -> list[Wait]:
-    """Where the timeouts show ranks waiting. They wait for a culprit only in a group that has it."""
-    rows = [row for row in facts.progress if row.unfinished and row.event and row.rank in waiting]
-    places = group_by(rows, _place)
-    return [
-        Wait(
-            ranks=tuple(sorted({row.rank for row in own})),
-            waits_for=tuple(
-                culprits if len(places) == 1 else facts.members_among(own[0].communicator, culprits)
-            ),
-            place=place,
-        )
-        for place, own in places.items()
-    ]
-
-
-def _place(row: RankProgress) -> str:
-    if row.source == "setup":
-        return f"the set-up of {row.communicator}"
-    if row.event and row.event.kind == Kind.TIMEOUT and (seq := row.event.number("seq")) is not None:
-        return f"{row.event.fields.get('op', 'call')} {seq:,} of {row.communicator}"
-    return row.communicator
-
-
 def _assumed_hosts(facts: EventFacts, culprits: list[int]) -> list[str]:
     assumed = facts.job.ranks["host_assumed"].to_pylist()
     if ranks := [rank for rank in culprits if rank < facts.nranks and assumed[rank] and facts.host_of[rank]]:
@@ -160,6 +138,8 @@ def _examined(facts: EventFacts, job: Job) -> tuple[str, ...]:
     if files := len(job.events["file"].unique()):
         ranks = f" from {plural(len(facts.spoke), 'rank')}" if facts.spoke else ""
         parts.append(f"errors, timeouts and exits in {plural(files, 'file')} with output{ranks}")
+    elif not len(job.tasks):
+        parts.append("this run's output, which has no error, timeout or exit")
     if reports := facts.of(Kind.RAS_REPORT):
         parts.append(plural(len(reports), "RAS report"))
     if not len(job.tasks):

@@ -152,7 +152,10 @@ class Wording:
     def _warnings(self, culprits: list[int], waiting: list[int]) -> list[str]:
         """The library's WARN lines, each text once, the culprits' first."""
         table = self.rows.job.events
-        table = table.filter(text_in(table, "source", WARN_SOURCE) | text_in(table, "kind", LIBRARY_WARNING))
+        warnings = text_in(table, "source", WARN_SOURCE) | text_in(table, "kind", LIBRARY_WARNING)
+        if text_in(table, "kind", "timeout").any():  # then ranks abort, and all lose their connections
+            warnings = warnings & ~text_in(table, "kind", "peer_closed", "comm_error")
+        table = table.filter(warnings)
         ranks = array(table, "rank")
         said: dict[str, list[int]] = {}
         for involved in culprits, waiting:

@@ -18,6 +18,7 @@ from rayreplay.identify.restarts import OutputLine, Piece, cut_at_restarts
 from rayreplay.identify.subjects import field_column
 from rayreplay.model.logs import ParsedLogs
 
+_SUMMARY_LINES = 100
 _ATTEMPT_IN_NAME = re.compile(r"(?:\battempt_|\bslurm[-_])\d+")
 """torchrun's `--log-dir` has a folder for each attempt, and Slurm writes a file for each job."""
 
@@ -90,7 +91,29 @@ def find_attempts(logs: ParsedLogs, runs: list[list[LoggedRank]], last_work: np.
         number[[line.row for line in piece.lines if line.row is not None]] = index[attempt]
     for position, attempt in enumerate(attempts):
         attempt.rows = np.flatnonzero(number == position)
-    return attempts or [Attempt()]
+    if not attempts or _restarted_silently(events.take(attempts[-1].rows)):
+        attempts.append(Attempt())
+    return attempts
+
+
+def _restarted_silently(events: pa.Table) -> bool:
+    """Whether torchrun started the workers again after this attempt, and they printed only ordinary lines.
+
+    A torchrun that gives up prints its summary right after `failed (exitcode: -9)`. So it has restarted if
+    there is no summary, although the output goes on for a second, or for longer than a summary would be.
+    """
+    ends = text_in(events, "kind", "worker_exit", "worker_signalled", "stop", "node_failure")
+    reports = [row | {"fields": dict(row["fields"] or ())} for row in events.filter(ends).to_pylist()]
+    if any(
+        row["source"] != "torchrun" or row["kind"] == "stop" or "summary" in row["fields"] for row in reports
+    ):
+        return False
+    failed_us = [row["time_us"] or np.inf for row in reports if row["kind"] == "worker_exit"]
+    return bool(failed_us) and any(
+        int(row["fields"]["lines_after"]) > _SUMMARY_LINES or (row["time_us"] or 0) > max(failed_us) + 1e6
+        for row in reports
+        if "lines_after" in row["fields"]
+    )
 
 
 def _place(pieces: list[Piece], attempts: list[Attempt], placed: dict[Piece, Attempt]) -> None:

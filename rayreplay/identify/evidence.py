@@ -15,6 +15,7 @@ from rayreplay.findings import Finding, name_ranks
 from rayreplay.identify.directory import Directory, sole_values
 from rayreplay.identify.handles import Communicator, LoggedRank
 from rayreplay.identify.hosts import is_address
+from rayreplay.identify.launchers import place_by_other_attempts
 from rayreplay.identify.numbering import Numbering
 from rayreplay.identify.setups import find_setups
 from rayreplay.identify.subjects import Subject, as_rank, as_ranks, distinct, field_column, read_subjects
@@ -32,6 +33,8 @@ class EventEvidence:
         self._logs = logs
         self._events = tables.replace(events, **{n: pc.coalesce(events[n], own[n]) for n in ("host", "pid")})
         self._subject_of, self._subjects = read_subjects(self._events)
+        if len(rows) < len(logs.events):
+            place_by_other_attempts(self._subjects, logs.events)
         self._of_logged = {logged: _as_subject(logged) for logged in logged_ranks}
         self.stated_size = self._stated_size()
         """The number of ranks, if a line gives it."""

@@ -17,6 +17,7 @@ no is `yes` or `no`, and a list of ranks or tasks is written like `0-3,7`. Some 
     quoted              `yes` for a WARN that PyTorch repeats after `Last error:`. It may be an old one
     repeat              `yes` where an error that was logged before is printed again, as after `what():`
     folded              Ray left out this many more lines like it, which other processes may have printed
+    lines_after         how many lines follow, if it is an exception or exit and its file's last event
     clock               `no_year` if the year of `time_us` was taken from other lines, or else is 2000
     uptime              `dmesg`'s seconds since boot. They give no `time_us`
 """
@@ -75,7 +76,8 @@ class EventKind(str, Enum):
     illegal address usually is; absent if the message does not tell), `xid`, `bus_id`, `gpu_node`."""
     CRASH = "crash"
     """The process reports a fatal signal of its own. Fields: `signal` (`SIGSEGV`). `SIGABRT` is also how
-    PyTorch's watchdog ends a process that merely waited."""
+    PyTorch's watchdog ends a process that merely waited. `loader` is `yes` if it was one of the process's
+    DataLoader workers that died."""
     SETUP_ERROR = "setup_error"
     """Fields: `problem` (`duplicate_gpu`, `shared_memory`, `shared_memory_attach`, `version_mismatch`,
     `duplicate_rank`, `nranks_mismatch`, `no_interface`, `no_network`, `memory_registration`, `port_in_use`,

@@ -13,7 +13,8 @@ from rayreplay.diagnose.hypothesis import Hypothesis, Weight
 from rayreplay.diagnose.progress import RankProgress, setup_name
 from rayreplay.findings import name_ranks
 
-_ENDS_HERE = "The output ends in set-up. That of a job which is still starting would look the same."
+_USUAL_WAIT_US = 5e6
+_ENDS_HERE = "The output ends in set-up. That of a job which was still starting would look the same."
 _ALL_CAME = (
     "Check that all hosts can reach each other on the interface in NCCL_SOCKET_IFNAME, and run again with "
     "NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,NET."
@@ -38,10 +39,18 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     elif len(absent) == 1 and _has_its_output(facts, absent[0], rows):
         found.message = f"{facts.who(absent)} never joined a communicator that {waiting} began to set up."
         found.cause, found.weight, found.culprits = "stalled", Weight.ABSENCE, absent
+        found.holds_if_stopped = not _stopped_at_once(facts, rows)
     else:
         found.message = f"A communicator that {waiting} began to set up lacks a member."
         found.cause, found.suspects = "stalled", absent
     yield found
+
+
+def _stopped_at_once(facts: EventFacts, rows: list[RankProgress]) -> bool:
+    """Whether times show that the ranks had hardly begun to wait when the job was told to stop."""
+    stop, times = facts.failure.stop, [row.event.time_us for row in rows if row.event]
+    starts = [time_us for time_us in times if time_us is not None]
+    return bool(stop and stop.time_us is not None and starts and stop.time_us - max(starts) < _USUAL_WAIT_US)
 
 
 def _has_its_output(facts: EventFacts, rank: int, rows: list[RankProgress]) -> bool:

@@ -7,10 +7,13 @@ Only the first such line counts. Victims close their connections too, when they 
 
 from collections.abc import Iterator
 
+from rayreplay.diagnose.advice import KEEP_THE_HOST
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
 from rayreplay.diagnose.timeline import Event
 from rayreplay.model.events import EventKind as Kind
+
+_ENDED_EARLY = f"Make all ranks run the same number of steps, even if their data is uneven. {KEEP_THE_HOST}"
 
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
@@ -70,4 +73,10 @@ def _blame(facts: EventFacts, host: str, closed: list[Event]) -> Hypothesis:
         found.suspects = left
     found.message = f"{facts.who(found.culprits, [host])} left the job first, and printed no error."
     found.advice = "Find how the process ended: see its exit status, and `dmesg` on that host."
+    exits = {
+        event.rank for event in facts.of(Kind.WORKER_EXIT) if event.host == host and "summary" in event.fields
+    }
+    if left and exits and exits.isdisjoint(left):
+        found.cause, found.action, found.advice = "stalled", "fix_job", _ENDED_EARLY
+        found.details.append("Its launcher does not list it as failed, so it exited with status 0.")
     return found

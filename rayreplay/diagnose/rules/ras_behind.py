@@ -29,6 +29,7 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     hosts = sorted({host for event in behind if (host := event.host or event.fields.get("address"))})
     message = f"{facts.who(ranks, hosts)} launched fewer calls than the ranks that wait, by RAS's counts."
     found = Hypothesis("missing", message, cause="stalled", events=[event.row for event in behind])
+    found.holds_if_stopped = len(furthest) > 1 or len(behind) == 1
     found.assumed = [] if confirmed else [_ONE_REPORT]
     if len(behind) == 1:
         found.weight, found.culprits, found.hosts = Weight.ABSENCE, ranks, hosts

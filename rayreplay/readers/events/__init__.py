@@ -19,6 +19,7 @@ from rayreplay.readers.events.prefixes import Message, ParsedEvent, read_label, 
 _FIRST_KEPT = 25
 _ONCE = (EventKind.CONNECTION, EventKind.GPUDIRECT)
 _NEW_ATTEMPT = (EventKind.RESTART, EventKind.WORKER_EXIT, EventKind.RENDEZVOUS)
+_MAY_END_THE_OUTPUT = (EventKind.EXCEPTION, EventKind.WORKER_EXIT, EventKind.WORKER_SIGNALLED)
 _NUMBERS_VARY = ("nccl_warn", "pytorch", "python", "runtime", "kernel")
 """The sources whose messages count as repeats if they differ only in their numbers."""
 _DISTINCTIONS = ("peer", "group", "group_rank", "group_ranks", "status", "nic", "bus_id", "xid", "fatal")
@@ -33,12 +34,14 @@ class EventReader:
     def __init__(self) -> None:
         self._events: list[ParsedEvent] = []
         self._file = 0
+        self._last_lines: dict[int, int] = {}
         self._messages = MessageReader()
         self._seen: Counter[tuple[object, ...]] = Counter()
         self._last: dict[tuple[object, ...], ParsedEvent] = {}
         self._edges: dict[tuple[int, str, str], list[Line]] = {}
 
     def read(self, candidates: Candidates) -> None:
+        self._last_lines |= candidates.last_lines
         for line in candidates.lines:
             if line.file != self._file:
                 self._end_file()
@@ -55,6 +58,10 @@ class EventReader:
         return sorted([*self._events, *self._output_events()], key=lambda event: event.line)
 
     def _end_file(self) -> None:
+        for last in self._messages.events[-1:]:
+            lines_after = self._last_lines.get(self._file, 0) - last.line
+            if last.kind in _MAY_END_THE_OUTPUT and "summary" not in last.fields and lines_after > 2:
+                last.fields["lines_after"] = str(lines_after)
         self._keep(len(self._messages.events))
         self._forget_repeats()
         self._messages = MessageReader()

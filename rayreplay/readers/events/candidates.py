@@ -65,12 +65,14 @@ class Candidates(NamedTuple):
 
     lines: list[Line]
     printers: list[Printer]
+    last_lines: dict[int, int]
+    """The number of the last line of each file."""
 
 
 def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Candidates:
     """`text` holds whole lines, with their numbers and the indices of their files beside it."""
     if not len(text):
-        return Candidates(lines=[], printers=[])
+        return Candidates(lines=[], printers=[], last_lines={})
     label, labels = _extract(text, LABEL)
     rank, ranks = _extract(text, _RANK)
 
@@ -88,7 +90,9 @@ def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Ca
     first, last = _edges(file, label, rank)
     names = [labels[code] for code in label[first]], [ranks[code] for code in rank[first]]
     edges = listed(first, np.ones_like(first)), listed(last, np.ones_like(last))
-    return Candidates(listed(rows[kept], counts), list(map(Printer, *names, *edges)))
+    ends = np.flatnonzero(np.diff(file, append=-1))
+    last_lines = dict(zip(file[ends].tolist(), numbers[ends].tolist(), strict=True))
+    return Candidates(listed(rows[kept], counts), list(map(Printer, *names, *edges)), last_lines)
 
 
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What PyTorch prints, from 2.2 on, and what the text of an exception means."""
 
 from rayreplay.model.events import EventKind as Kind
-from rayreplay.readers.events.patterns.entry import Pattern, printed_by
+from rayreplay.readers.events.patterns.entry import SIGNAL_WORDS, Pattern, printed_by
 
 _WORK = (
     r"Work\w*\(SeqNum=(?P<seq>\d+), OpType=(?P<op>\w+)(?:, NumelIn=(?P<numel_in>\d+))?"
@@ -156,6 +156,8 @@ EXCEPTIONS = printed_by(
     Pattern(Kind.STOP, r"DataLoader worker \(pid \d+\) is killed by signal: Terminated",
             "RuntimeError: DataLoader worker (pid 77) is killed by signal: Terminated.",
             reason="signal", signal="SIGTERM"),
+    Pattern(Kind.CRASH, rf"DataLoader worker \(pid \d+\) is killed by signal: {SIGNAL_WORDS}",
+            "RuntimeError: DataLoader worker (pid 77) is killed by signal: Killed.", loader="yes"),
     Pattern(Kind.OUT_OF_MEMORY, r"(?:torch\.(?:cuda\.)?OutOfMemoryError|cudaErrorMemoryAllocation)",
             "torch.OutOfMemoryError: Allocation on device", memory="gpu"),
     Pattern(Kind.OUT_OF_MEMORY,
