@@ -7,6 +7,7 @@ any name is not UTF-8, and its recursive listing follows symbolic links and ente
 import os
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -55,11 +56,17 @@ class FilePath:
                 if info.is_file and "/." not in f"/{name}":
                     yield name
             return
-        for folder, folders, names in os.walk(self.path):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            for name in names:
-                if not name.startswith(".") and os.path.isfile(path := os.path.join(folder, name)):
-                    yield path.removeprefix(self.path).lstrip("/")
+        folders = [self.path]
+        while folders:
+            # Unlike `os.walk`, this needs no further system call for each file.
+            with suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.name.startswith("."):
+                        continue
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
+                        yield entry.path.removeprefix(self.path).lstrip("/")
 
     def _remote_entries(self, *, recursive: bool) -> list[Any]:
         from pyarrow import fs

@@ -8,7 +8,7 @@ def read_all_events(folder, content):
     """Every event in a file with this content, as dictionaries, with `fields` as one too."""
     path = folder / "job.log"
     path.write_bytes(content.encode())
-    rows = text.combine([text.parse_run(expand([path]))]).events.to_pylist()
+    rows = text.combine([text.parse(*expand([path]))]).events.to_pylist()
     return [row | {"fields": dict(row["fields"])} for row in rows]
 
 

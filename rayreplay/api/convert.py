@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rayreplay.api.outputs import check_not_an_input
+from rayreplay.api.reading import progress_bar, workers_at
 from rayreplay.api.trace import load
 from rayreplay.collectives import Func
 from rayreplay.columns.relations import number
@@ -54,7 +55,8 @@ def convert(
     if output.suffix not in _WRITERS:
         raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     _check_free(output, inputs, force)
-    logs = read(inputs)
+    with progress_bar() as show:
+        logs = read(inputs, workers_at(None, show))
     whole_job = without_aftermath(EventFacts(identify(logs, run=run)))
     whole_plan = build_plan(whole_job)
     names = [name for column in ("host", "file") for name in logs.processes[column].to_pylist()]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from rayreplay.api.findings import Findings
+from rayreplay.api.reading import progress_bar, workers_at
 from rayreplay.diagnose.plan import build_plan, verdict_on
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
@@ -16,6 +17,7 @@ from rayreplay.model.plan import Plan
 from rayreplay.model.verdict import Verdict
 from rayreplay.readers.read import read
 from rayreplay.readers.stored.table import from_table
+from rayreplay.readers.workers import ShowProgress
 from rayreplay.report.diagnosis import headline
 from rayreplay.units import plural
 
@@ -76,12 +78,15 @@ class Trace:
         return f"<div><p><b>Trace</b>: {headline(self._plan)}</p>{findings_html(self.findings)}{calls}</div>"
 
 
-def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None = None) -> Trace:
+def load(
+    source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None = None, address: str | None = None
+) -> Trace:
     """Read a trace, match its calls across ranks and diagnose it. Needs neither Ray nor a GPU.
 
     `source` and `more` are files, folders or globs, whose format is recognised from the content.
     `source` may also be a list of those, or a table of tasks (Arrow, pandas or Polars).
     `run` picks one of several runs in the same input.
+    `address` names a Ray cluster whose nodes parse the files, in place of this machine's cores.
 
     Raises `InputError` if the input cannot be used. Faults of the job are `findings`, not errors.
     """
@@ -96,16 +101,20 @@ def load(source: Path | Iterable[Path] | pa.Table, *more: Path, run: int | None 
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    return Trace(_plan_of_run(read(paths), run), tuple(os.fspath(path) for path in paths))
+    with progress_bar() as show:
+        plan = _plan_of_run(read(paths, workers_at(address, show)), run, show)
+    return Trace(plan, tuple(os.fspath(path) for path in paths))
 
 
-def _plan_of_run(logs: ParsedLogs, run: int | None) -> Plan:
+def _plan_of_run(logs: ParsedLogs, run: int | None, show: ShowProgress = lambda *_: None) -> Plan:
     """The plan of one run, by default the last, with a verdict on each of the others."""
+    show("Finding ranks and communicators", 0, None)
     runs = Runs(logs)
     chosen = len(runs) if run is None else run
     others = {number: verdict_on(runs.job(number)) for number in range(1, len(runs) + 1) if number != chosen}
     job = runs.job(run)
     del logs, runs  # they would add to the peak memory
+    show("Matching and diagnosing", 0, None)
     plan = build_plan(job)
     numbered = sorted((others | {chosen: plan.verdict}).items())
     verdicts = tuple(replace(verdict, run=number) for number, verdict in numbered)

@@ -1,5 +1,6 @@
 """`rayreplay check`."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -20,9 +21,19 @@ from rayreplay.columns.no_pandas import leave_pandas_unloaded
     metavar="FILE",
     help="Also write the verdict as one self-contained page.",
 )
+@click.option(
+    "--address",
+    help="Parse on this Ray cluster, whose nodes must see INPUT: HOST:PORT, ray://HOST:PORT or auto.",
+)
 @click.option("--verbose", "-v", is_flag=True, help="List each group call's tasks, and cut no list short.")
 def command(
-    inputs: tuple[str, ...], as_json: bool, run: int | None, strict: bool, html: Path | None, verbose: bool
+    inputs: tuple[str, ...],
+    as_json: bool,
+    run: int | None,
+    strict: bool,
+    html: Path | None,
+    address: str | None,
+    verbose: bool,
 ) -> None:
     """Say why a job failed, which rank and host are at fault, and what to do. Needs no GPU.
 
@@ -33,6 +44,9 @@ def command(
     """
     leave_pandas_unloaded()
     reuse_freed_memory()
+    # A large job has millions of objects that live to the end. Searching them for cycles frees nothing.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
     # Imported after those two, since importing the readers and the model creates arrays.
     from rayreplay.api.outputs import check_not_an_input
     from rayreplay.api.trace import load
@@ -41,7 +55,7 @@ def command(
 
     if html:
         check_not_an_input(html, inputs)
-    plan = load(inputs, run=run)._plan
+    plan = load(inputs, run=run, address=address)._plan
     if html:
         # Imported here because Jinja is slow to import.
         from rayreplay.report.check_page import render_page

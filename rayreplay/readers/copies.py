@@ -2,11 +2,11 @@
 
 import os
 import re
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 
-from rayreplay.errors import InputError
 from rayreplay.readers.sources import Source
 
 _BLOCK_BYTES = 1 << 20
@@ -20,23 +20,31 @@ _INIT = re.compile(rb":(\d+):\d+ \[\d+\] NCCL INFO \w* ?comm (0x[0-9a-f]+) rank 
 _TIME = re.compile(rb"(?m)^[^\n]{0,40}?(?:\d{4}-\d\d-\d\d[ T]|\b[IWEF]\d{3,4} )(\d\d:\d\d:\d\d)")
 
 
-def find_copies(sources: Sequence[Source]) -> dict[Source, Source]:
+def fingerprint(head: bytes) -> int | None:
+    """A checksum of a file's start, up to the first text that shows which process printed it."""
+    found = _ONE_PROCESS.search(head) if b"NCCL INFO" in head else None
+    return zlib.crc32(head[: found.end()]) if found else None
+
+
+def find_copies(fingerprints: Mapping[Source, int | None]) -> dict[Source, Source]:
     """Each file that is a copy of another, or of its beginning, with that other file.
 
     Two ranks may print the same text. So the names must be alike, as `a.log` and `a (1).log.gz` are, or the
     text must show which process printed it.
     """
-    if len(sources) < 2:
+    names = {source: _plain_name(source) for source in fingerprints}
+    alike = Counter([*names.values(), *fingerprints.values()])
+    alike[None] = 0
+    sources = [source for source, own in fingerprints.items() if alike[own] > 1 or alike[names[source]] > 1]
+    if not sources:
         return {}
-    heads = {source: source.head() for source in sources}
-    identified = {source for source, head in heads.items() if _ONE_PROCESS.search(head)}
-    heads = {source: head[:_COMPARED_FIRST] for source, head in heads.items()}
+    heads = {source: source.head()[:_COMPARED_FIRST] for source in sources}
     # Sorted by their beginnings, a file and its copies are neighbours. Of equal ones, the plain name wins.
     ordered = sorted(sources, key=lambda source: (heads[source], -len(source.name)))
     copies: dict[Source, Source] = {}
     kept = ordered[0]
     for source in ordered[1:]:
-        related = kept in identified or _plain_name(kept) == _plain_name(source)
+        related = fingerprints[kept] is not None or names[kept] == names[source]
         if related and heads[source].startswith(heads[kept]) and (shorter := _shorter_copy(kept, source)):
             longer = source if shorter is kept else kept
             copies[shorter], source = longer, longer
@@ -57,24 +65,21 @@ def _shorter_copy(one: Source, other: Source) -> Source | None:
                 return one if theirs.startswith(ours) else other if ours.startswith(theirs) else None
 
 
-def refuse_newest_first(source: Source) -> None:
+def is_newest_first(head: bytes) -> bool:
     """Log services export the newest line first. Such a file shows it in most steps from line to line."""
-    head = source.head()
     steps: Counter[bool] = Counter()  # under True, those that go back
+    first_phase: dict[tuple[bytes, bytes], bytes] = {}
+    for pid, comm, phase in (found.groups() for found in _INIT.finditer(head)):
+        if first_phase.setdefault((pid, comm), phase) != phase:
+            if phase == b"COMPLETE" and not steps:
+                return False  # the usual case, which need not wait for the rest
+            steps[phase == b"START"] += 1
     latest: dict[tuple[bytes, ...], int] = {}
     for pid, func, op_count, comm in _CALL.findall(head):
         number, before = int(op_count, 16), latest.get((pid, func, comm))
         if before is not None and number != before:
             steps[number < before] += 1
         latest[pid, func, comm] = number
-    first_phase: dict[tuple[bytes, bytes], bytes] = {}
-    for pid, comm, phase in _INIT.findall(head):
-        if first_phase.setdefault((pid, comm), phase) != phase:
-            steps[phase == b"START"] += 1
     if not steps:
         steps.update(later < time for time, later in pairwise(_TIME.findall(head)) if later != time)
-    if steps[True] >= 3 and steps[True] > 3 * steps[False]:
-        raise InputError(
-            f"{source.name} has its newest line first: its counters or times run backwards. "
-            "Export it oldest first, or reverse it with `tac`"
-        )
+    return steps[True] >= 3 and steps[True] > 3 * steps[False]

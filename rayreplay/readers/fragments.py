@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
@@ -9,12 +10,17 @@ import pyarrow.compute as pc
 
 from rayreplay.columns.grouped import group_by
 from rayreplay.columns.tables import text_in
+from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.events import EVENTS, PROCESS_EVENTS
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers.sources import Source
+from rayreplay.readers.sources import Source, in_batches, with_breaks
+from rayreplay.readers.workers import Workers
 
 _Calls = TypeVar("_Calls")
+_BATCH_BYTES, _BATCH_FILES = 4 << 20, 64
+_BYTES_PER_S = 8e6
+"""Roughly how fast one core parses a format that takes Python objects for each call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +30,7 @@ class Fragment(Generic[_Calls]):
     format: "Format[_Calls]"
     calls: _Calls
     """The calls in the reader's own form, such as a decoded dump. Only `format.combine` looks inside."""
-    events: pa.Table = field(default_factory=EVENTS.empty_table)
+    events: pa.Table = field(default_factory=cache(EVENTS.empty_table))
     broken: Mapping[str, str] = field(default_factory=dict)
     """By file name, why decompression stopped early. Only the process that parsed the file has seen that."""
 
@@ -47,21 +53,35 @@ class Format(Generic[_Calls]):
     """Reads one source and looks at no other. Finding no calls in it is not an error."""
     combine: Callable[[Sequence[Fragment[_Calls]]], ParsedLogs]
     """Does what takes several sources, such as lining up the ranks' dumps. It keeps their events."""
-    parse_run: Callable[[Sequence[Source]], Fragment[_Calls]] | None = None
-    """Reads consecutive sources into one fragment, if that is faster than `parse` on many small files."""
+    parse_run: Callable[[Sequence[Source], Workers], Fragment[_Calls]] | None = None
+    """Reads consecutive sources into one fragment, for a format that divides the work in its own way."""
     holds_calls: Callable[[Source], bool] | None = None
     """For a format whose files also turn up in a job's folder with other content, such as Parquet."""
     select: Callable[[Sequence[Source]], Sequence[Source]] = list
     """Picks the files to parse from those that were recognised: the dumps, say, but not a checkpoint."""
 
 
-def parse(format: Format[_Calls], sources: Sequence[Source]) -> list[Fragment[_Calls]]:
+def parse(format: Format[_Calls], sources: Sequence[Source], workers: Workers) -> list[Fragment[_Calls]]:
     """The sources' fragments, each with the faults of its archives."""
-    fragments = []
-    for own in [sources] if format.parse_run else ([source] for source in sources):
-        fragment = format.parse_run(own) if format.parse_run else format.parse(own[0])
-        fragments.append(replace(fragment, broken={one.name: one.broken for one in own if one.broken}))
-    return fragments
+    if format.parse_run:
+        return [format.parse_run(sources, workers)]
+    batches = workers.map(
+        partial(_parse_each, format),
+        in_batches(sources, _BATCH_BYTES, _BATCH_FILES),
+        stage=f"Reading {format.name} files",
+        work_s=sum(source.likely_size for source in sources) / _BYTES_PER_S,
+        local=any(source.local for source in sources),
+    )
+    return [fragment for batch in batches for fragment in batch]
+
+
+def _parse_each(format: Format[_Calls], sources: list[Source]) -> list[Fragment[_Calls]]:
+    try:
+        fragments = [format.parse(source) for source in sources]
+    except InputError as error:
+        raise with_breaks(error, sources) from None
+    pairs = zip(fragments, sources, strict=True)
+    return [replace(own, broken={one.name: one.broken}) if one.broken else own for own, one in pairs]
 
 
 def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:

@@ -4,17 +4,19 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers import flight_recorder, kineto, ras, rccl_recorder, text
-from rayreplay.readers.copies import find_copies, refuse_newest_first
+from rayreplay.readers.copies import find_copies, fingerprint, is_newest_first
 from rayreplay.readers.events import shows_a_job
 from rayreplay.readers.fragments import Format, Fragment, merge, parse
-from rayreplay.readers.sources import Source, expand
+from rayreplay.readers.sources import Source, describe_break, expand, with_breaks
 from rayreplay.readers.stored import log_reader, parquet
+from rayreplay.readers.workers import Workers
 from rayreplay.units import first_few, plural
 
 # The first that recognises a file gets it. Text comes last, since any format may quote a log line.
@@ -28,39 +30,59 @@ FORMATS: list[Format[Any]] = [
     text.FORMAT,
 ]
 _WHOLE_JOBS = (parquet.FORMAT, log_reader.FORMAT)
+_PREVIEWS_AT_ONCE = 256
+_FILE_S = 1e-3
+"""About the work of previewing and then parsing even a small file."""
 
 Files = dict[Format[Any], list[Source]]
 
 
-def read(inputs: Sequence[str | os.PathLike[str]]) -> ParsedLogs:
+class _Preview(NamedTuple):
+    """What the start of a file shows."""
+
+    format: int | None
+    """An index into `FORMATS`. None for text that shows no job, and for a file that is refused."""
+    refusal: str | None
+    empty: bool
+    fingerprint: int | None
+    newest_first: bool
+    opened: tuple[int, bool, str | None]
+    """The source's `size`, `seekable` and `broken`, which a worker has found on its own copy."""
+
+
+def read(inputs: Sequence[str | os.PathLike[str]], workers: Workers | None = None) -> ParsedLogs:
     """Read files, folders, globs, URIs or `-`, in any formats. They must show a distributed job."""
     sources = expand(inputs)
-    chosen = _choose(sources)
-    used = {source.name: source for files in chosen.values() for source in files}
+    used: dict[str, Source] = {}
     copies: dict[Source, Source] = {}
     fragments: list[Fragment[Any]] = []
     try:
-        for format, files in chosen.items():
-            copies |= find_copies(files)
-            files = list(format.select([file for file in files if file not in copies]))
-            for file in files if format is text.FORMAT else ():
-                refuse_newest_first(file)
-            fragments += parse(format, files)
+        with workers or Workers() as workers:
+            previews = _preview_all(sources, workers)
+            chosen = _choose(previews)
+            used = {source.name: source for files in chosen.values() for source in files}
+            for format, files in chosen.items():
+                copies |= find_copies({file: previews[file].fingerprint for file in files})
+                files = list(format.select([file for file in files if file not in copies]))
+                if backwards := next((file for file in files if previews[file].newest_first), None):
+                    raise InputError(
+                        f"{backwards.name} has its newest line first: its counters or times run backwards. "
+                        "Export it oldest first, or reverse it with `tac`"
+                    )
+                fragments += parse(format, files, workers)
+        del previews
+        for name, cause in (item for fragment in fragments for item in fragment.broken.items()):
+            used[name].broken = cause
+        workers.show("Joining the files", 0, None)
         logs = merge(fragments)
         if not (len(logs.calls) or len(logs.processes) or logs.stored or shows_a_job(logs.events)):
             raise InputError(logs.why_no_calls or f"nothing in {next(iter(used))} is from a distributed job")
     except InputError as error:
-        causes = "".join(f" ({_describe_break(one.name, one.broken)})" for one in used.values() if one.broken)
-        raise InputError(f"{error}{causes}") from None
+        raise with_breaks(error, used.values()) from None
     broken = {source.name: source.broken for source in sources if source.broken and source not in copies}
-    broken |= {name: cause for fragment in fragments for name, cause in fragment.broken.items()}
     findings = [_broken_archive(name, cause, used=name in used) for name, cause in broken.items()]
     findings += [_copies_left_out(copies)] if copies else []
     return dataclasses.replace(logs, findings=(*findings, *logs.findings))
-
-
-def _describe_break(name: str, cause: str) -> str:
-    return f"{name} is a truncated or corrupt archive: {cause}"
 
 
 def _broken_archive(name: str, cause: str, *, used: bool) -> Finding:
@@ -69,7 +91,7 @@ def _broken_archive(name: str, cause: str, *, used: bool) -> Finding:
         rule="broken-archive",
         kind="damaged",
         severity="warning",
-        message=f"{_describe_break(name, cause)}. {result}",
+        message=f"{describe_break(name, cause)}. {result}",
         locations=(Location(file=name),),
     )
 
@@ -80,26 +102,56 @@ def _copies_left_out(copies: dict[Source, Source]) -> Finding:
     return Finding(rule="copied-files", kind="assumed", severity="note", message=message)
 
 
-def _choose(sources: list[Source]) -> Files:
+def _preview_all(sources: list[Source], workers: Workers) -> dict[Source, _Preview]:
+    batches = workers.map(
+        _preview_each,
+        [sources[start : start + _PREVIEWS_AT_ONCE] for start in range(0, len(sources), _PREVIEWS_AT_ONCE)],
+        stage="Opening files",
+        work_s=len(sources) * _FILE_S,
+        local=any(source.local for source in sources),
+    )
+    previews = dict(zip(sources, chain.from_iterable(batches), strict=True))
+    for source, preview in previews.items():
+        source.size, source.seekable, source.broken = preview.opened
+    return previews
+
+
+def _preview_each(sources: list[Source]) -> list[_Preview]:
+    return list(map(_preview, sources))
+
+
+def _preview(source: Source) -> _Preview:
+    head = source.head()
+    refusal = _archive_fault(source, head)
+    format = None if refusal else next((format for format in FORMATS if format.recognises(head)), None)
+    if not refusal and not format:
+        if text.is_binary(head):
+            refusal = f"{source.name} is a binary file in no format that rayreplay reads"
+        elif source.named or text.holds_records(source):
+            format = text.FORMAT
+    return _Preview(
+        format=next((index for index, known in enumerate(FORMATS) if known is format), None),
+        refusal=refusal,
+        empty=not head,
+        fingerprint=fingerprint(head),
+        newest_first=format is text.FORMAT and is_newest_first(head),
+        opened=(source.size, source.seekable, source.broken),
+    )
+
+
+def _choose(previews: dict[Source, _Preview]) -> Files:
     """The files to read, by format."""
-    found: Files = defaultdict(list)
+    by_index: dict[int, list[Source]] = defaultdict(list)
     other_text: list[Source] = []
     refusals = []
-    for source in sources:
-        head = source.head()
-        if fault := _archive_fault(source, head):
-            refusal = fault
-        elif format := next((format for format in FORMATS if format.recognises(head)), None):
-            found[format].append(source)
-            continue
-        elif text.is_binary(head):
-            refusal = f"{source.name} is a binary file in no format that rayreplay reads"
+    for source, preview in previews.items():
+        if not preview.refusal:
+            (other_text if preview.format is None else by_index[preview.format]).append(source)
+        elif source.named and not preview.empty:
+            raise InputError(preview.refusal)
         else:
-            (found[text.FORMAT] if source.named or text.holds_records(source) else other_text).append(source)
-            continue
-        if source.named and head:
-            raise InputError(refusal)
-        refusals.append(refusal)
+            refusals.append(preview.refusal)
+    found = {FORMATS[index]: files for index, files in by_index.items()}
     if found:
         return _without_strays(found) if len(found) > 1 else found
     if other_text:
@@ -132,7 +184,7 @@ def _without_strays(found: Files) -> Files:
 def _archive_fault(source: Source, head: bytes) -> str | None:
     """Why a file cannot be read, if it is empty, broken from the start, or an archive of several files."""
     if not head:
-        return _describe_break(source.name, source.broken) if source.broken else f"{source.name} is empty"
+        return describe_break(source.name, source.broken) if source.broken else f"{source.name} is empty"
     if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\x00", b"ustar "):
         return f"{source.name} is a tar or zip archive: unpack it, and name the folder"
     return None

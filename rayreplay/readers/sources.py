@@ -11,9 +11,10 @@ import sys
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -25,16 +26,19 @@ from rayreplay.units import format_size
 
 HEAD_BYTES = 64 << 10
 
+_USUAL_EXPANSION = 10
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
+_COMPRESSED = re.compile(b"|".join(_DECOMPRESSORS))
+_NUMBER = re.compile(r"(\d+)")
 _WILDCARD = re.compile(r"[*?[]")
 _ROTATED = re.compile(
-    r"(?P<current>.+?)(?:\.(?P<number>[0-9]{1,3})|[.-]20[0-9]{2}[0-9_-]{4,})"
-    r"(?P<suffix>\.(?:log|txt|out|err))?(?:\.(?:gz|zst|xz|bz2))?"
+    r"[.-](?:(?<=\.)(?P<number>[0-9]{1,3})|20[0-9]{2}[0-9_-]{4,})"
+    r"(?P<suffix>\.(?:log|txt|out|err))?(?:\.(?:gz|zst|xz|bz2))?\Z"
 )
 _RAY_JOB_ADVICE = (
     ". This is a Ray job, which sees only what `ray job submit --working-dir DIR` uploaded. The upload "
@@ -56,6 +60,16 @@ class Source:
     """False for a file found in a folder or by a glob, which may have nothing to do with the job."""
     broken: str | None = None
     """Why decompression stopped early, once it has. The stream then simply ends."""
+    size: int = 0
+    seekable: bool = False
+    """These two are known once it has been opened: its bytes as stored, and whether it is uncompressed."""
+    local: bool = False
+    """Only this machine can read it."""
+
+    @property
+    def likely_size(self) -> int:
+        """About how many bytes it holds once decompressed."""
+        return self.size if self.seekable else self.size * _USUAL_EXPANSION
 
     def open(self) -> BinaryIO:
         """The decompressed bytes. The stream is seekable only if the file is not compressed."""
@@ -70,10 +84,11 @@ class Source:
         if size > limits.MAX_FILE_BYTES:
             raw.close()
             raise _too_large(self.name, limits.MAX_FILE_BYTES)
-        for pattern, decompressor in _DECOMPRESSORS.items():
-            if re.match(pattern, magic):
-                return io.BufferedReader(_Decompressed(self, raw, decompressor(raw), size))
-        return raw
+        self.size, self.seekable = size, not _COMPRESSED.match(magic)
+        if self.seekable:
+            return raw
+        decompressor = next(found for pattern, found in _DECOMPRESSORS.items() if re.match(pattern, magic))
+        return io.BufferedReader(_Decompressed(self, raw, decompressor(raw), size))
 
     def head(self) -> bytes:
         """The first `HEAD_BYTES` of the decompressed file."""
@@ -117,6 +132,29 @@ class _Decompressed(io.RawIOBase):
         super().close()
 
 
+def describe_break(name: str, cause: str) -> str:
+    return f"{name} is a truncated or corrupt archive: {cause}"
+
+
+def with_breaks(error: InputError, sources: Iterable[Source]) -> InputError:
+    """The error, followed by the faults of those archives that it does not name yet."""
+    breaks = (describe_break(source.name, source.broken) for source in sources if source.broken)
+    return InputError(f"{error}" + "".join(f" ({one})" for one in breaks if one not in str(error)))
+
+
+def in_batches(sources: Sequence[Source], size: int, files: int) -> list[list[Source]]:
+    """Consecutive sources, in lists of at most `size` bytes and `files` files. A larger file is alone."""
+    batches: list[list[Source]] = []
+    room = 0
+    for source in sources:
+        if not batches or source.likely_size > room or len(batches[-1]) == files:
+            batches.append([])
+            room = size
+        batches[-1].append(source)
+        room -= source.likely_size
+    return batches
+
+
 def _too_large(what: str, limit: int) -> InputError:
     return InputError(f"{what} is larger than the limit of {format_size(limit)}")
 
@@ -124,6 +162,7 @@ def _too_large(what: str, limit: int) -> InputError:
 def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
     """The files behind the inputs, each once: in the order given, and by name within a folder or glob."""
     sources: dict[str, Source] = {}
+    real_folder = cache(os.path.realpath)
     for name in (os.fspath(path) for path in inputs):
         if name == "-":
             if name not in sources:
@@ -132,10 +171,16 @@ def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
             sources.update((source.name, source) for source in _remote(name))
         else:
             for source in _local(name):
-                sources.setdefault(os.path.realpath(source.name), source)
+                sources.setdefault(_real_path(source.name, real_folder), source)
     if not sources:
         raise InputError("no input was given: name a log, a folder, a glob, or - for standard input")
     return _oldest_first(list(sources.values()))
+
+
+def _real_path(path: str, real_folder: Callable[[str], str]) -> str:
+    """`os.path.realpath`, without looking the same folders up for each of 100,000 files."""
+    folder, _, name = path.rpartition("/")
+    return f"{real_folder(folder)}/{name}" if folder and not os.path.islink(path) else os.path.realpath(path)
 
 
 def _oldest_first(sources: list[Source]) -> list[Source]:
@@ -146,8 +191,8 @@ def _oldest_first(sources: list[Source]) -> list[Source]:
     places = {source.name: place for place, source in enumerate(sources)}
 
     def age(source: Source) -> tuple[int, int]:
-        found = _ROTATED.fullmatch(source.name)
-        if found and (current := found["current"] + (found["suffix"] or "")) in places:
+        found = _ROTATED.search(source.name, 1)
+        if found and (current := source.name[: found.start()] + (found["suffix"] or "")) in places:
             return places[current], -1 - int(found["number"] or 0)
         return places[source.name], 0
 
@@ -164,7 +209,7 @@ def _copy_pipe(name: str, pipe: BinaryIO) -> Source:
     """A pipe can be read only once, and some formats need to seek: keep it in a temporary file."""
     try:
         copy = tempfile.NamedTemporaryFile(prefix="rayreplay-")  # noqa: SIM115 (it lives as long as the source)
-        source = Source(name, FilePath(copy.name))
+        source = Source(name, FilePath(copy.name), local=True)
         weakref.finalize(source, copy.close)
         while block := pipe.read(1 << 20):
             copy.write(block)
@@ -178,8 +223,9 @@ def _copy_pipe(name: str, pipe: BinaryIO) -> Source:
 
 def _local(name: str) -> list[Source]:
     path = name if os.path.exists(name) else os.path.expanduser(name)
+    here = FilePath("/" if os.path.isabs(path) else os.getcwd())  # a worker may have another current folder
     if os.path.isfile(path):
-        return [Source(path, FilePath(path))]
+        return [Source(path, here / path)]
     if os.path.isdir(path):
         matches = [path]
     elif os.path.exists(path):
@@ -196,12 +242,14 @@ def _local(name: str) -> list[Source]:
     files += [os.path.join(match, file) for match in matches for file in FilePath(match).files()]
     if not files:
         raise InputError(f"{name} holds no files")
-    return [Source(file, FilePath(file), named=False) for file in sorted(files, key=_natural)]
+    return [Source(file, here / file, named=False) for file in sorted(files, key=_natural)]
 
 
-def _natural(name: str) -> list[str]:
+def _natural(name: str) -> str:
     """A sort key that puts `part9` before `part10`."""
-    return [piece.zfill(24) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+    pieces = _NUMBER.split(name)
+    pieces[1::2] = [piece.zfill(24) for piece in pieces[1::2]]
+    return "\0".join(pieces)
 
 
 def _remote(uri: str) -> list[Source]:

@@ -12,6 +12,7 @@ from rayreplay.readers import read as reading
 from rayreplay.readers import text
 from rayreplay.readers.fragments import Format, Fragment, events_only, merge, parse
 from rayreplay.readers.sources import expand
+from rayreplay.readers.workers import Workers
 from tests.jobs import DIALECTS, generate, log_text
 from tests.log_lines import call, column, init, traced, warnings
 
@@ -95,7 +96,7 @@ def test_a_log_without_calls_keeps_its_events_and_handles(tmp_path):
 def test_a_broken_archive_is_known_from_its_fragment(tmp_path):
     (tmp_path / "log.gz").write_bytes(gzip.compress(call().encode())[:-4])
     elsewhere = pickle.loads(pickle.dumps(expand([tmp_path / "log.gz"])))
-    (fragment,) = pickle.loads(pickle.dumps(parse(text.FORMAT, elsewhere)))
+    (fragment,) = pickle.loads(pickle.dumps(parse(text.FORMAT, elsewhere, Workers())))
     assert list(fragment.broken) == [str(tmp_path / "log.gz")]
 
 

@@ -89,15 +89,9 @@ class EventReader:
         self._last.clear()
 
     def _output_events(self) -> list[ParsedEvent]:
-        # `3: ` and `node1: ` also occur in ordinary output. They are labels if a job's lines have them.
-        labels = {event.label for event in self._events if event.label}
-        labels |= {read_label(label)[0] or "" for _, label, rank in self._edges if label and rank}
-        sorts = {label.partition(":")[0] for label in labels} - {"host"} | {"ray", "pod"}
         events = []
         for (_, printed, rank), edges in self._edges.items():
             label, pid = read_label(printed)
-            if label and label not in labels and label.partition(":")[0] not in sorts:
-                continue
             for edge, line in zip(("first", "last"), edges, strict=True):
                 prefix = [*split_line(line.text, line.number)][-1].prefix
                 message = Message("", line.number, 1, label, int(rank) if rank else None, None, pid, prefix)
@@ -122,6 +116,16 @@ def event_table(events: Sequence[ParsedEvent], file: pa.Array, line: object) -> 
     columns["kind"] = [event.kind.value for event in events]
     columns["fields"] = [list(event.fields.items()) for event in events]
     return make_table(EVENTS, columns | {"file": file, "line": line})
+
+
+def without_false_labels(events: pa.Table) -> pa.Table:
+    """`3: ` and `node1: ` also occur in ordinary output. They are labels only if a job's lines have them."""
+    shown = pc.or_(pc.not_equal(events["kind"], EventKind.OUTPUT.value), pc.is_valid(events["rank"]))
+    labels = set(events["label"].filter(shown).drop_null().unique().to_pylist())
+    sorts = {label.partition(":")[0] for label in labels} - {"host"} | {"ray", "pod"}
+    printed = events["label"].drop_null().unique().to_pylist()
+    false = [label for label in printed if label not in labels and label.partition(":")[0] not in sorts]
+    return events.filter(pc.invert(pc.is_in(events["label"], pa.array(false)))) if false else events
 
 
 def shows_a_job(events: pa.Table) -> bool:

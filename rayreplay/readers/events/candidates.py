@@ -68,6 +68,17 @@ class Candidates(NamedTuple):
     last_lines: dict[int, int]
     """The number of the last line of each file."""
 
+    def moved(self, lines: int) -> "Candidates":
+        """The same, with so many more lines before them."""
+
+        def move(line: Line) -> Line:
+            return Line(line.file, line.number + lines, line.text, line.repeats)
+
+        printers = [
+            Printer(label, rank, move(first), move(last)) for label, rank, first, last in self.printers
+        ]
+        return Candidates(list(map(move, self.lines)), printers)
+
 
 def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Candidates:
     """`text` holds whole lines, with their numbers and the indices of their files beside it."""

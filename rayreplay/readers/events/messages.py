@@ -74,7 +74,7 @@ class MessageReader:
         event = message.event(EventKind(match[0].kind), "pytorch", match[1] | {"quoted": "yes"})
         if error and message.rank in (None, error.rank):
             event.rank, event.time_us = error.rank, event.time_us or error.time_us
-            event.fields |= {name: error.fields[name] for name in error.fields.keys() & {"clock", "repeat"}}
+            event.fields |= {name: error.fields[name] for name in ("clock", "repeat") if name in error.fields}
         self.events.append(event)
         return True
 

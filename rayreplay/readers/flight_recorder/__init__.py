@@ -75,7 +75,7 @@ def _find_members(dumps: Sequence[Dump]) -> None:
         for dump in dumps:
             # A rank that hung in a group's first call may not have listed the group yet.
             for name in [name for name in dump.summaries if name not in dump.config]:
-                first, other = dump.summaries[name].first, known.holding(name, dump.rank)
+                first, other = dump.summaries[name], known.holding(name, dump.rank)
                 if not other and first.process_group[1] != "default_pg":
                     raise Malformed(f"entry {first.line}: no dump lists the members of group {name}")
                 dump.groups.append(other or known.get(*first.process_group, everyone))

@@ -13,16 +13,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
+
+from msgspec.structs import replace
 
 from rayreplay import limits
 from rayreplay.collectives import Func
 from rayreplay.readers.flight_recorder.dump import Dump, Entry, StackFrame
-from rayreplay.readers.pytorch.fields import integer, text
+from rayreplay.readers.pytorch.fields import Malformed, integer, text
 from rayreplay.readers.pytorch.model import ProcessGroup, TorchCall
 from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
 from rayreplay.readers.remarks import Remark
 
+_Types = tuple[str, ...]
+_Shapes = tuple[tuple[int, ...], ...]
+
+_NO_GROUP = ProcessGroup("", "", ())
 _MOST_FRAMES = 16
 _PEER = re.compile(r"(?:->|<-)([0-9]+)$")
 _UNFINISHED_STATES = {"started": "started", "completed": None}
@@ -49,7 +55,7 @@ def _batch(entry: Entry) -> tuple[str, int, int]:
 def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
     """The calls, in the order in which the rank made them. Their groups do not have members yet."""
     ours = [entry for entry in entries if entry.uses_library]
-    groups = {entry.process_group: ProcessGroup(*entry.process_group, ()) for entry in ours}
+    groups = {names: ProcessGroup(*names, ()) for names in {entry.process_group for entry in ours}}
     markers = {_batch(entry): entry for entry in ours if _ends_batch(entry)}
     messages = Counter(_batch(entry) for entry in ours if entry.is_p2p)
     # Groups in which "message 5 completed" means that messages 1 to 4 did too. That holds for batches,
@@ -61,7 +67,6 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
     cut = None if dump.whole or not ours or ours[0].is_p2p else markers.get(_batch(ours[0]))
     last_finished = {entry.process_group[0]: entry.record_id for entry in ours if _has_finished(entry)}
     launches: dict[object, int] = {}
-    stack = cache(_stack)  # most entries come from the same few places
     calls = []
     for entry in entries:
         key = _batch(entry)
@@ -88,11 +93,12 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
             call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000
             call.completed_us = (outcome.time_discovered_completed_ns or 0) / 1000 or None
             call.own_stream = entry.is_p2p and not (marker or unmarked) and messages[key] == 1
-            call.stack = stack(entry.frames[:_MOST_FRAMES])
+            call.stack = _stack(entry.frames[:_MOST_FRAMES])
             calls.append(call)
     return calls
 
 
+@lru_cache(maxsize=1024)  # most entries come from the same few places
 def _stack(frames: tuple[StackFrame, ...]) -> str | None:
     lines = (f"{text(frame.name)} at {text(frame.filename)}:{frame.line}" for frame in frames)
     return "\n".join(lines) or None
@@ -101,14 +107,42 @@ def _stack(frames: tuple[StackFrame, ...]) -> str | None:
 def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
     """One call, or one for each tensor of a coalesced collective. None if it cannot be replayed."""
     name = entry.profiling_name.partition(":")[2]
+    try:
+        calls = _unplaced_calls(
+            name, entry.input_dtypes, entry.input_sizes, entry.output_dtypes, entry.output_sizes
+        )
+    except Malformed as error:
+        raise Malformed(f"entry {entry.line}: {error}") from None
+    if not calls:
+        types = ", ".join(sorted(set(map(text, entry.input_dtypes)))[:4])
+        dump.remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{name} of {types}")
+    time_us = entry.time_created_ns / 1000
+    return [
+        replace(
+            call,
+            group=group,
+            sequence=entry.collective_seq_id if call.root is None else 0,
+            line=entry.line,
+            time_us=time_us if time_us > 0 else None,
+            align_us=time_us,
+        )
+        for call in calls
+    ]
+
+
+@lru_cache(maxsize=1024)  # ranks and steps make the same calls
+def _unplaced_calls(
+    name: str, input_dtypes: _Types, input_sizes: _Shapes, output_dtypes: _Types, output_sizes: _Shapes
+) -> list[TorchCall]:
+    """The calls that an entry stands for, without their group, number, line and time."""
     func = function(name)
     # The type and the number of elements of each tensor.
-    inputs = list(zip(entry.input_dtypes, map(math.prod, entry.input_sizes), strict=True))
-    outputs = list(zip(entry.output_dtypes, map(math.prod, entry.output_sizes), strict=True))
+    inputs = list(zip(input_dtypes, map(math.prod, input_sizes), strict=True))
+    outputs = list(zip(output_dtypes, map(math.prod, output_sizes), strict=True))
     tensors, peer, received = inputs or outputs, None, 0
     if func in (Func.Send, Func.Recv) and tensors:
         found = _PEER.search(name)
-        peer = integer(found and found[1], f"entry {entry.line}: the peer")
+        peer = integer(found and found[1], "the peer")
     elif name == "barrier" and not tensors:
         tensors = [("Float", 1)]
     elif func is Func.ReduceScatter:
@@ -119,25 +153,19 @@ def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
     elif func is Func.AllToAll and tensors:
         tensors = [(tensors[0][0], sum(elements for _, elements in inputs))]
         received = sum(elements for _, elements in outputs)
-    if func is None or not tensors or any(dtype not in DATATYPES for dtype, _ in tensors):
-        types = ", ".join(sorted(set(map(text, entry.input_dtypes)))[:4])
-        dump.remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{name} of {types}")
+    if func is None or any(dtype not in DATATYPES for dtype, _ in tensors):
         return []
-    size = f"entry {entry.line}: a size"
     return [
         TorchCall(
-            group=group,
+            group=_NO_GROUP,
             func=func,
             datatype=DATATYPES[dtype][0],
-            count=integer(elements * DATATYPES[dtype][1], size, high=limits.MAX_CALL_BYTES),
-            received=integer(received * DATATYPES[dtype][1], size, high=limits.MAX_CALL_BYTES),
+            count=integer(elements * DATATYPES[dtype][1], "a size", high=limits.MAX_CALL_BYTES),
+            received=integer(received * DATATYPES[dtype][1], "a size", high=limits.MAX_CALL_BYTES),
             root=peer,
             tensors=max(len(inputs), len(outputs)),
             in_place=works_in_place(func, name),
-            sequence=entry.collective_seq_id if peer is None else 0,
-            line=entry.line,
-            time_us=entry.time_created_ns / 1000 if entry.time_created_ns > 0 else None,
-            align_us=entry.time_created_ns / 1000,
+            line=0,
         )
         for dtype, elements in tensors
     ]

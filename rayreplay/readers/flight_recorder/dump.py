@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -19,8 +20,11 @@ _RANK_AT_END = re.compile(r"([0-9]{1,9})(?:\.[A-Za-z][A-Za-z0-9]*)*$")
 _RANK_BY_WORD = re.compile(r"(?<!local_)rank[_-]?([0-9]{1,9})[^/]*$")
 _WITHOUT_END_MARKERS = ("nccl2:", "nccl-lazy:", "ncclx:", "rcclx:")
 """The prefixes of PyTorch's newer backends."""
+_BACKENDS = ("nccl:", "rccl:", *_WITHOUT_END_MARKERS)
+_ITEMS_PER_BYTE = 16
+"""A small pickle can refer to one long list many times, and the reader would copy it each time."""
 
-_Shape = Annotated[list[Whole], Meta(max_length=64)]
+_Shape = Annotated[tuple[Whole, ...], Meta(max_length=64)]
 _NumberOrNone = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 means none
 
 
@@ -30,7 +34,7 @@ class StackFrame(Struct, frozen=True, gc=False):  # there are many, and they for
     line: _NumberOrNone
 
 
-class Entry(Struct):
+class Entry(Struct, gc=False):
     """One PyTorch call, or the `nccl:coalesced` entry that ends a batch of them."""
 
     record_id: Whole  # counts all of the rank's entries, from 0
@@ -39,10 +43,10 @@ class Entry(Struct):
     profiling_name: str  # such as `nccl:all_reduce` or `nccl:send 0->1`
     collective_seq_id: Whole  # these two: how many of each the rank has made in this group so far
     p2p_seq_id: Whole
-    input_sizes: list[_Shape]
-    input_dtypes: list[str]
-    output_sizes: list[_Shape]
-    output_dtypes: list[str]
+    input_sizes: tuple[_Shape, ...]
+    input_dtypes: tuple[str, ...]
+    output_sizes: tuple[_Shape, ...]
+    output_dtypes: tuple[str, ...]
     is_p2p: bool = False
     state: str = "scheduled"
     retired: bool = True  # PyTorch's watchdog has stopped watching it
@@ -51,17 +55,17 @@ class Entry(Struct):
     duration_ms: Time | None = None
     frames: tuple[StackFrame, ...] = ()
     line: int = 0  # not PyTorch's: the entry's position in the file, from 1
+    uses_library: bool = False  # nor this: whether its backend is NCCL or RCCL
 
     def __post_init__(self) -> None:
         self.process_group = text(self.process_group[0]), text(self.process_group[1])
         self.profiling_name = text(self.profiling_name)
-        sides = (self.input_sizes, self.input_dtypes), (self.output_sizes, self.output_dtypes)
-        if any(len(sizes) != len(dtypes) for sizes, dtypes in sides):
+        self.uses_library = self.profiling_name.startswith(_BACKENDS)
+        if (len(self.input_sizes), len(self.output_sizes)) != (
+            len(self.input_dtypes),
+            len(self.output_dtypes),
+        ):
             raise ValueError("its sizes and its dtypes differ in length")
-
-    @property
-    def uses_library(self) -> bool:
-        return self.profiling_name.startswith(("nccl:", "rccl:", *_WITHOUT_END_MARKERS))
 
     @property
     def marks_batches(self) -> bool:
@@ -89,11 +93,13 @@ class _DumpFields(Struct):
     nccl_version: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class GroupEntries:
+class GroupEntries(Struct, frozen=True, gc=False):
     """A summary of one dump's entries for one process group."""
 
-    first: Entry
+    line: int
+    process_group: tuple[str, str]
+    pg_id: int
+    """These three are those of the first entry."""
     last_collective: int
     last_p2p: int
     all_p2p: bool
@@ -132,14 +138,17 @@ def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
     top = checked(content, _DumpFields, "its top level")
     if top.pg_config is None:
         raise Malformed("it has no pg_config, so it is something else or too old")
-    config = {
-        text(name): (text(group.desc), compact(integers(group.ranks, "ranks", limits.MAX_RANKS - 1) or ()))
-        for name, group in top.pg_config.items()
-    }
+    room = _ITEMS_PER_BYTE * len(data) - sum(len(group.ranks) for group in top.pg_config.values())
+    _check_room(room)
+    config = {text(name): (text(group.desc), _members(group.ranks)) for name, group in top.pg_config.items()}
     entries: dict[int, Entry] = {}
     for line, raw in enumerate(top.entries, 1):
         entry = checked(raw, Entry, f"entry {line}")
         entry.line = line
+        room -= len(entry.frames) + sum(
+            map(len, shapes := entry.input_sizes + entry.output_sizes), len(shapes)
+        )
+        _check_room(room)
         if entries.setdefault(entry.record_id, entry) is not entry:
             raise Malformed(f"entry {line}: record_id is repeated")
     gapless = bool(entries) and max(entries) - min(entries) < len(entries)
@@ -155,6 +164,23 @@ def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
         whole=gapless and 0 in entries,
     )
     return dump, [entries[record_id] for record_id in sorted(entries)]
+
+
+def _check_room(items: int) -> None:
+    if items < 0:
+        raise Malformed("it refers to the same data far more often than a real dump does")
+
+
+def _members(ranks: str | list[Any]) -> Sequence[int]:
+    return _members_in_text(ranks) if isinstance(ranks, str) else _read_members(ranks)
+
+
+def _read_members(ranks: str | list[Any]) -> Sequence[int]:
+    return compact(integers(ranks, "ranks", limits.MAX_RANKS - 1) or ())
+
+
+_members_in_text = lru_cache(maxsize=64)(_read_members)
+"""Every dump lists all ranks of the job, and parsing that each time would grow with their square."""
 
 
 def _load_json(data: bytes) -> Any:

@@ -25,7 +25,9 @@ def summarise(dump: Dump, entries: Sequence[Entry]) -> dict[str, GroupEntries]:
     intact = dump.gapless and not entries[0].is_p2p
     return {
         name: GroupEntries(
-            first=own[0],
+            line=own[0].line,
+            process_group=own[0].process_group,
+            pg_id=own[0].pg_id,
             last_collective=max(entry.collective_seq_id for entry in own),
             last_p2p=own[-1].p2p_seq_id,
             all_p2p=intact and len({entry.p2p_seq_id for entry in own if entry.is_p2p}) == own[-1].p2p_seq_id,
@@ -77,7 +79,7 @@ def mark_progress(dumps: Sequence[Dump], remarks: Remarks) -> None:
 
 def _pg_ids(dump: Dump) -> dict[str, int]:
     """The key in `pg_status` of each group name, as far as this dump shows it."""
-    stated = {name: own.first.pg_id for name, own in dump.summaries.items()}
+    stated = {name: own.pg_id for name, own in dump.summaries.items()}
     # Names that are numbers rise as groups are made, and so do ids: "0", "2", "5" are ids 0, 1, 2.
     if len(dump.config) == len(dump.status) and all(name.isdecimal() for name in dump.config):
         in_order = dict(zip(sorted(dump.config, key=int), sorted(dump.status), strict=True))
@@ -93,7 +95,7 @@ def _last_made(dump: Dump, own: GroupEntries | None, pg_id: int | None, ids: Map
         # Every entry carries the count so far. Only a filtered dump can lack the group's last entry.
         if dump.gapless or own.last_p2p:
             return own.last_collective
-        return max(own.last_collective, enqueued.get(own.first.pg_id, 0))
+        return max(own.last_collective, enqueued.get(own.pg_id, 0))
     if dump.whole:
         return 0
     if pg_id in enqueued:

@@ -8,8 +8,9 @@ diagnosis later reports it as missing.
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from rayreplay.collectives import FACTS, Func
 from rayreplay.findings import Finding, Location, name_ranks

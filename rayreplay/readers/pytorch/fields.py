@@ -1,6 +1,7 @@
 """Reads values from untrusted data. A bad value raises `Malformed`."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -30,7 +31,12 @@ def text(value: Any, what: str = "a name") -> str:
     """A name, cut to a reasonable length. A line break or other control character is written as `\\n`."""
     if not isinstance(value, str):
         raise Malformed(f"{what} is missing or is not a string")
-    name = value[:_LONGEST_NAME].encode(errors="replace").decode()
+    return _printable(value[:_LONGEST_NAME])
+
+
+@lru_cache(maxsize=4096)  # which also lets all entries share one copy of a name
+def _printable(name: str) -> str:
+    name = name.encode(errors="replace").decode()
     return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 

@@ -7,11 +7,14 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
 from rayreplay.readers.pytorch.fields import Malformed
 from rayreplay.readers.remarks import Remarks
+
+_MESSAGES = frozenset(func for func in Func if FACTS[func].p2p)
 
 
 @dataclass(eq=False)
@@ -48,24 +51,24 @@ class ProcessGroups:
 
     def __init__(self) -> None:
         self._groups: dict[tuple[str, Sequence[int]], ProcessGroup] = {}
+        self._named: dict[str, list[ProcessGroup]] = defaultdict(list)
 
     def get(self, name: str, description: str, members: Sequence[int]) -> ProcessGroup:
         members = compact(members)
         group = self._groups.get((name, members))
         if group is None:
             group = self._groups[name, members] = ProcessGroup(name, description, members)
+            self._named[name].append(group)
             if len(set(members)) < len(members) or max(members) >= limits.MAX_RANKS:
                 raise Malformed(f"{group.label} lists a rank twice, or one above {limits.MAX_RANKS - 1:,}")
         return group
 
     def holding(self, name: str, rank: int) -> ProcessGroup | None:
         """The group of this name that has the rank as a member."""
-        named = (group for group in self._groups.values() if group.name == name)
-        return next((group for group in named if rank in group.comm_ranks), None)
+        return next((group for group in self._named[name] if rank in group.comm_ranks), None)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class TorchCall:
+class TorchCall(Struct, eq=False, gc=False):  # far quicker to make and to pickle than a dataclass
     """One library call on one rank."""
 
     group: ProcessGroup
@@ -102,7 +105,7 @@ class TorchCall:
 
     @property
     def p2p(self) -> bool:
-        return FACTS[self.func].p2p
+        return self.func in _MESSAGES
 
     @property
     def signature(self) -> tuple[Func, DataType, int]:

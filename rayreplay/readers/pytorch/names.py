@@ -1,5 +1,7 @@
 """PyTorch's names for functions and data types."""
 
+from functools import lru_cache
+
 from rayreplay.collectives import DataType, Func
 from rayreplay.readers.remarks import Remark
 
@@ -51,6 +53,7 @@ DATATYPES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def function(name: str) -> Func | None:
     """The function behind any of PyTorch's many spellings, such as `_all_gather_base`."""
     plain = name.replace("_", "").lower()

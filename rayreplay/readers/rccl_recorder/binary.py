@@ -35,6 +35,8 @@ class _WrongLayout(Exception):
 
 def is_binary(head: bytes) -> bool:
     """The format has no magic number, so check that the first record's pid, time and type are plausible."""
+    if b"\0" not in head[:_SHARED_BYTES]:  # the quick answer for text
+        return False
     first = np.frombuffer(head[: _OLDER.itemsize].ljust(_OLDER.itemsize, b"\0"), _OLDER)
     return len(head) >= _SHARED_BYTES and bool(_plausible(first, first["pid"][0])[0])
 

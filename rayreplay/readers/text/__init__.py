@@ -15,7 +15,7 @@ from rayreplay.columns.tables import replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers.events import event_table, shows_a_job
+from rayreplay.readers.events import shows_a_job
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import HEAD_BYTES, Source
 from rayreplay.readers.text import screening, tables
@@ -36,11 +36,13 @@ from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.naming import name_communicators
 from rayreplay.readers.text.owners import first_values, process_edges, with_processes
+from rayreplay.readers.text.parts import scan_files
 from rayreplay.readers.text.processes import assign_processes, process_table
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
 from rayreplay.readers.text.repeats import without_repeated_setup
-from rayreplay.readers.text.scan import Scan, join_scans, scan_files
+from rayreplay.readers.text.scan import Scan, join_scans
 from rayreplay.readers.text.torn import find_damage, reassign_by_pointer
+from rayreplay.readers.workers import Workers
 
 _RECORD = re.compile(r"NCCL (?:INFO|WARN|CALL) |: opCount ")
 _NOT_TEXT = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]|\x00+")
@@ -74,14 +76,15 @@ def is_binary(head: bytes) -> bool:
 
 
 def parse(source: Source) -> Fragment[Scan]:
-    return parse_run([source])
+    with Workers() as workers:
+        return parse_run([source], workers)
 
 
-def parse_run(sources: Sequence[Source]) -> Fragment[Scan]:
+def parse_run(sources: Sequence[Source], workers: Workers) -> Fragment[Scan]:
     """Reads files end to end, so that a thousand small ones cost little more than one large one."""
-    scan, events = scan_files(sources)
-    places = LogFiles(scan.files).locate(np.array([event.line for event in events], np.int64))
-    return Fragment(format=FORMAT, calls=scan, events=event_table(events, *places))
+    scan, events = scan_files(sources, workers)
+    broken = {file.name: file.broken for file in scan.files if file.broken}
+    return Fragment(format=FORMAT, calls=scan, events=events, broken=broken)
 
 
 def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:

@@ -1,10 +1,10 @@
 """Text files as one stream of whole lines, in chunks of bounded size."""
 
 import codecs
-import io
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rayreplay import limits
 from rayreplay.errors import InputError
-from rayreplay.readers.sources import Source
+from rayreplay.readers.sources import Source, in_batches
 from rayreplay.units import format_size
 
 CHUNK_BYTES = 4 << 20
@@ -21,7 +21,12 @@ HOLE = "\x00"
 CUT = "\x04"
 """Put at the end of a file's last line if no line break ended it."""
 
-_HOLES = re.compile("\x00+")
+PART_BYTES = 8 << 20
+"""A worker reads about this much text at a time."""
+
+_PART_FILES = 1024
+_HOLES = re.compile(b"\x00+")
+_SEARCH_BYTES = 64 << 10
 
 
 def encoding(head: bytes) -> str:
@@ -41,8 +46,8 @@ class LogFile(NamedTuple):
     lines: int
     unfinished: bool
     """Its last line has no line break."""
-    broken: bool
-    """It is an archive that could not be decompressed to its end."""
+    broken: str | None
+    """If it is an archive that could not be decompressed to its end, the cause."""
 
 
 class LogFiles:
@@ -84,14 +89,37 @@ class Chunk(NamedTuple):
     """These two are the numbers of lines and of finished files in all chunks before."""
 
 
-def chunks(sources: Sequence[Source]) -> Iterator[Chunk]:
-    """The files end to end. The last chunk may be empty."""
+class TextPart(NamedTuple):
+    """What one worker reads: some whole files, or the lines of one file that start in a range of bytes."""
+
+    sources: Sequence[Source]
+    start: int = 0
+    end: int | None = None
+
+    @property
+    def whole(self) -> bool:
+        return not self.start and self.end is None
+
+
+def split_into_parts(sources: Sequence[Source]) -> list[TextPart]:
+    """Small files are put together, and a large one is split if it is neither compressed nor UTF-16."""
+    parts = []
+    for batch in in_batches(sources, PART_BYTES, _PART_FILES):
+        first = batch[0]
+        splits = first.seekable and first.size > PART_BYTES and encoding(first.head()) != "utf-16"
+        starts = range(0, first.size if splits else 1, PART_BYTES)
+        parts += [TextPart(batch, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    return parts
+
+
+def chunks(part: TextPart) -> Iterator[Chunk]:
+    """The part's files end to end. The last chunk may be empty."""
     pending: list[bytes] = []
     chunk = Chunk(b"", [], [], first_line=0, first_file=0)
     size = total_lines = 0
-    for index, source in enumerate(sources):
+    for index, source in enumerate(part.sources):
         start, unfinished = total_lines, False
-        for block in _blocks(source):
+        for block in _whole_lines(source, _read_blocks(source, part.start, part.end)):
             total_lines += count_lines(block)
             unfinished = block.endswith(f"{CUT}\n".encode())
             pending.append(block)
@@ -99,50 +127,83 @@ def chunks(sources: Sequence[Source]) -> Iterator[Chunk]:
             if size >= CHUNK_BYTES // 2:
                 yield chunk._replace(text=b"".join(pending))
                 pending, size, chunk = [], 0, Chunk(b"", [], [], first_line=total_lines, first_file=index)
-        chunk.finished.append(LogFile(source.name, total_lines - start, unfinished, bool(source.broken)))
-        chunk.file_ends.append(total_lines - chunk.first_line)
+        if part.end is None:
+            chunk.finished.append(LogFile(source.name, total_lines - start, unfinished, source.broken))
+            chunk.file_ends.append(total_lines - chunk.first_line)
     yield chunk._replace(text=b"".join(pending))
 
 
 def mentions(source: Source, *signs: str) -> bool:
     """Whether any of some short texts is anywhere in a file."""
-    window = ""
-    for block in _decode(source):
+    window = b""
+    for block in _read_blocks(source):
         window = window[-max(map(len, signs)) :] + block
-        if any(sign in window for sign in signs):
+        if any(sign.encode() in window for sign in signs):
             return True
     return False
 
 
-def _decode(source: Source) -> Iterator[str]:
-    with io.TextIOWrapper(source.open(), encoding(source.head()), errors="replace", newline="") as stream:
-        try:
-            while block := stream.read(CHUNK_BYTES):
-                yield block
-        except OSError as error:
-            raise InputError(f"cannot read {source.name}: {error.strerror or error}") from None
+def _read_blocks(source: Source, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """The lines that start in a range of bytes, as UTF-8 in blocks that may end anywhere."""
+    try:
+        with source.open() as stream:
+            if start or end is not None:
+                start = _line_start(stream, start, end) if start else 0
+                if end is not None and start < end:
+                    end = _line_start(stream, end, None)
+                stream.seek(start)
+            left = sys.maxsize if end is None else max(end - start, 0)
+            first = b"" if start else stream.read(min(len(codecs.BOM_UTF8), left))
+            blocks = _blocks(stream, first.removeprefix(codecs.BOM_UTF8), left - len(first))
+            if encoding(first) == "utf-16":
+                blocks = map(str.encode, codecs.iterdecode(blocks, "utf-16", "replace"))
+            yield from blocks
+    except OSError as error:
+        raise InputError(f"cannot read {source.name}: {error.strerror or error}") from None
 
 
-def _blocks(source: Source) -> Iterator[bytes]:
-    unfinished, length = "", 0
-    for block in _decode(source):
+def _blocks(stream: BinaryIO, first: bytes, left: int) -> Iterator[bytes]:
+    """`first`, and then at most `left` bytes of the stream."""
+    while block := first + (more := stream.read(min(CHUNK_BYTES, left))):
+        first, left = b"", left - len(more)
+        yield block
+
+
+def _line_start(stream: BinaryIO, offset: int, limit: int | None) -> int:
+    """Where the first line at or after an offset starts. The search gives up at `limit` or the file's end."""
+    at = stream.seek(offset - 1)
+    while (limit is None or at < limit) and (block := stream.read(_SEARCH_BYTES)):
+        if (found := block.find(b"\n")) >= 0:
+            return at + found + 1
+        at += len(block)
+    return at
+
+
+def _whole_lines(source: Source, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The same text in blocks that end with a line feed."""
+    unfinished, length = b"", 0
+    for block in blocks:
         # Where a whole block has no line feed, carriage returns are what ends its lines.
-        if "\n" not in block and len(block) > limits.MAX_RECORD_BYTES:
-            block = block[:-1].replace("\r", "\n") + block[-1]
-        end = block.rfind("\n") + 1
-        length += block.find("\n") if end else len(block)
+        if b"\n" not in block and len(block) > limits.MAX_RECORD_BYTES:
+            block = block[:-1].replace(b"\r", b"\n") + block[-1:]
+        end = block.rfind(b"\n") + 1
+        length += block.find(b"\n") if end else len(block)
         if length > limits.MAX_LINE_BYTES:
             raise InputError(
                 f"{source.name} has a line longer than the limit of "
                 f"{format_size(limits.MAX_LINE_BYTES)}: it does not look like a debug log"
             )
         if end:
-            yield _shorten_holes(unfinished + block[:end]).encode()
-            unfinished, length = "", len(block) - end
+            yield _valid(_shorten_holes(unfinished + memoryview(block)[:end]))
+            unfinished, length = b"", len(block) - end
         unfinished = _shorten_holes(unfinished + block[end:])
     if unfinished:
-        yield f"{unfinished}{CUT}\n".encode()
+        yield _valid(unfinished) + f"{CUT}\n".encode()
 
 
-def _shorten_holes(text: str) -> str:
-    return _HOLES.sub(HOLE, text) if HOLE in text else text
+def _valid(text: bytes) -> bytes:
+    return text if text.isascii() else text.decode(errors="replace").encode()
+
+
+def _shorten_holes(text: bytes) -> bytes:
+    return _HOLES.sub(HOLE.encode(), text) if b"\x00" in text else text

@@ -1,8 +1,6 @@
 """One pass over the text, which keeps the records that matter as columns and forgets the rest."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -13,18 +11,14 @@ import pyarrow.compute as pc
 from rayreplay import limits
 from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
-from rayreplay.readers.events import EventReader
 from rayreplay.readers.events.candidates import Candidates, find_candidates
-from rayreplay.readers.events.prefixes import ParsedEvent
-from rayreplay.readers.sources import Source
 from rayreplay.readers.text import fields, messages
-from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile, chunks
+from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName, read_prefixes
 from rayreplay.readers.text.records import CallArguments, CallRecords, LogRecords, MessageRecords
 from rayreplay.readers.text.segments import Segments, matches, plain, split_lines
 from rayreplay.readers.text.timestamps import Timestamps
 
-_THREADS = 2
 _WARNINGS_KEPT = 2
 _SIGNS = f"CCL |opCount|\\] stream| nranks |{HOLE}|{CUT}"
 """A chunk that has none of these holds no record of the library's."""
@@ -46,12 +40,6 @@ class Scan:
     positions: int
     lines: int
     """These two are the length of the stretch, which is where the next one starts."""
-
-
-def scan_files(sources: Sequence[Source]) -> tuple[Scan, list[ParsedEvent]]:
-    """Reads the files end to end."""
-    reader = EventReader()
-    return join_scans(scan_chunks(sources, reader)), reader.finish()
 
 
 def join_scans(parts: Iterable[Scan]) -> Scan:
@@ -92,26 +80,8 @@ def _moved(rows: _Records, positions: int, lines: int, process: np.ndarray) -> _
     return replace(rows, position=position, line=line, process=process[rows.process])
 
 
-def scan_chunks(sources: Sequence[Source], reader: EventReader) -> Iterator[Scan]:
-    """The records of each chunk. Its events go to `reader`."""
-    for scan, candidates in _scan_in_threads(sources):
-        reader.read(candidates)
-        yield scan
-
-
-def _scan_in_threads(sources: Sequence[Source]) -> Iterator[tuple[Scan, Candidates]]:
-    """Arrow and NumPy release the interpreter's lock, so threads help. Few chunks are in memory at once."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        running: deque[Future[tuple[Scan, Candidates]]] = deque()
-        for chunk in chunks(sources):
-            running.append(pool.submit(_scan_chunk, chunk))
-            if len(running) > _THREADS:
-                yield running.popleft().result()
-        for future in running:
-            yield future.result()
-
-
-def _scan_chunk(chunk: Chunk) -> tuple[Scan, Candidates]:
+def scan_chunk(chunk: Chunk) -> tuple[Scan, Candidates]:
+    """The records of a chunk, and its lines that may be events."""
     text = plain(chunk.text)
     if matches(pa.array([text]), _SIGNS)[0]:
         segments = Segments(text)
