@@ -1,6 +1,5 @@
 """Reasons why calls can seem to conflict although the job did nothing wrong there."""
 
-from collections import Counter
 from functools import cached_property
 
 import numpy as np
@@ -34,7 +33,9 @@ class Doubts:
             return "Who is who was guessed here, and the guess may be the cause."
         if rows.p2p[tasks].any() and self._pairing_is_guessed:
             return "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
-        if kind != "mismatch" and (ranks := self._shifted.intersection(rows.ranks_of(tasks))):
+        if kind != "mismatch" and (
+            ranks := list(filter(self._matching.losses.may_shift, rows.ranks_of(tasks)))
+        ):
             return f"The log lost records of {name_ranks(ranks)}, which may be the cause."
         if (tie or kind != "mismatch") and self._after_fault[tasks].any():
             return AFTER_FAULT
@@ -42,16 +43,6 @@ class Doubts:
             return "The log lacks the job's beginning, which may be the cause."
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
         return MERELY_ENDS if at_end and self._stops.look_cut else None
-
-    @cached_property
-    def _shifted(self) -> set[int]:
-        """Ranks with two torn lines and only one gap, say. Their later calls may be matched a place early."""
-        rows, losses = self._rows, self._matching.losses
-        placed: Counter[int] = Counter()
-        for _, queue, gaps in self._operations.gapped:
-            placed[queue.rank] += sum(gap.length for gap in gaps if gap.lost and gap.at < len(queue.rows))
-        losers = set(losses.rank[losses.rank >= 0].tolist())
-        return {rank for rank in losers if losses.within(rank, 0, rows.rank_ends[rank] - 1) > placed[rank]}
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

@@ -55,7 +55,7 @@ def align(
     budget = _MOST_DISAGREEMENTS
     for aligner in aligners.values():
         budget -= aligner.read(max(budget, 2))
-    # A queue also ends early if its rank hangs. So the ends get only the losses that nothing else claimed.
+    # A queue also ends early if its rank hangs. So the ends get only the losses that found no place.
     gapped: list[GappedQueue] = []
     confidence = np.full(len(flows), Confidence.EXACT, np.int8)
     for flow, aligner in aligners.items():
@@ -206,7 +206,8 @@ class _Aligner:
         cursor = self._cursor(queue)
         if sites := self._sites.get(queue):
             near = sites.between(cursor - 1, cursor)  # a call on the torn line itself may come first
-            sites.claim(near[np.lexsort((~sites.likely[near], -sites.at[near], ~sites.owned[near]))], length)
+            near = near[np.lexsort((~sites.likely[near], -sites.at[near], ~sites.owned[near]))]
+            sites.use(near, length, certain=True)
         self.gaps[queue].append(Gap(cursor, length, lost=True))
         self._pause(queue, length)
 
@@ -364,9 +365,9 @@ class _Aligner:
             near = sites.between(gap.at - self._reach(queue, partner, index, gap), self._lengths[queue])
             near = near[~sites.owned[near] | (sites.at[near] <= gap.at)]
             near = near[
-                np.lexsort((np.abs(sites.at[near] - gap.at), sites.unlikely[near], ~sites.owned[near]))
+                np.lexsort((np.abs(sites.at[near] - gap.at), ~sites.likely[near], ~sites.owned[near]))
             ]
-            taken = sites.claim(near, left)
+            taken = sites.use(near, left, certain=False)
             for site, length in zip(near[taken > 0], taken[taken > 0].tolist(), strict=True):
                 self.gaps[queue].append(
                     Gap(int(sites.at[site]) if sites.owned[site] else gap.at, length, True)

@@ -30,27 +30,28 @@ class LossSites:
     """The loss is known to be this rank's, and not just from the file that it shares with others."""
     likely: np.ndarray
     """The calls around it say that it was a call of this queue."""
-    unlikely: np.ndarray
-    """They say that it was a call of another queue."""
-    shared: np.ndarray
-    """Where it is not `owned`: how many of its records this queue has not claimed."""
-    unclaimed: np.ndarray
-    """`Losses.unclaimed`. A rank's own record explains only one call, so all its queues draw on this."""
+    unused: np.ndarray
+    """How many of its records no gap of this queue has used."""
+    unplaced: np.ndarray
+    """`Losses.unplaced`, which all queues share."""
 
     def records(self, sites: np.ndarray) -> np.ndarray:
         """How many records are left at these sites."""
-        return np.where(self.owned[sites], self.unclaimed[self.loss[sites]], self.shared[sites])
+        return np.minimum(self.unused[sites], self.unplaced[self.loss[sites]])
 
     def between(self, first: int, last: int) -> np.ndarray:
         """The sites with records left whose `at` is in this range."""
         sites = np.arange(*np.searchsorted(self.at, [first, last + 1]))
         return sites[self.records(sites) > 0]
 
-    def claim(self, sites: np.ndarray, most: int) -> np.ndarray:
-        """Take up to `most` records from these sites, in this order. Returns how many each gave."""
+    def use(self, sites: np.ndarray, most: int, *, certain: bool) -> np.ndarray:
+        """Take up to `most` records from these sites, in this order. Returns how many each gave.
+
+        A rank's own record that is `certain` to be this queue's explains no gap in another.
+        """
         taken = np.diff(np.minimum(np.cumsum(self.records(sites)), most), prepend=0)
-        self.shared[sites] -= taken
-        self.unclaimed[self.loss[sites]] -= taken * self.owned[sites]
+        self.unused[sites] -= taken
+        self.unplaced[self.loss[sites]] -= taken * self.owned[sites] * certain
         return taken
 
 
@@ -63,8 +64,8 @@ class Losses:
         self.size = len(table)
         self.rank, self.comm = array(table, "rank"), array(table, "comm")
         self._records = array(table, "records", _ANY_NUMBER)
-        self.unclaimed = self._records.copy()
-        """Where it has a rank: how many of its records no gap accounts for."""
+        self.unplaced = self._records.copy()
+        """How many of its records are not known to be a certain call."""
         self._line = array(table, "line", 0)
         self._by_rank: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.owners = marked(self.rank[self.rank >= 0], len(rows.job.ranks))
@@ -89,9 +90,7 @@ class Losses:
             self._flows.queue_of_row[like], self._flows.queue_of_row[queue.rows[:1]]
         )
         at, owned = np.searchsorted(queue.rows, before[fits]), self.rank[losses] >= 0
-        return LossSites(
-            losses, at, owned, likely, (like >= 0) & ~likely, self._records[losses], self.unclaimed
-        )
+        return LossSites(losses, at, owned, likely, self._records[losses], self.unplaced)
 
     @cached_property
     def like_row(self) -> np.ndarray:
@@ -127,6 +126,15 @@ class Losses:
         losses, before = self._placed(rank)
         inside = (self.rank[losses] == rank) & (first <= before) & (before <= last)
         return int(self._records[losses[inside]].sum())
+
+    def may_shift(self, rank: int) -> bool:
+        """Whether a rank's calls may be matched a place early, after a record that could not be placed."""
+        if not self.owners[rank]:
+            return False
+        losses, before = self._placed(rank)
+        return bool(
+            self.unplaced[losses[(self.rank[losses] == rank) & (before < self._rows.rank_ends[rank])]].any()
+        )
 
     def could_even_out(self, comm: int, queues: Sequence[RankQueue]) -> bool:
         """Whether enough was lost for these queues to have made each call equally often.
