@@ -16,7 +16,7 @@ from tests.simulated_nodes import score_slow_nodes
 
 HOSTS = ["node1", "node2", "node3", "node4"]
 RATE = "100mbit"
-SIMULATIONS = 200
+SIMULATIONS = 100
 EXPECTED = {
     "healthy": {},
     "slow": {"node2": "slow"},

@@ -95,12 +95,13 @@ def flags(*groups: options.FlagGroup) -> _Decorator:
 def trial_flags(command: Any) -> Any:
     """For the commands that run trials: `run`'s flags for choosing calls and for ranks.
 
-    `--max-restarts` is left out, because a trial is never restarted.
+    A trial is never restarted, so `--help` leaves out `--max-restarts`. It is accepted, so that a script can
+    pass the same flags to every command.
     """
     for option in reversed(options.OPTIONS.values()):
         if option.group in ("calls", "ranks") and option.name != "max_restarts":
             command = flag(option.name)(command)
-    return command
+    return click.option("--max-restarts", type=int, hidden=True, expose_value=False)(command)
 
 
 def shown_defaults(defaults: Mapping[str, float]) -> _Decorator:

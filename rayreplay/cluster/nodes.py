@@ -24,7 +24,7 @@ class ClusterNode(NamedTuple):
     def names(self) -> set[str]:
         """All that a user may call it, in lower case. `gpu7.example.org` is also `gpu7`."""
         host = self.host.lower()
-        return {self.node_id, self.address, host, _without_domain(host)}
+        return {self.node_id, self.address, host, without_domain(host)}
 
 
 def sorted_nodes(listed: Iterable[Mapping[str, Any]]) -> list[ClusterNode]:
@@ -75,10 +75,10 @@ def _ids_by_name(nodes: Sequence[ClusterNode], names: Sequence[str]) -> dict[str
     for node in nodes:
         for name in node.names:
             known.setdefault(name, []).append(node.node_id)
-    return {name: known.get(name.lower()) or known.get(_without_domain(name.lower()), []) for name in names}
+    return {name: known.get(name.lower()) or known.get(without_domain(name.lower()), []) for name in names}
 
 
-def _without_domain(name: str) -> str:
+def without_domain(name: str) -> str:
     return name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0]
 
 

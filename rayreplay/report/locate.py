@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
+from rayreplay.cluster.nodes import without_domain
 from rayreplay.collectives import Func
 from rayreplay.experiments.locate.evidence import LinkEvidence, partner
 from rayreplay.experiments.locate.measurements import Fault, Measurement
@@ -35,12 +36,13 @@ class LocateReport:
     def __init__(self, result: LocateResult) -> None:
         self.result = result
         self._evidence = result.evidence
-        nodes_of_host = Counter(result.hosts)
+        self._hosts = [without_domain(host) for host in result.hosts]
+        nodes_of_host = Counter(self._hosts)
         self.names = [
             host if nodes_of_host[host] == 1 else f"{host}/{node_id[:_SHORT_ID]}"
-            for host, node_id in zip(result.hosts, result.node_ids, strict=True)
+            for host, node_id in zip(self._hosts, result.node_ids, strict=True)
         ]
-        """A host's name, with the start of Ray's id where the host runs several nodes of Ray."""
+        """Each host's short name, with the start of Ray's id where several nodes have that name."""
         self.nodes = [self._node(node) for node in range(len(result.hosts))]
         self.links = [self._link(pair, link) for pair, link in self._evidence.links.items()]
 
@@ -101,8 +103,8 @@ class LocateReport:
         if baseline:
             text += (
                 f" A typical pair takes {format_time(baseline.time_us)} per call "
-                f"({format_number(self._busbw(baseline.time_us))} GB/s), and one is slow from "
-                f"{baseline.limit:.0%} more."
+                f"({format_number(self._busbw(baseline.time_us))} GB/s). A pair is slow above "
+                f"{baseline.limit:+.0%}."
             )
         return text
 
@@ -132,7 +134,7 @@ class LocateReport:
         if unknown:
             rest += f" Not cleared: {self._list(unknown)}."
         if faults:
-            return StatusLine("error", "Found", f"{first_few(faults, 2 * _MOST_NAMED)}. {rest}")
+            return StatusLine("error", "Faults found", f"{first_few(faults, 2 * _MOST_NAMED)}. {rest}")
         if evidence.found_fault:
             return StatusLine("error", "Cannot tell", f"Something is wrong, but no node stands out. {rest}")
         if unknown or self.result.failure:
@@ -142,15 +144,15 @@ class LocateReport:
     @property
     def exclude(self) -> str:
         """The bad nodes, as `--exclude` takes them."""
-        result, bad = self.result, self._evidence.bad_nodes
-        by_host = [result.hosts[node] for node in bad if self.names[node] == result.hosts[node]]
-        by_id = [result.node_ids[node] for node in bad if self.names[node] != result.hosts[node]]
+        bad = self._evidence.bad_nodes
+        by_host = [self._hosts[node] for node in bad if self.names[node] == self._hosts[node]]
+        by_id = [self.result.node_ids[node] for node in bad if self.names[node] != self._hosts[node]]
         return ",".join(filter(None, [compress_hostlist(by_host), *by_id]))
 
     @property
     def commands(self) -> list[tuple[str, str]]:
-        """How to avoid the bad nodes. Slurm knows a host by its name without the domain."""
-        hosts = compress_hostlist(self.result.hosts[node].split(".")[0] for node in self._evidence.bad_nodes)
+        """How to avoid the bad nodes."""
+        hosts = compress_hostlist(self._hosts[node] for node in self._evidence.bad_nodes)
         commands = [
             ("rayreplay", f"--exclude {shlex.quote(self.exclude)}"),
             ("Slurm", f"sbatch --exclude={shlex.quote(hosts)}"),
@@ -239,7 +241,7 @@ class LocateReport:
                 f"Of the {possible:,} pairs of good nodes, {measured:,} were measured. --links measures all."
             )
         if any(row["verdict"] != "unknown" for row in self.links):
-            notes.append("Excluding either of its nodes avoids a bad link.")
+            notes.append("To avoid a bad link, exclude either of its two nodes.")
         return notes
 
     def slowdown_pct(self, measurements: Iterable[Measurement]) -> float | None:
@@ -286,12 +288,12 @@ class LocateReport:
 
     def _gpu_evidence(self, node: int) -> str:
         if gpus := self._evidence.bad_gpus(node):
-            return f"; of its GPUs only {', '.join(map(str, gpus))} did so"
+            return f"; tested one by one, only {_name_gpus(gpus)} did so"
         return "; no single GPU stands out" if self._evidence.gpu_faults(node) else ""
 
     def _gpu_clause(self, node: int) -> str:
         gpus = self.nodes[node]["gpus"]
-        return f" ({' and '.join(f'GPU {gpu}' for gpu in gpus)})" if gpus else ""
+        return f" ({_name_gpus(gpus)})" if gpus else ""
 
     def _link(self, pair: Sequence[int], link: LinkEvidence) -> dict[str, Any]:
         tries = f"{len(link.bad)} of {plural(link.tries, 'trial')}"
@@ -325,6 +327,10 @@ class LocateReport:
 
 def format_change(percent: float) -> str:
     return f"{round(percent):+,}%" if round(percent) else "0%"
+
+
+def _name_gpus(gpus: Iterable[int]) -> str:
+    return " and ".join(f"GPU {gpu}" for gpu in gpus)
 
 
 def _median_us(measurements: Iterable[Measurement]) -> float | None:

@@ -96,8 +96,8 @@ def test_the_output_names_each_fault_and_ends_with_the_nodes_to_exclude(printed,
     done = printed(found, "--html", tmp_path / "map.html")
     assert done.exit_code == 1
     assert done.stdout.splitlines()[-3:] == [
-        "Found: gpu03 gives wrong data (GPU 5), gpu04 is slow, gpu09 hangs, the link between gpu00 and gpu07 "
-        "is slow. Good: 9 of 12 nodes.",
+        "Faults found: gpu03 gives wrong data (GPU 5), gpu04 is slow, gpu09 hangs, the link between gpu00 "
+        "and gpu07 is slow. Good: 9 of 12 nodes.",
         "  rayreplay: --exclude 'gpu[03-04,09]'",
         "  Slurm: sbatch --exclude='gpu[03-04,09]'",
     ]
@@ -125,8 +125,9 @@ def test_it_says_what_cannot_be_told_and_then_excludes_nobody(printed, nodes, fa
 
 
 def test_a_host_with_several_nodes_of_ray_is_excluded_by_id():
-    found = simulated_report(4, {1: "crashes"}, ["a", "a", "b", "c"])
-    assert found.exclude == found.nodes["node_id"][1].as_py()
+    hosts = ["a", "a", "b.example.org", "c", "d", "e"]
+    found = simulated_report(6, {1: "crashes", 2: "crashes"}, hosts)
+    assert found.exclude == f"b,{found.nodes['node_id'][1].as_py()}"
 
 
 def test_names_stay_text_and_a_large_cluster_has_a_small_page(printed, tmp_path):
