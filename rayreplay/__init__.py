@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rayreplay.api.session import Session, replay
     from rayreplay.api.shrink import shrink
     from rayreplay.api.trace import load
+    from rayreplay.api.tune import tune
 
 __all__ = [
     "InputError",
@@ -28,6 +29,7 @@ __all__ = [
     "locate",
     "replay",
     "shrink",
+    "tune",
 ]
 
 # Imported on first use, so that reading a log never waits for Ray.
@@ -37,6 +39,7 @@ _MODULES = {
     "Session": "session",
     "ab": "ab",
     "locate": "locate",
+    "tune": "tune",
     "shrink": "shrink",
     "compare": "results",
     "load_results": "results",

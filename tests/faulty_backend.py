@@ -21,6 +21,7 @@ from rayreplay.errors import ReplayError
 from rayreplay.rank.cpu import CpuBackend
 from rayreplay.rank.cpu_library import CpuLibrary
 from rayreplay.rank.loading import built_in_backend
+from tests.tunable_library import TunableBackend
 
 
 def open_backend(rank, device, library, transport):
@@ -29,6 +30,8 @@ def open_backend(rank, device, library, transport):
         threading.Thread(target=_die_after, args=(Path(fault["marker"]),), daemon=True).start()
     if "hosts" in fault:
         return _backend_of_host(fault["hosts"].get(socket.gethostname()), device, transport)
+    if fault.get("kind") == "tunable":
+        return TunableBackend(CpuLibrary(transport))
     if fault.get("kind") == "logical_gpu" and device is not None:
         return LogicalGpuBackend(CpuLibrary(transport), library, fault)
     if fault.get("rank") != rank:

@@ -88,7 +88,7 @@ def test_every_finding_is_given_a_rule():
 
 
 def test_only_the_contracts_names_are_public():
-    functions = {"load", "replay", "Session", "ab", "compare", "load_results", "locate", "shrink"}
+    functions = {"load", "replay", "Session", "ab", "tune", "compare", "load_results", "locate", "shrink"}
     assert set(dir(rayreplay)) == functions | {"RayReplayError", "InputError", "ReplayError"}
     assert all(callable(getattr(rayreplay, name)) for name in rayreplay.__all__)
 

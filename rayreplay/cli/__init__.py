@@ -11,7 +11,19 @@ from rayreplay.cli.common import print_json
 from rayreplay.errors import InputError, RayReplayError
 from rayreplay.units import printable
 
-_COMMANDS = ("run", "check", "convert", "bench", "report", "compare", "locate", "ab", "shrink", "doctor")
+_COMMANDS = (
+    "run",
+    "check",
+    "convert",
+    "bench",
+    "report",
+    "compare",
+    "locate",
+    "ab",
+    "tune",
+    "shrink",
+    "doctor",
+)
 
 
 class _Commands(click.Group):
@@ -20,7 +32,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # These modules create arrays as they are imported.
-        if cmd_name in ("run", "bench", "locate", "ab", "shrink"):
+        if cmd_name in ("run", "bench", "locate", "ab", "tune", "shrink"):
             from rayreplay.columns.no_pandas import leave_pandas_unloaded
 
             leave_pandas_unloaded()

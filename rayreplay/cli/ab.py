@@ -13,13 +13,13 @@ from rayreplay.cli.common import (
     replaying,
     run_option,
 )
-from rayreplay.cli.flags import fail_over_option, flag, percent, trial_flags, variables
+from rayreplay.cli.flags import fail_over_option, flag, percent, repeat_option, trial_flags, variables
 from rayreplay.errors import ReplayError
 from rayreplay.experiments.selection import apply_options
 from rayreplay.model.options import Options
 from rayreplay.report.comparison import comparison_json, print_comparison
 from rayreplay.report.console import console
-from rayreplay.results.rounds import PRECISION_PCT, REPEAT, ROUNDS
+from rayreplay.results.rounds import PRECISION_PCT, ROUNDS
 
 _VARIABLES: dict[str, Any] = {"multiple": True, "callback": variables, "metavar": "K=V"}
 
@@ -49,9 +49,7 @@ _VARIABLES: dict[str, Any] = {"multiple": True, "callback": variables, "metavar"
 @json_option
 @run_option
 @flag("mode")
-@click.option(
-    "--repeat", type=int, default=REPEAT, metavar="N", help=f"Repetitions in each run.  [default: {REPEAT}]"
-)
+@repeat_option
 @flag("warmup")
 @flag("graph")
 @flag("validate")

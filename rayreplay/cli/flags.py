@@ -9,6 +9,7 @@ import click
 
 from rayreplay.errors import InputError
 from rayreplay.model import options
+from rayreplay.results.rounds import REPEAT
 from rayreplay.units import parse_size
 
 _Decorator = Callable[[Any], Any]
@@ -46,6 +47,12 @@ fail_over_option = click.option(
     metavar="PERCENT",
     help="Exit 1 only if B is slower by more than this. By default any detectable slowdown does.",
 )
+
+
+repeat_option = click.option(
+    "--repeat", type=int, default=REPEAT, metavar="N", help=f"Repetitions in each run.  [default: {REPEAT}]"
+)
+"""For the commands that compare runs, where one repetition would be too noisy."""
 
 
 def variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:

@@ -57,7 +57,7 @@ class Alternation:
     times: RoundTimes
     out: Folder | None = None
     sides: tuple[SideRuns, SideRuns] = field(default_factory=lambda: (SideRuns(), SideRuns()))
-    _first_round: tuple[RunResult, ...] = ()
+    _only_round: tuple[RunResult, RunResult] | None = None
 
     @property
     def failed(self) -> bool:
@@ -74,7 +74,7 @@ class Alternation:
             runs = {side: self._run(runner, side, number) for side in ((0, 1) if number % 2 else (1, 0))}
             a, b = runs[0].result, runs[1].result
             if a.complete and b.complete:
-                self._first_round = () if len(times) else (a, b)
+                self._only_round = None if len(times) else (a, b)
                 times.add(a.calls, b.calls)
             runner.progress.say(f"Round {number} of at most {times.planned}: {self._news(runs)}")
             if last or (not self.failed and number in looks(times.planned) and enough(times)):
@@ -89,8 +89,8 @@ class Alternation:
         total, rows, drift_pct = _UNTIMED, _NO_ROWS, math.nan
         if len(times) > 1:
             total, rows, drift_pct = times.change(), times.rows(), times.drift_pct
-        elif len(times):  # one round cannot measure drift, so it is assumed
-            once = compare_runs(*self._first_round)
+        elif self._only_round:  # one round cannot measure drift, so it is assumed
+            once = compare_runs(*self._only_round)
             total, rows, drift_pct = once.total, once.rows, once.drift_pct
         caveats = dict.fromkeys(result.info.caveat for result in (a, b) if result.info.caveat)
         return RunComparison(

@@ -16,7 +16,7 @@ class SimulatedRunner(TrialRunner):
     `findings` and `log`. Each start of ranks takes `START_S` on `clock` and has a speed of its own."""
 
     START_S = 4.0
-    backend = "gpu"
+    backend, nodes = "gpu", ()
 
     def __init__(self, outcome, *, noise, seed=0, per_node=8, versions=None):
         self.outcome, self.noise, self.rng = outcome, noise, np.random.default_rng(seed)
@@ -50,6 +50,7 @@ class SimulatedRunner(TrialRunner):
             per_node=self.per_node,
             options=stored_options(options),
             versions=self.versions,
+            execution_s=0.0,
             error="the library failed" if status == "error" else None,
         )
         writer = ResultWriter(plan, info, out=None)

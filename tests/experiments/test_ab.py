@@ -13,6 +13,7 @@ from rayreplay.experiments.settings import check_variables
 from rayreplay.findings import Finding
 from tests.clusters import all_reduces, fault
 from tests.experiments.simulated import SimulatedRunner
+from tests.gpu import needs_gpu
 
 LOGS = "examples/traces/ddp/logs"
 SLOW = ("--b-env", "SLOWDOWN=1.2")
@@ -148,11 +149,20 @@ def test_real_settings_pass():
 
 
 @pytest.mark.ray
-def test_on_ray_a_slow_side_and_a_corrupt_one_are_found(cluster):
-    slow = fault("delay", rank=1, seconds=0.1)
-    found = rayreplay.ab(all_reduces(calls=1), backend="cpu", b_env=slow, rounds=2, repeat=3)
-    assert (found.rounds, found.change_pct > 100, found.warnings[0][:15]) == (2, True, "The cpu backend")
-    found = rayreplay.ab(all_reduces(calls=1), backend="cpu", b_env=fault("corrupt", rank=1), repeat=1)
+def test_on_ray_a_side_that_crashes_is_a_result(cluster):
+    crash = fault("signal", rank=0, name="SIGSEGV")
+    found = rayreplay.ab(all_reduces(ranks=1, calls=1), backend="cpu", b_env=crash, repeat=1)
     assert found.regressed()
-    assert "B delivered wrong data and A did not" in repr(found)
+    assert "a rank crashed in B and none in A" in repr(found)
+    assert found.warnings[0].startswith("B failed in 2 of 2 runs. It crashed")
     cluster.assert_clean()
+
+
+@needs_gpu
+@pytest.mark.ray
+def test_on_a_gpu_small_buffers_are_slower():
+    trace = all_reduces(calls=1, count=1 << 20)
+    shared = {"share_gpu": True, "env": {"NCCL_PROTO": "Simple"}, "rounds": 2}
+    found = rayreplay.ab(trace, b_env={"NCCL_BUFFSIZE": 1 << 16}, **shared)
+    assert (found.rounds, found.differences) == (2, {"NCCL_BUFFSIZE": (None, "65536")})
+    assert found.change_pct > 50
