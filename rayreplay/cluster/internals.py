@@ -42,7 +42,7 @@ def loopback_head() -> Iterator[None]:
             with contextlib.suppress(*_MISSING):
                 _replace(stack, node, name, lambda *_, **__: None)
         with contextlib.suppress(*_MISSING):
-            _replace(stack, node, "start_raylet", _without_waiting_for_metrics(node.start_raylet))
+            _replace(stack, node, "start_raylet", _without_waiting_for_agents(node.start_raylet))
         with contextlib.suppress(*_MISSING):
             services = _private("services")
             _replace(stack, services, "get_node", functools.partial(_get_node_promptly, services.get_node))
@@ -107,22 +107,38 @@ def death_time_ms(actor: Any) -> float | None:
     return None
 
 
-def _without_waiting_for_metrics(start_raylet: Callable[..., None]) -> Callable[..., None]:
-    """A node waits until its metrics agent has loaded and has written its ports to files, for a second or so.
+def _without_waiting_for_agents(start_raylet: Callable[..., None]) -> Callable[..., None]:
+    """A node waits until its two agents have loaded and have written their ports to files.
 
-    A private Ray needs no metrics. So this first writes -1 to those files, Ray's word for "not in use".
+    A private Ray needs no dashboard agent, so its ports are written as -1, Ray's word for "not in use". The
+    agent for runtime environments is given its port beforehand, and loads while the workers do.
     """
 
     def start(node: Any, *arguments: Any, **keywords: Any) -> None:
-        with contextlib.suppress(*_MISSING):  # Ray 2.44 has no such files
-            raylet = importlib.import_module("ray._raylet")
-            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                raylet.persist_port(
-                    node._session_dir, node._node_id, getattr(raylet, f"{port}_PORT_NAME"), -1
-                )
-        start_raylet(node, *arguments, **keywords)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(*_MISSING):  # Ray 2.44 has no such files
+                raylet = importlib.import_module("ray._raylet")
+                for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                    name = getattr(raylet, f"{port}_PORT_NAME")
+                    raylet.persist_port(node._session_dir, node._node_id, name, -1)
+                node._ray_params.runtime_env_agent_port = node._get_unused_port()
+                services = _private("services")
+                launch = functools.partial(_start_without_dashboard_agent, services.start_ray_process)
+                _replace(stack, services, "start_ray_process", launch)
+                # This imports a web server, only to choose a flag for that agent.
+                _replace(stack, _private("utils"), "get_dashboard_dependency_error", lambda: None)
+            start_raylet(node, *arguments, **keywords)
 
     return start
+
+
+def _start_without_dashboard_agent(
+    start_process: Callable[..., Any], command: list[str], *arguments: Any, **keywords: Any
+) -> Any:
+    """The raylet insists on an agent that lives as long as it does. `cat` ends when its pipe closes."""
+    flag = "--dashboard_agent_command="
+    command = [f"{flag}sh -c cat" if word.startswith(flag) else word for word in command]
+    return start_process(command, *arguments, **keywords)
 
 
 def _get_node_promptly(get_node: Callable[..., Any], gcs_address: str, *arguments: Any) -> Any:
