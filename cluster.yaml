@@ -93,8 +93,8 @@ head_setup_commands:
     azure-mgmt-network==29.0.0 azure-mgmt-resource==24.0.0 azure-mgmt-resource-deployments==2.0.0
     azure-common==1.1.28 msrest==0.7.1 msrestazure==0.6.4.post1
 worker_setup_commands:
-  # Ray finds AMD GPUs through amdsmi, whose version has to match ROCm's.
-  - pip install "/opt/rayreplay[rocm]" amdsmi==7.0.2
+  # Ray finds AMD GPUs through amdsmi, which has to be ROCm's own copy.
+  - pip install "/opt/rayreplay[rocm]" /opt/rocm/share/amd_smi
 
 # The dashboard and the job API listen on loopback only: reach them with `ray dashboard cluster.yaml`.
 head_start_ray_commands:

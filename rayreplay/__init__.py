@@ -10,6 +10,7 @@ from rayreplay.errors import InputError, RayReplayError, ReplayError
 
 if TYPE_CHECKING:
     from rayreplay.api.ab import ab
+    from rayreplay.api.bench import bench
     from rayreplay.api.locate import locate
     from rayreplay.api.results import compare, load_results
     from rayreplay.api.session import Session, replay
@@ -23,6 +24,7 @@ __all__ = [
     "ReplayError",
     "Session",
     "ab",
+    "bench",
     "compare",
     "load",
     "load_results",
@@ -40,6 +42,7 @@ _MODULES = {
     "ab": "ab",
     "locate": "locate",
     "tune": "tune",
+    "bench": "bench",
     "shrink": "shrink",
     "compare": "results",
     "load_results": "results",

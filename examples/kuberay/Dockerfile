@@ -5,4 +5,4 @@ RUN apt-get update && apt-get install -y python3-venv ibverbs-providers wget && 
 ENV ROCM_HOME=/opt/rocm LD_LIBRARY_PATH=/opt/rocm/lib PATH=/opt/venv/bin:/opt/rocm/bin:$PATH
 COPY pyproject.toml README.md /opt/rayreplay/
 COPY rayreplay /opt/rayreplay/rayreplay
-RUN pip install --no-cache-dir "ray[default,client]==2.61.0" "/opt/rayreplay[rocm]" amdsmi==7.0.2
+RUN pip install --no-cache-dir "ray[default,client]==2.61.0" "/opt/rayreplay[rocm]" /opt/rocm/share/amd_smi

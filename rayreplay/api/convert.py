@@ -10,7 +10,6 @@ import numpy as np
 
 from rayreplay.api.outputs import check_not_an_input
 from rayreplay.api.reading import progress_bar, workers_at
-from rayreplay.api.trace import load
 from rayreplay.collectives import Func
 from rayreplay.columns.relations import number
 from rayreplay.columns.tables import array, replace
@@ -52,14 +51,27 @@ def convert(
     inputs: Sequence[str], output: Path, *, calls: slice | None, anonymize: bool, run: int | None, force: bool
 ) -> tuple[Plan, list[str]]:
     """Write `output`. Returns the plan that it holds, and remarks on what differs from the request."""
-    if output.suffix not in _WRITERS:
-        raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     _check_free(output, inputs, force)
     with progress_bar() as show:
         logs = read(inputs, workers_at(None, show))
-    whole_job = without_aftermath(EventFacts(identify(logs, run=run)))
-    whole_plan = build_plan(whole_job)
     names = [name for column in ("host", "file") for name in logs.processes[column].to_pylist()]
+    job = identify(logs, run=run)
+    return write_job(job, output, inputs, calls=calls, hidden=names if anonymize else None, force=force)
+
+
+def write_job(
+    job: Job,
+    output: Path,
+    inputs: Sequence[str],
+    *,
+    calls: slice | None = None,
+    hidden: list[str] | None = None,
+    force: bool,
+) -> tuple[Plan, list[str]]:
+    """`convert` for a job that has been read. To anonymize it, list its hosts and files as `hidden`."""
+    _check_free(output, inputs, force)
+    whole_job = without_aftermath(EventFacts(job))
+    whole_plan = build_plan(whole_job)
     try:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".rayreplay-") as folder:
             draft = Path(folder, f"draft{output.suffix}")
@@ -70,8 +82,8 @@ def convert(
                     job = dataclasses.replace(job, tasks=log_writer.as_send_recv(job.tasks))
                     plan = build_plan(job)
                 with draft.open("wb") as file:
-                    _WRITERS[output.suffix](anonymized(job, names) if anonymize else job, file)
-                written = load(draft)._plan
+                    _WRITERS[output.suffix](job if hidden is None else anonymized(job, hidden), file)
+                written = build_plan(identify(read([draft])))
                 if not (difference := _difference(plan, written, window)):
                     break
             else:
@@ -89,6 +101,8 @@ def convert(
 
 
 def _check_free(output: Path, inputs: Sequence[str], force: bool) -> None:
+    if output.suffix not in _WRITERS:
+        raise InputError(f"cannot tell a format from the name {output}: end it in .parquet or .log")
     check_not_an_input(output, inputs)
     if os.path.lexists(output) and not force:
         raise InputError(f"{output} exists: name another file, or pass --force to replace it")

@@ -12,19 +12,24 @@ from rayreplay.api.trace import Trace, load
 from rayreplay.cluster.engine import Engine, ReplayState
 from rayreplay.cluster.progress import Progress
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.experiments.resume import resumed_inputs, resumed_options
 from rayreplay.experiments.run import RunInput, run_replay
 from rayreplay.experiments.selection import apply_options
 from rayreplay.model.options import OPTIONS, Options
 from rayreplay.rank.contract import Settings
+from rayreplay.results.files import read_info
 from rayreplay.units import plural
 
 _Out = str | os.PathLike[str] | None
 
 
-def replay(trace: Any, *, out: _Out = None, **options: Any) -> Results:
+def replay(trace: Any = None, *, out: _Out = None, resume: _Out = None, **options: Any) -> Results:
     """Run a trace's calls on Ray, timed and checked, and free the ranks again.
 
     `trace` is a `Trace`, or anything that `load` takes. Files are written only if `out` names a folder.
+    `replay(resume=FOLDER)` completes the unfinished replay in that folder, with its input and options. If
+    that input was a table, give it again as `trace`.
+
     The options are the flags of `rayreplay run`, with underscores:
 
     - which calls: `calls` (a slice or call numbers), `collective`, `communicator`, `min_size`,
@@ -37,8 +42,18 @@ def replay(trace: Any, *, out: _Out = None, **options: Any) -> Results:
     Wrong data, crashes and hangs are results: `ok` is False and `findings` says why. Raises `InputError`
     for an unusable trace or option, and `ReplayError` if the ranks cannot start or the library fails.
     """
-    checked = Options().updated(options)
-    return _replay(_loaded(trace), checked, out)
+    if resume is None:
+        if trace is None:
+            raise InputError("give a trace to replay, or a folder to complete as `resume`")
+        checked = Options().updated(options)
+        return _replay(_loaded(trace), checked, out)
+    if out is not None:
+        raise InputError("`resume` writes to the folder that it completes: leave out `out`")
+    Options().updated(options)  # refuses unknown names
+    earlier = read_info(resume)
+    checked = resumed_options(earlier, options)
+    loaded = load(resumed_inputs(earlier), run=earlier.run) if trace is None else _loaded(trace)
+    return _replay(loaded, checked, resume, resume=True)
 
 
 class Session:
@@ -104,9 +119,11 @@ def _loaded(trace: Any) -> Trace:
     return trace if isinstance(trace, Trace) else load(trace)
 
 
-def _replay(trace: Trace, options: Options, out: _Out, engine: Engine | None = None) -> Results:
-    read, plan = RunInput(trace._plan, trace._inputs), apply_options(trace._plan, options)
-    result, failure = run_replay(read, plan, options, out=out, engine=engine)
+def _replay(
+    trace: Trace, options: Options, out: _Out, engine: Engine | None = None, *, resume: bool = False
+) -> Results:
+    read, plan = RunInput(trace._plan, trace._inputs, trace._run), apply_options(trace._plan, options)
+    result, failure = run_replay(read, plan, options, out=out, resume=resume, engine=engine)
     if failure:
         raise failure
     return Results(result)

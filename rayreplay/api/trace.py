@@ -1,6 +1,7 @@
 """`load`, and the `Trace` that it returns."""
 
 import os
+import pathlib
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from rayreplay.diagnose.plan import build_plan, verdict_on
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.identify import Runs
+from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.model.plan import Plan
 from rayreplay.model.verdict import Verdict
@@ -27,8 +29,12 @@ Path = str | os.PathLike[str]
 class Trace:
     """A job's calls, matched across its ranks. `rayreplay.load` makes one."""
 
-    def __init__(self, plan: Plan, inputs: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, plan: Plan, inputs: tuple[str, ...] = (), job: Job | None = None, run: int | None = None
+    ) -> None:
         self._plan = plan
+        self._job = job
+        self._run = run
         self._inputs = inputs
 
     @property
@@ -66,6 +72,17 @@ class Trace:
         """A row for each thing that the run printed besides its calls, such as an error or a timeout."""
         return self._plan.events
 
+    def save(self, file: Path, *, force: bool = False) -> None:
+        """Write `NAME.parquet` or `NAME.log` as `rayreplay convert` does. `force` replaces an existing file.
+
+        To keep an edited table of tasks: `rayreplay.load(table).save("edited.parquet")`.
+        """
+        # Imported here because `check` does not need it.
+        from rayreplay.api.convert import write_job
+
+        job = self._job or Runs(from_table(self.tasks)).job(None)
+        write_job(job, pathlib.Path(file), self._inputs, force=force)
+
     def __repr__(self) -> str:
         return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"
 
@@ -93,7 +110,7 @@ def load(
     if hasattr(source, "__arrow_c_stream__"):
         if more:
             raise InputError("a table of tasks cannot be loaded together with other inputs")
-        return Trace(_plan_of_run(_read_table(source), run))
+        return _trace_of_run(_read_table(source), (), run)
     listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
     if not paths:
@@ -102,12 +119,14 @@ def load(
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
     with progress_bar() as show:
-        plan = _plan_of_run(read(paths, workers_at(address, show)), run, show)
-    return Trace(plan, tuple(os.fspath(path) for path in paths))
+        logs = read(paths, workers_at(address, show))
+        return _trace_of_run(logs, tuple(os.fspath(path) for path in paths), run, show)
 
 
-def _plan_of_run(logs: ParsedLogs, run: int | None, show: ShowProgress = lambda *_: None) -> Plan:
-    """The plan of one run, by default the last, with a verdict on each of the others."""
+def _trace_of_run(
+    logs: ParsedLogs, inputs: tuple[str, ...], run: int | None, show: ShowProgress = lambda *_: None
+) -> Trace:
+    """One run, by default the last. Its plan has a verdict on each of the others too."""
     show("Finding ranks and communicators", 0, None)
     runs = Runs(logs)
     chosen = len(runs) if run is None else run
@@ -118,7 +137,7 @@ def _plan_of_run(logs: ParsedLogs, run: int | None, show: ShowProgress = lambda 
     plan = build_plan(job)
     numbered = sorted((others | {chosen: plan.verdict}).items())
     verdicts = tuple(replace(verdict, run=number) for number, verdict in numbered)
-    return replace(plan, verdict=verdicts[chosen - 1], runs=verdicts)
+    return Trace(replace(plan, verdict=verdicts[chosen - 1], runs=verdicts), inputs, job, run)
 
 
 def _read_table(source: object) -> ParsedLogs:

@@ -137,7 +137,7 @@ def _start_without_dashboard_agent(
 ) -> Any:
     """The raylet insists on an agent that lives as long as it does. `cat` ends when its pipe closes."""
     flag = "--dashboard_agent_command="
-    command = [f"{flag}sh -c cat" if word.startswith(flag) else word for word in command]
+    command = [f'{flag}sh -c "exec cat"' if word.startswith(flag) else word for word in command]
     return start_process(command, *arguments, **keywords)
 
 

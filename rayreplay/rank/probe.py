@@ -18,6 +18,8 @@ from rayreplay.rank.library_log import LibraryLog
 
 _LAST_RAY_WITH_ROCR = (2, 44)  # it hides GPUs with ROCR_VISIBLE_DEVICES, which later ones refuse
 _LAST_RAY_WITHOUT_AMDSMI = (2, 55)  # it finds GPUs through ROCm's librocm_smi64
+_HIP_SONAME = 7
+_PYPI_AMDSMI = {"6.4.": 25, "7.0.": 26}  # the soname that each was made for
 
 
 @dataclass
@@ -75,17 +77,18 @@ def _probe_rocm(found: Probe, root: Path) -> None:
     ray = tuple(map(int, re.findall(r"\d+", found.versions.get("ray", "999"))[:2]))
     if rocm:
         found.versions["rocm"] = rocm
-    if rocm and not rocm.startswith("7."):
-        found.problems.append(f"ROCm is {rocm}, but CuPy's wheel needs 7: run in a ROCm 7 container")
-    remedy = f"pip install {home / 'share/amd_smi'}"  # PyPI lacks the builds for most ROCm releases
-    uses_amdsmi = ray > _LAST_RAY_WITHOUT_AMDSMI
-    if uses_amdsmi and not amdsmi:
-        found.problems.append(f"amdsmi is missing, so Ray sees no AMD GPU: {remedy}, then restart Ray")
-    elif (
-        uses_amdsmi and amdsmi and rocm and amdsmi.split(".")[:2] != rocm.split(".")[:2] and "+" not in amdsmi
-    ):
-        # The copy that ships inside ROCm has a version of its own, with a commit after a plus sign.
-        found.problems.append(f"amdsmi {amdsmi} does not match ROCm {rocm}: {remedy}")
+    # ROCm's release number says little about its libraries: ROCm 10 still has libamdhip64.so.7.
+    hip, smi = _sonames(home, "libamdhip64"), _sonames(home, "libamd_smi")
+    if hip and _HIP_SONAME not in hip:
+        found.problems.append(
+            f"ROCm has libamdhip64.so.{max(hip)}, but CuPy's wheel needs libamdhip64.so.{_HIP_SONAME}: "
+            "run in a ROCm 7 container"
+        )
+    remedy = f"pip install {home / 'share/amd_smi'}, then restart Ray"
+    if ray > _LAST_RAY_WITHOUT_AMDSMI and not amdsmi:
+        found.problems.append(f"amdsmi is missing, so Ray sees no AMD GPU: {remedy}")
+    elif ray > _LAST_RAY_WITHOUT_AMDSMI and amdsmi and smi and _amdsmi_soname(amdsmi) not in (None, *smi):
+        found.problems.append(f"amdsmi {amdsmi} was not made for ROCm's libamd_smi.so.{max(smi)}: {remedy}")
     if not shutil.which("hipcc"):
         found.problems.append(f"hipcc is not on PATH, and CuPy needs it to compile: add {home / 'bin'}")
     rocr_alone = "ROCR_VISIBLE_DEVICES" in os.environ and "HIP_VISIBLE_DEVICES" not in os.environ
@@ -93,6 +96,17 @@ def _probe_rocm(found: Probe, root: Path) -> None:
         found.problems.append("Ray refuses ROCR_VISIBLE_DEVICES on its own: set HIP_VISIBLE_DEVICES instead")
     if _contents(root / "proc/sys/kernel/numa_balancing") == "1":
         found.problems.append("NUMA balancing makes RCCL's timings vary: sysctl kernel.numa_balancing=0")
+
+
+def _sonames(home: Path, library: str) -> set[int]:
+    """Such as {7}, if ROCm has `libamdhip64.so.7`."""
+    endings = (path.name.removeprefix(f"{library}.so.") for path in home.glob(f"lib/{library}.so.*"))
+    return {int(ending) for ending in endings if ending.isdecimal()}
+
+
+def _amdsmi_soname(version: str) -> int | None:
+    """ROCm's own copy has the library's version, such as `26.0.0+37d1`. PyPI's has ROCm's."""
+    return int(version.split(".")[0]) if re.match(r"\d+\..*\+", version) else _PYPI_AMDSMI.get(version[:4])
 
 
 def _installed(name: str) -> str | None:

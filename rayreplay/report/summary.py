@@ -11,6 +11,7 @@ from rayreplay.report.findings import STYLES, print_findings
 from rayreplay.report.text_table import print_line
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import find_stragglers
+from rayreplay.results.tables import per_size
 
 _MAX_SIZES, _MAX_NODES = 30, 8
 
@@ -38,7 +39,16 @@ def summary_json(result: RunResult) -> dict[str, Any]:
         "caveat": result.info.caveat,
         "suggestion": overview.locate_hint(result),
         "out": result.folder,
+        "setup_s": result.info.setup_s,
+        "execution_s": result.info.execution_s,
+        "timings": _timings(result),
     }
+
+
+def _timings(result: RunResult) -> list[dict[str, Any]]:
+    """Statistics by collective, number of ranks and size. JSON has no NaN, so that becomes null."""
+    rows = per_size(result.calls).to_pylist() if len(result.calls) else []
+    return [{name: None if value != value else value for name, value in row.items()} for row in rows]
 
 
 def print_summary(console: Console, result: RunResult, *, verbose: bool = False) -> None:

@@ -1,7 +1,9 @@
 """`load` and `Trace`."""
 
+import pyarrow.compute as pc
 import pytest
 
+import rayreplay
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError
 from tests import TRACES
@@ -47,3 +49,16 @@ def test_a_finding_survives_to_dict_and_from_dict_with_or_without_its_rule():
     assert type(finding).from_dict(stored).to_dict() == stored
     del stored["rule"]
     assert type(finding).from_dict(stored).to_dict() == stored | {"rule": "unknown"}
+
+
+@pytest.mark.parametrize("name", ["edited.parquet", "edited.log"])
+def test_an_edited_trace_is_saved_and_replaces_a_file_only_on_request(tmp_path, name):
+    tasks = rayreplay.load(TRACES / "ddp" / "logs").tasks
+    edited = rayreplay.load(tasks.filter(pc.equal(tasks["func"].cast("string"), "AllReduce")))
+    edited.save(tmp_path / name)
+    columns = ["rank", "func", "count", "call"]
+    assert 0 < len(edited.tasks) < len(tasks)
+    assert rayreplay.load(tmp_path / name).tasks.select(columns) == edited.tasks.select(columns)
+    with pytest.raises(rayreplay.InputError, match="exists"):
+        edited.save(tmp_path / name)
+    edited.save(tmp_path / name, force=True)

@@ -1,7 +1,10 @@
+import json
+
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
+from rayreplay import InputError, bench, compare, load_results
 from rayreplay.cli import main
 from rayreplay.collectives import FACTS, DataType, Func, Op
 from rayreplay.experiments.bench.measure import measure
@@ -59,7 +62,7 @@ class TimedEngine:
 )
 def test_every_collective_has_nccl_tests_sizes_and_is_checked(func, count, size):
     assert (point(func).count, point(func).size_bytes) == (count, size)
-    halves = measure(ThreadEngine(), point(func), DEFAULT._replace(agg_iters=2), Options())
+    halves = measure(ThreadEngine(), point(func), DEFAULT._replace(agg_iters=2), Options()).halves
     assert [wrong for _, wrong in halves] == [0, 0 if FACTS[func].allows_in_place else None]
     assert all(time_us > 0 for time_us, _ in halves)
 
@@ -67,7 +70,7 @@ def test_every_collective_has_nccl_tests_sizes_and_is_checked(func, count, size)
 @pytest.mark.parametrize(("average", "time_us"), [(0, 5), (1, 10), (2, 5), (3, 15)])
 def test_time_is_per_call_and_combined_over_ranks(average, time_us):
     method = DEFAULT._replace(average=average, agg_iters=2, blocking=1, check=2)
-    halves = measure(TimedEngine(), point(Func.AllReduce), method, Options())
+    halves = measure(TimedEngine(), point(Func.AllReduce), method, Options()).halves
     assert halves == [(time_us, 0), (time_us, 6)]
 
 
@@ -103,6 +106,43 @@ def test_the_command_prints_the_table_and_fails_on_wrong_data(cluster):
     assert "# Out of bounds values : 12 FAILED" in done.stdout
     assert "say nothing about GPUs" in done.stdout
     assert done.returncode == 1
+
+
+@pytest.mark.parametrize(("least", "word"), [(187.8, "OK"), (188.0, "FAILED")])
+def test_the_average_bus_bandwidth_is_held_against_the_minimum(least, word):
+    table = SweepTable(least)
+    table.row(point(Func.AllReduce, 2**30, ranks=8), [(10000.0, 0)] * 2)
+    assert table.footer().splitlines()[1] == f"# Avg bus bandwidth    : 187.905 {word}"
+
+
+@pytest.mark.ray
+def test_a_sweep_for_ci_gives_json_a_folder_and_a_status(cluster, tmp_path):
+    flags = ["--backend=cpu", "--ranks=2", "-b64", "-e256", "-f4", "-n2", "--json", "--out", tmp_path / "a"]
+    done = rayreplay("bench", "sendrecv", *flags, "--min-busbw=1000")
+    printed = json.loads(done.stdout)
+    assert (done.returncode, printed["ok"], printed["wrong"]) == (1, False, 0)
+    assert [row["size_bytes"] for row in printed["rows"]] == [64, 64, 256, 256]
+    report = json.loads(CliRunner().invoke(main, ["report", str(tmp_path / "a"), "--json"]).stdout)
+    assert [(row["size_bytes"], row["samples"]) for row in report["timings"]] == [(64, 2), (256, 2)]
+    assert all(row["median_us"] > 0 for row in report["timings"])
+
+    sizes = {"minbytes": 64, "maxbytes": "256", "stepfactor": 4, "iters": 2}
+    broken = {"backend": "cpu", "env": fault("corrupt", rank=1), "out": tmp_path / "b"}
+    result = bench("sendrecv", ranks=2, **sizes, **broken)
+    assert (result.ok, result.wrong, result.rows["wrong"].to_pylist()) == (False, 4, [2, None] * 2)
+    stored = load_results(tmp_path / "b")
+    assert stored.ranks["wrong"].to_pylist() == [0, 1] * 4
+    assert {finding.culprits for finding in stored.findings if finding.kind == "wrong_data"} <= {(), (1,)}
+    assert compare(tmp_path / "a", stored).regressed()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"iters": 0}, "iters must be"), ({"min_busbw": float("nan")}, "min-busbw"), ({"repeat": 2}, "repeat")],
+)
+def test_bad_keywords_say_why(options, message):
+    with pytest.raises(InputError, match=message):
+        bench("allreduce", **options)
 
 
 @pytest.mark.parametrize(

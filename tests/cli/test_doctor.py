@@ -12,9 +12,12 @@ from tests.gpu import needs_gpu
 
 @pytest.fixture
 def amd_node(tmp_path, monkeypatch):
-    def make(*, rocm, amdsmi, hipcc, balancing, ray="2.61.0", rocr=None):
+    def make(*, rocm, amdsmi, hipcc, balancing, ray="2.61.0", rocr=None, hip=7, smi=26):
         files = {
             "dev/kfd": "",
+            f"opt/rocm/lib/libamdhip64.so.{hip}": "",
+            f"opt/rocm/lib/libamd_smi.so.{smi}": "",
+            f"opt/rocm/lib/libamd_smi.so.{smi}.1": "",
             "opt/rocm/.info/version": f"{rocm}-56\n",
             "proc/sys/kernel/numa_balancing": balancing,
         }
@@ -36,7 +39,7 @@ def amd_node(tmp_path, monkeypatch):
 
 
 def test_each_lack_comes_with_its_remedy(amd_node):
-    problems = amd_node(rocm="6.4.4", amdsmi=None, hipcc=False, balancing="1").problems
+    problems = amd_node(rocm="6.4.4", amdsmi=None, hipcc=False, balancing="1", hip=6).problems
     remedies = [
         "ROCm 7 container",
         "rocm/share/amd_smi",
@@ -49,11 +52,18 @@ def test_each_lack_comes_with_its_remedy(amd_node):
 
 
 @pytest.mark.parametrize(
-    ("amdsmi", "mismatched"), [("7.0.1", False), ("6.4.4", True), ("26.0.0+37d1", False)]
+    ("rocm", "smi", "amdsmi", "mismatched"),
+    [
+        ("7.2.0", 26, "7.0.2", False),
+        ("7.0.2", 26, "6.4.4", True),
+        ("10.0.0", 27, "27.0.0+37d1", False),
+        ("10.0.0", 27, "26.0.0+37d1", True),
+        ("10.0.0", 27, "7.0.2", True),
+    ],
 )
-def test_amdsmi_must_match_rocm(amd_node, amdsmi, mismatched):
-    found = amd_node(rocm="7.0.2", amdsmi=amdsmi, hipcc=True, balancing="0")
-    assert found.versions["rocm"] == "7.0.2"
+def test_libraries_are_judged_by_soname_and_not_by_release(amd_node, rocm, smi, amdsmi, mismatched):
+    found = amd_node(rocm=rocm, amdsmi=amdsmi, hipcc=True, balancing="0", smi=smi)
+    assert found.versions["rocm"] == rocm
     assert len(found.problems) == 1 + mismatched  # CuPy is missing in any case
 
 

@@ -1,5 +1,6 @@
 """`Session` and `replay` on a running cluster."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -16,6 +17,8 @@ from rayreplay.api.results import load_results
 from rayreplay.api.session import Session, replay
 from rayreplay.api.trace import load
 from rayreplay.errors import InputError, ReplayError
+from rayreplay.results import files
+from rayreplay.results.folder import Folder
 from tests import TRACES
 from tests.clusters import PATIENCE_S, all_reduces, assert_each_once, eventually, fault, living
 
@@ -185,3 +188,20 @@ print(ray.is_initialized(), ray.util.client.ray.is_connected())
     )
     assert done.stdout.splitlines()[-2:] == ["3 6", "True True"], done.stderr
     cluster.assert_clean()
+
+
+def test_a_replay_is_resumed_from_python(cluster, tmp_path):
+    load(all_reduces(calls=4)).save(trace := tmp_path / "trace.parquet")
+    replay(trace, out=tmp_path / "out", backend="cpu", repeat=2)
+    # Leave the folder as a replay does that was cut off after three calls.
+    stored = files.load(tmp_path / "out")
+    info = dataclasses.replace(stored.info, status="incomplete")
+    files.end(
+        Folder(tmp_path / "out"), dataclasses.replace(stored, rank_rows=stored.rank_rows[:6], info=info)
+    )
+    with pytest.raises(InputError, match="--repeat differs"):
+        replay(resume=tmp_path / "out", repeat=3)
+    results = replay(resume=tmp_path / "out")
+    assert results.ok
+    assert_each_once(results, calls=4, ranks=2, repeat=2)
+    assert results.ranks["time_us"][:6] == stored.ranks["time_us"][:6]

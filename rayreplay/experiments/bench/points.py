@@ -1,7 +1,7 @@
 """What a sweep measures: its points, and for each a plan with the calls that nccl-tests would make."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,14 +54,7 @@ class Point:
         return int(collectives.size_bytes(self.func, self.count, self.datatype, self.ranks))
 
     def plan(self, per_group: int) -> Plan:
-        """Call 0 is out of place. Call 1 is in place, where the function can be."""
-        rows = [
-            {"rank": rank, "group": call, "in_place": bool(call and FACTS[self.func].allows_in_place), **task}
-            for rank in range(self.ranks)
-            for call in range(2)
-            for task in self.tasks(rank) * per_group
-        ]
-        return build_plan(identify(from_table(pa.Table.from_pylist(rows))))
+        return plan_of([self], per_group)
 
     def tasks(self, rank: int) -> list[dict[str, Any]]:
         task = {
@@ -92,6 +85,19 @@ class Point:
 
     def _elements(self, size_bytes: int) -> int:
         return size_bytes // int(ITEM_BYTES[self.datatype])
+
+
+def plan_of(points: Sequence[Point], per_group: int) -> Plan:
+    """Two calls for each point. The first is out of place. The second is in place, where it can be."""
+    can_be_in_place = FACTS[points[0].func].allows_in_place
+    rows = [
+        task | {"rank": rank, "group": 2 * number + half, "in_place": half and can_be_in_place}
+        for number, point in enumerate(points)
+        for rank in range(point.ranks)
+        for half in (False, True)
+        for task in point.tasks(rank) * per_group
+    ]
+    return build_plan(identify(from_table(pa.Table.from_pylist(rows))))
 
 
 @dataclass(frozen=True, kw_only=True)

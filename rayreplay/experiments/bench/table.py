@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from rayreplay.collectives import FACTS, DataType, Op, bus_factor
 from rayreplay.experiments.bench.points import Method, Point, Sweep
@@ -24,9 +25,24 @@ _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
 
 
 class SweepTable:
-    def __init__(self) -> None:
-        self.wrong = 0
-        self._busbws: list[float] = []
+    """The text of a sweep, and its figures so far."""
+
+    def __init__(self, min_busbw_gbps: float | None = None) -> None:
+        self.min_busbw_gbps = min_busbw_gbps
+        self.rows: list[dict[str, Any]] = []
+        """Two for each line of the table: out of place, then in place."""
+
+    @property
+    def wrong(self) -> int:
+        return sum(row["wrong"] or 0 for row in self.rows)
+
+    @property
+    def avg_busbw_gbps(self) -> float:
+        return statistics.fmean(row["busbw_gbps"] for row in self.rows)
+
+    @property
+    def too_slow(self) -> bool:
+        return self.avg_busbw_gbps < (self.min_busbw_gbps or 0)
 
     def header(self, sweep: Sweep, method: Method, setup: RankSetup) -> str:
         step = f"{sweep.stepfactor}(factor)" if sweep.stepfactor > 1 else f"{sweep.stepbytes}(bytes)"
@@ -56,14 +72,26 @@ class SweepTable:
         op = "none" if point.op is None else OP_NAMES[point.op]
         root = -1 if point.root is None else point.root
         line = _CALL.format(point.size_bytes, point.count, TYPE_NAMES[point.datatype], op, root)
-        for time_us, wrong in halves:
+        for half, (time_us, wrong) in enumerate(halves):
             algbw = point.size_bytes / time_us / 1e3 if time_us else 0.0
             busbw = algbw * float(bus_factor(point.func, point.ranks))
             line += _HALF.format(
                 _fit(time_us, 7), _fit(algbw, 6), _fit(busbw, 6), "N/A" if wrong is None else wrong
             )
-            self._busbws.append(busbw)
-            self.wrong += wrong or 0
+            self.rows.append(
+                {
+                    "size_bytes": point.size_bytes,
+                    "count": point.count,
+                    "datatype": point.datatype.name,
+                    "op": None if point.op is None else point.op.name,
+                    "root": point.root,
+                    "in_place": bool(half) and FACTS[point.func].allows_in_place,
+                    "time_us": time_us,
+                    "algbw_gbps": algbw,
+                    "busbw_gbps": busbw,
+                    "wrong": wrong,
+                }
+            )
         return line
 
     def footer(self, crashes: Sequence[Finding] = ()) -> str:
@@ -73,9 +101,10 @@ class SweepTable:
                 f"# error [crashed] {printable(crash.message)}\n",
                 *(f"#   {one}\n" for one in crash.details),
             ]
+        judged = "" if self.min_busbw_gbps is None else "FAILED" if self.too_slow else "OK"
         return "".join(lines) + (
             f"# Out of bounds values : {self.wrong} {'FAILED' if self.wrong or crashes else 'OK'}\n"
-            f"# Avg bus bandwidth    : {statistics.fmean(self._busbws):g} \n#"
+            f"# Avg bus bandwidth    : {self.avg_busbw_gbps:g} {judged}\n#"
         )
 
 
