@@ -22,7 +22,7 @@ def recognise_patterns(rows: TaskColumns, operations: Operations, links: GroupLi
     joined = np.zeros(rows.size, bool)
     if not links.unknown_p2p.any():
         return joined
-    search = _Search(rows, operations, links)
+    search = _PatternSearch(rows, operations, links)
     # Libraries and frameworks go through the peers in ascending order. Trying that first keeps a
     # neighbouring message from being taken for part of the pattern.
     for ascending in (True, False):
@@ -38,7 +38,7 @@ def recognise_patterns(rows: TaskColumns, operations: Operations, links: GroupLi
     return joined
 
 
-class _Search:
+class _PatternSearch:
     def __init__(self, rows: TaskColumns, operations: Operations, links: GroupLinks) -> None:
         self._rows, self._operations = rows, operations
         index = np.arange(rows.size)

@@ -13,7 +13,7 @@ no is `yes` or `no`, and a list of ranks or tasks is written like `0-3,7`. Some 
     fatal               of an error: `yes` if it ended its process, `no` if it was caught and logged. A
                         program may still exit after one that it caught. Absent if the text does not tell
     cause               of an exception that was raised from another one: the first one's type and message
-    secondary           `yes` for an error that usually follows the end of another process, as a broken pipe does
+    secondary           `yes` for an error that usually follows another process's end, like a broken pipe
     quoted              `yes` for a WARN that PyTorch repeats after `Last error:`. It may be an old one
     repeat              `yes` where an error that was logged before is printed again, as after `what():`
     folded              Ray left out this many more lines like it, which other processes may have printed

@@ -162,7 +162,7 @@ class _Search:
     def _add_ranks_without_twins(
         self, own_us: np.ndarray, excess_us: np.ndarray, late_us: np.ndarray, alone: np.ndarray
     ) -> None:
-        """Such a rank may be slower by design. It is named if it slows down midway, or loses much in one place.
+        """Such a rank may be slower by design. It is named if it slows midway, or loses much in one place.
 
         A heavier stage takes longer for every microbatch, so its extra time is spread over the step.
         """
@@ -189,7 +189,7 @@ class _Search:
             self._doubt("no twins", ~others, np.full(len(own_us), level_us))
 
     def _drop_unproven(self, excess_us: np.ndarray, late_us: np.ndarray, twins: np.ndarray) -> None:
-        """Without durations, some waits look like own time. Drop the ranks whose excess may be such a wait."""
+        """Without durations, some waits look like own time. Drop ranks whose excess may be such a wait."""
         recording, timed = self._recording, self._timed
         # Count a lag only where the hosts surely waited: a host that runs ahead keeps one lag for many calls.
         if not np.array_equal(recording.blocking.surely_us, recording.blocking.blocked_us):

@@ -57,7 +57,7 @@ def _paragraphs(found: Reproducer) -> Iterator[str]:
 
 def _numbering(found: Reproducer) -> str:
     moved = [f"rank {new} was rank {old}" for new, old in enumerate(found.original_ranks) if new != old]
-    return f"In the input, {first_few(moved, _MOST_RANKS)}." if moved else "Ranks keep their numbers."
+    return f"Before the search, {first_few(moved, _MOST_RANKS)}." if moved else "Ranks keep their numbers."
 
 
 def _doubts(found: Reproducer) -> Iterator[str]:

@@ -32,7 +32,16 @@ def test_a_trace_shows_its_size_and_has_few_public_names():
     trace = load(LOGS)
     assert repr(trace) == "<Trace: 4 ranks, 5 communicators, 228 tasks, 111 group calls; 0 findings>"
     public = {name for name in dir(trace) if not name.startswith("_")}
-    assert public == {"tasks", "communicators", "group_calls", "findings", "verdict", "runs", "events"}
+    assert public == {
+        "tasks",
+        "communicators",
+        "group_calls",
+        "findings",
+        "verdict",
+        "runs",
+        "events",
+        "save",
+    }
 
 
 def test_a_notebook_shows_findings_with_names_as_text(tmp_path):

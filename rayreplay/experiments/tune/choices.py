@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rayreplay.collectives import Func
 from rayreplay.experiments.settings import ALGORITHMS, PROTOCOLS
-from rayreplay.experiments.tune.kinds import CallKind
+from rayreplay.experiments.tune.kinds import TunableKind
 
 _TUNING_LINE = re.compile(
     r"(?:(\w+): )?(\d+) Bytes -> Algo (\w+) proto (\w+)(?: channel\{Lo\.\.Hi\}=\{(\d+)\.\.(\d+)\})?"
@@ -87,7 +87,7 @@ def _name(logged: str, names: tuple[str, ...]) -> str:
     return names[int(logged)] if logged.isdigit() and int(logged) < len(names) else logged.lower()
 
 
-def algorithm_candidates(kind: CallKind, default: LoggedChoices, *, collnet: bool) -> list[Choice]:
+def algorithm_candidates(kind: TunableKind, default: LoggedChoices, *, collnet: bool) -> list[Choice]:
     """The algorithms and protocols that the library may have for a kind, other than the one that it takes."""
     several_nodes = kind.nodes > 1
     possible = {
@@ -118,7 +118,7 @@ def channel_candidates(logged: LoggedChoices) -> list[Choice]:
     return [choice._replace(channels=count) for count in counts if 0 < count <= logged.comm_channels]
 
 
-def tuner_csv(rules: Mapping[CallKind, Choice]) -> str:
+def tuner_csv(rules: Mapping[TunableKind, Choice]) -> str:
     """The file that RCCL's built-in tuner and plugin.c read. Neither takes a header row."""
     lines = ["# collective,min_bytes,max_bytes,algorithm,protocol,channels,nNodes,nRanks,numPipeOps,regBuff"]
     for kind, choice in rules.items():

@@ -22,7 +22,7 @@ _SUMMED_WITHIN = 4
 
 
 @dataclass(kw_only=True, eq=False)
-class CallKind:
+class TunableKind:
     """The calls of one collective on communicators of one shape, with sizes in one power of two."""
 
     func: Func
@@ -79,7 +79,7 @@ def tunable_calls(plan: Plan) -> np.ndarray:
     return named & alike & runs & (largest // _SUMMED_WITHIN < smallest)
 
 
-def find_kinds(plan: Plan, run: RunResult) -> list[CallKind]:
+def find_kinds(plan: Plan, run: RunResult) -> list[TunableKind]:
     """All the kinds, costliest first. `run` is a complete replay of the plan."""
     timed, labels = np.unique(array(run.calls, "call"), return_inverse=True)
     timed_us = trimmed_means(run.calls, labels).time_us
@@ -101,7 +101,7 @@ def find_kinds(plan: Plan, run: RunResult) -> list[CallKind]:
     for label, shape in enumerate(shapes.take(first).to_pylist()):
         rows = np.flatnonzero(labels == label)
         rows = rows[np.argsort(sizes[rows], kind="stable")]
-        kind = CallKind(
+        kind = TunableKind(
             func=Func[shape["name"]],
             nranks=shape["nranks"],
             nodes=shape["nodes"],
@@ -116,5 +116,5 @@ def find_kinds(plan: Plan, run: RunResult) -> list[CallKind]:
     return sorted(kinds, key=lambda kind: -kind.time_us)
 
 
-def worth_tuning(kinds: list[CallKind]) -> list[CallKind]:
+def worth_tuning(kinds: list[TunableKind]) -> list[TunableKind]:
     return [kind for kind in kinds[:_MOST_KINDS] if kind.share_pct >= _LEAST_SHARE_PCT]

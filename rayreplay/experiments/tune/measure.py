@@ -18,7 +18,7 @@ from rayreplay.experiments.tune.choices import (
     read_choices,
     tuner_csv,
 )
-from rayreplay.experiments.tune.kinds import CallKind
+from rayreplay.experiments.tune.kinds import TunableKind
 from rayreplay.model.plan import Plan
 from rayreplay.results.intervals import trimmed_means
 
@@ -32,12 +32,12 @@ class KindTimer:
     """Every measurement starts fresh ranks, since RCCL and the tuner read their settings only once."""
 
     def __init__(
-        self, runner: TrialRunner, folder: NodeFolder, plan: Plan, kinds: Sequence[CallKind]
+        self, runner: TrialRunner, folder: NodeFolder, plan: Plan, kinds: Sequence[TunableKind]
     ) -> None:
-        self.defaults: dict[CallKind, LoggedChoices] = {}
-        self.logged: dict[tuple[CallKind, Choice | None], LoggedChoices] = {}
+        self.defaults: dict[TunableKind, LoggedChoices] = {}
+        self.logged: dict[tuple[TunableKind, Choice | None], LoggedChoices] = {}
         """What the library did under each candidate."""
-        self.rejected: dict[tuple[CallKind, Choice], str] = {}
+        self.rejected: dict[tuple[TunableKind, Choice], str] = {}
         """Why a candidate has no time."""
         self.faulty: dict[Choice, str] = {}
         """An algorithm and protocol that went wrong for one kind is not trusted with any other."""
@@ -78,13 +78,13 @@ class KindTimer:
                 return
         self.tuner = None
 
-    def file_variables(self, rules: Mapping[CallKind, Choice]) -> dict[str, str]:
+    def file_variables(self, rules: Mapping[TunableKind, Choice]) -> dict[str, str]:
         """Put a tuner file on the nodes, and return the variables that make the ranks use it."""
         self._files += 1
         path = self._folder.write(f"tuner-{self._files}.csv", tuner_csv(rules).encode())
         return {**(self.tuner or {}), "NCCL_TUNER_CONFIG_FILE": path}
 
-    def measure(self, candidates: dict[CallKind, Choice | None]) -> dict[CallKind, float]:
+    def measure(self, candidates: dict[TunableKind, Choice | None]) -> dict[TunableKind, float]:
         """The time of each kind whose candidate was really used and worked. None stands for the defaults."""
         times = {}
         for variables, batch in self._batches(candidates):
@@ -99,8 +99,8 @@ class KindTimer:
         return times
 
     def run(
-        self, variables: Mapping[str, str], kinds: Sequence[CallKind]
-    ) -> Iterator[tuple[CallKind, float, LoggedChoices | None, TrialResult]]:
+        self, variables: Mapping[str, str], kinds: Sequence[TunableKind]
+    ) -> Iterator[tuple[TunableKind, float, LoggedChoices | None, TrialResult]]:
         """For each kind: a call's time, the library's choices (None after a failure), and the trial.
 
         TUNING lines name no communicator. So each kind is a trial of its own, and the lines since the last
@@ -131,8 +131,8 @@ class KindTimer:
             yield kind, time_us, read_choices(run.library_log, logs[rank]), run
 
     def _batches(
-        self, candidates: dict[CallKind, Choice | None]
-    ) -> Iterator[tuple[dict[str, str], Mapping[CallKind, Choice | None]]]:
+        self, candidates: dict[TunableKind, Choice | None]
+    ) -> Iterator[tuple[dict[str, str], Mapping[TunableKind, Choice | None]]]:
         """The variables for each start of ranks, and the candidates that they bring about."""
         trusted = {}
         for kind, choice in candidates.items():

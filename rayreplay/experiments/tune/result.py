@@ -8,7 +8,7 @@ from typing import Any, Literal
 from rayreplay.errors import InputError
 from rayreplay.experiments.tune import PLUGIN, PLUGIN_SOURCE
 from rayreplay.experiments.tune.choices import Choice, tuner_csv
-from rayreplay.experiments.tune.kinds import CallKind
+from rayreplay.experiments.tune.kinds import TunableKind
 from rayreplay.results.comparison import Change
 from rayreplay.results.folder import Folder
 
@@ -18,7 +18,7 @@ _JSON, _SOURCE = "tune.json", "plugin.c"
 
 @dataclass(kw_only=True)
 class KindResult:
-    kind: CallKind
+    kind: TunableKind
     default: str | None = None
     """What the library chooses by itself, such as `ring/simple/16`."""
     ratios: dict[Choice, float] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class TuneResult:
     folder: str | None = None
 
     @property
-    def rules(self) -> list[tuple[CallKind, Choice, Change]]:
+    def rules(self) -> list[tuple[TunableKind, Choice, Change]]:
         return [
             (one.kind, one.best, one.change) for one in self.kinds if one.kept and one.best and one.change
         ]
@@ -108,7 +108,7 @@ def _interval(change: Change | None) -> dict[str, float]:
     return {name: getattr(change, name, 0.0) for name in ("change_pct", "low_pct", "high_pct")}
 
 
-def _kind(kind: CallKind) -> dict[str, Any]:
+def _kind(kind: TunableKind) -> dict[str, Any]:
     return {
         "collective": kind.func.name,
         **{name: getattr(kind, name) for name in ("min_bytes", "max_bytes", "nodes", "nranks", "share_pct")},

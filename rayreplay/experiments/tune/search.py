@@ -10,7 +10,7 @@ from rayreplay.experiments.tune.choices import (
     channel_candidates,
     choice_variables,
 )
-from rayreplay.experiments.tune.kinds import CallKind
+from rayreplay.experiments.tune.kinds import TunableKind
 from rayreplay.experiments.tune.measure import KindTimer
 from rayreplay.experiments.tune.race import LEAST_GAIN, Race
 
@@ -22,7 +22,7 @@ class CandidateSearch:
 
     def __init__(self, timer: KindTimer, *, collnet: bool) -> None:
         self.timer = timer
-        candidates: dict[CallKind, Sequence[Choice | None]] = {
+        candidates: dict[TunableKind, Sequence[Choice | None]] = {
             kind: [
                 choice
                 for choice in algorithm_candidates(kind, default, collnet=collnet)
@@ -32,8 +32,8 @@ class CandidateSearch:
             ]
             for kind, default in timer.defaults.items()
         }
-        self.algorithms: Race[CallKind, Choice | None] = Race(dict.fromkeys(candidates), candidates)
-        self.channels: Race[CallKind, Choice | None] | None = None
+        self.algorithms: Race[TunableKind, Choice | None] = Race(dict.fromkeys(candidates), candidates)
+        self.channels: Race[TunableKind, Choice | None] | None = None
 
     def race_algorithms(self, has_time: Callable[[], bool]) -> None:
         self.algorithms.run(self.timer.measure, has_time)
@@ -46,12 +46,12 @@ class CandidateSearch:
         self.channels = Race(winners, {kind: channel_candidates(logged[kind]) for kind in winners})
         self.channels.run(timer.measure, has_time)
 
-    def best(self, kind: CallKind) -> Choice | None:
+    def best(self, kind: TunableKind) -> Choice | None:
         """None for the defaults."""
         winner = (self.channels or self.algorithms).winner(kind)
         return None if winner and winner.any_channels in self.timer.faulty else winner
 
-    def ratios(self, kind: CallKind) -> dict[Choice, float]:
+    def ratios(self, kind: TunableKind) -> dict[Choice, float]:
         """Each measured candidate's time over that of the defaults."""
         ratios = self.algorithms.ratios(kind)
         if self.channels:
@@ -59,7 +59,7 @@ class CandidateSearch:
             ratios |= {choice: reference * ratio for choice, ratio in self.channels.ratios(kind).items()}
         return {choice: ratio for choice, ratio in ratios.items() if choice}
 
-    def race_variables(self, kinds: Sequence[CallKind], has_time: Callable[[], bool]) -> dict[str, str]:
+    def race_variables(self, kinds: Sequence[TunableKind], has_time: Callable[[], bool]) -> dict[str, str]:
         """The best variables for the whole trace, or none. `kinds` has those that were not searched too."""
         timer, choices = self.timer, self._choice_for_each_function(kinds)
         plain = tuple(choice_variables(choices, per_function=timer.per_function).items())
@@ -85,7 +85,7 @@ class CandidateSearch:
         race.run(measure, has_time)
         return dict(race.winner(None))
 
-    def _choice_for_each_function(self, kinds: Sequence[CallKind]) -> dict[Func, Choice]:
+    def _choice_for_each_function(self, kinds: Sequence[TunableKind]) -> dict[Func, Choice]:
         """The algorithm and protocol that save the most over all sizes of a collective, where any do."""
         timer = self.timer
         best: dict[Func, tuple[float, Choice]] = {}
@@ -105,7 +105,7 @@ class CandidateSearch:
         funcs = list(best) if timer.per_function else sorted(best, key=best.__getitem__)[-1:]
         return {func: best[func][1] for func in funcs}
 
-    def _algorithm_ratios(self, kind: CallKind) -> dict[Choice, float]:
+    def _algorithm_ratios(self, kind: TunableKind) -> dict[Choice, float]:
         """With the library's own choice, if it makes the same for all the kind's sizes."""
         own = self.timer.defaults[kind].choices
         measured = {choice: ratio for choice, ratio in self.algorithms.ratios(kind).items() if choice}

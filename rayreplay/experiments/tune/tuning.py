@@ -17,7 +17,7 @@ from rayreplay.experiments.ab import Alternation
 from rayreplay.experiments.settings import check_variables
 from rayreplay.experiments.trials import Trial, TrialRunner
 from rayreplay.experiments.tune.choices import Choice
-from rayreplay.experiments.tune.kinds import CallKind, find_kinds, tunable_calls, worth_tuning
+from rayreplay.experiments.tune.kinds import TunableKind, find_kinds, tunable_calls, worth_tuning
 from rayreplay.experiments.tune.measure import KindTimer
 from rayreplay.experiments.tune.result import KindResult, TuneResult, check_no_tuning
 from rayreplay.experiments.tune.search import CandidateSearch
@@ -79,7 +79,7 @@ class _TuneRun:
         self._began = monotonic()
         self._start_s = self._execution_s = 0.0
         self._search: CandidateSearch | None = None
-        self._rules: dict[CallKind, Choice] = {}
+        self._rules: dict[TunableKind, Choice] = {}
         self._variables: dict[str, str] = {}
         self._with_rules: Alternation | None = None
         self._with_variables: Alternation | None = None
@@ -130,7 +130,7 @@ class _TuneRun:
                 self._warn("The budget ran out before every candidate had been tried: raise --budget.")
         return result
 
-    def _search_and_confirm(self, search: CandidateSearch, kinds: list[CallKind]) -> None:
+    def _search_and_confirm(self, search: CandidateSearch, kinds: list[TunableKind]) -> None:
         timer = search.timer
         share_pct = sum(kind.share_pct for kind in timer.defaults)
         self._say(
@@ -186,7 +186,7 @@ class _TuneRun:
         rounds = 2 * max(int(self._left_s(end) / self._two_rounds_s), 0)
         return Alternation(self._plan, (defaults, changed), RoundTimes(min(rounds, ROUNDS)))
 
-    def _confirm(self, alternation: Alternation, what: str, kinds: list[CallKind]) -> None:
+    def _confirm(self, alternation: Alternation, what: str, kinds: list[TunableKind]) -> None:
         def enough(times: RoundTimes) -> bool:
             changes = [times.change(), *_kind_changes(times, kinds)]
             return self._left_s(1.0) < self._two_rounds_s or all(map(_decided, changes))
@@ -262,7 +262,7 @@ class _TuneRun:
         return None
 
 
-def _kind_changes(times: RoundTimes, kinds: list[CallKind]) -> list[Change]:
+def _kind_changes(times: RoundTimes, kinds: list[TunableKind]) -> list[Change]:
     return [times.change(kind.among(times.kinds), among=len(kinds)) for kind in kinds]
 
 
