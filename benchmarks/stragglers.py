@@ -4,8 +4,12 @@ python -m benchmarks.stragglers --jobs 200
 """
 
 import argparse
+import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from rayreplay.profiling.gaps import Recording
 from rayreplay.profiling.stragglers import find_lateness

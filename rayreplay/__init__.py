@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rayreplay.api.ab import ab
     from rayreplay.api.bench import bench
     from rayreplay.api.locate import locate
+    from rayreplay.api.profile import profile
     from rayreplay.api.results import compare, load_results
     from rayreplay.api.session import Session, replay
     from rayreplay.api.shrink import shrink
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "load_results",
     "locate",
+    "profile",
     "replay",
     "shrink",
     "tune",
@@ -37,6 +39,7 @@ __all__ = [
 # Imported on first use, so that reading a log never waits for Ray.
 _MODULES = {
     "load": "trace",
+    "profile": "profile",
     "replay": "session",
     "Session": "session",
     "ab": "ab",

@@ -89,7 +89,7 @@ def test_every_finding_is_given_a_rule():
 
 def test_only_the_contracts_names_are_public():
     functions = {"load", "replay", "Session", "compare", "load_results"}
-    functions |= {"ab", "bench", "locate", "shrink", "tune"}
+    functions |= {"ab", "bench", "locate", "profile", "shrink", "tune"}
     assert set(dir(rayreplay)) == functions | {"RayReplayError", "InputError", "ReplayError"}
     assert all(callable(getattr(rayreplay, name)) for name in rayreplay.__all__)
 

@@ -38,8 +38,6 @@ _AS_SEND_RECV = Finding(
     message="A log has no line for AllToAllv, so those calls became Send/Recv groups, without displacements.",
 )
 _NOT_IN_TEXT = {
-    "recorded_us": "recorded times",
-    "time_us": "enqueue times",
     "state": "call states",
     "stack": "stacks",
     "algorithm": "algorithms and protocols",

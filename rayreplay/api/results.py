@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from rayreplay.api.findings import Findings
+from rayreplay.api.profile import Profile, profile
+from rayreplay.api.trace import Trace
+from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.report import comparison as comparison_report
 from rayreplay.report import overview
+from rayreplay.report import recording_comparison as recording_report
 from rayreplay.report.notebook import findings_html, paragraph_html, text_table_html
 from rayreplay.results import files
 from rayreplay.results.comparison import RunComparison, compare_runs
-from rayreplay.results.folder import Folder
+from rayreplay.results.folder import Folder, path_text
+from rayreplay.results.recordings import Recorded, RecordingComparison, compare_recordings
 from rayreplay.results.result import RunResult
 from rayreplay.results.stragglers import Stragglers, find_stragglers
 from rayreplay.results.tables import per_call
@@ -128,10 +133,13 @@ class Results:
         return f"<div>{''.join(parts)}</div>"
 
 
-class Comparison:
-    """Run B against the reference run A. A positive percentage means that B takes longer."""
+Comparable = Results | Profile | Trace | Path
 
-    def __init__(self, comparison: RunComparison, fail_over: float = 0.0) -> None:
+
+class Comparison:
+    """B against the reference A. A positive percentage means that B takes longer."""
+
+    def __init__(self, comparison: RunComparison | RecordingComparison, fail_over: float = 0.0) -> None:
         self._comparison = comparison
         self._fail_over = fail_over
 
@@ -142,7 +150,7 @@ class Comparison:
 
     @property
     def change_pct(self) -> float:
-        """How much more time the whole trace takes in B than in A."""
+        """How much more time the whole trace takes in B than in A. For recordings, a step."""
         return self._comparison.total.change_pct
 
     @property
@@ -156,14 +164,25 @@ class Comparison:
         return self._comparison.rows
 
     @property
+    def change_in(self) -> str | None:
+        """For recordings that differ: `transfers`, `waiting` or `between` (the calls). Otherwise None."""
+        return self._comparison.change_in if isinstance(self._comparison, RecordingComparison) else None
+
+    @property
+    def parts(self) -> dict[str, tuple[float | None, float | None]]:
+        """For recordings: a step's microseconds in each of those three, in A and in B, or None if unknown."""
+        return self._comparison.parts if isinstance(self._comparison, RecordingComparison) else {}
+
+    @property
     def rounds(self) -> int | None:
         """How many rounds `ab` timed. None from `compare`."""
-        return self._comparison.rounds
+        return self._comparison.rounds if isinstance(self._comparison, RunComparison) else None
 
     @property
     def differences(self) -> dict[str, tuple[str | None, str | None]]:
         """The library, settings and nodes that differed, each with its value in A and in B."""
-        return {what: (a, b) for what, a, b in self._comparison.differences}
+        found = self._comparison.differences if isinstance(self._comparison, RunComparison) else []
+        return {what: (a, b) for what, a, b in found}
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -175,27 +194,47 @@ class Comparison:
         return self._comparison.regressed(self._fail_over if fail_over is None else fail_over)
 
     def __repr__(self) -> str:
-        _, title, sentence = comparison_report.status_line(self._comparison)
-        marks = "" if self._comparison.same_trace else " of different traces"
+        if isinstance(self._comparison, RecordingComparison):
+            (_, title, sentence), marks = recording_report.status_line(self._comparison), ""
+        else:
+            _, title, sentence = comparison_report.status_line(self._comparison)
+            marks = "" if self._comparison.same_trace else " of different traces"
         return f"<Comparison{marks}, A the first argument and B the second. {title}: {sentence}>"
 
     def _repr_html_(self) -> str:
+        if isinstance(self._comparison, RecordingComparison):
+            return recording_report.comparison_html(self._comparison)
         return comparison_report.comparison_html(self._comparison)
 
 
 def load_results(folder: Path) -> Results:
     """Read a result folder or URI, also one whose replay was cut off or is still running."""
-    return Results(_as_result(folder))
+    return Results(files.load(folder))
 
 
-def compare(a: Results | Path, b: Results | Path, /, *, drift: float | None = None) -> Comparison:
+def compare(a: Comparable, b: Comparable, /, *, drift: float | None = None) -> Comparison:
     """Judge `b` against the reference `a`: `compare(before, after)`, as in `rayreplay compare A B`.
 
+    Each is a replay's results, or a recording of a job as `profile` takes it.
     `drift` is the percentage by which equal runs may differ: 5 by default, and 50 if either run used
     the cpu backend or shared a GPU. Raises `InputError` if the runs have no call in common.
     """
-    return Comparison(compare_runs(_as_result(a), _as_result(b), drift))
+    first, second = _results_or_recording(a), _results_or_recording(b)
+    if isinstance(first, RunResult) and isinstance(second, RunResult):
+        return Comparison(compare_runs(first, second, drift))
+    return Comparison(compare_recordings(first, second, drift))
 
 
-def _as_result(source: Results | Path) -> RunResult:
-    return source._result if isinstance(source, Results) else files.load(source)
+def _results_or_recording(source: Comparable) -> Recorded:
+    if isinstance(source, Results):
+        return source._result
+    if isinstance(source, Profile | Trace):
+        return (source if isinstance(source, Profile) else profile(source))._profile
+    if files.holds_results(path := path_text(source)):
+        return files.load(path)
+    try:
+        return profile(path)._profile
+    except InputError as error:
+        raise InputError(
+            f"{path} holds no results of a replay, and no recording to compare: {error}"
+        ) from None

@@ -14,12 +14,12 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.identify import Runs
 from rayreplay.model.job import Job
-from rayreplay.model.logs import ParsedLogs
+from rayreplay.model.logs import ParsedLogs, detail_of_times
 from rayreplay.model.plan import Plan
 from rayreplay.model.verdict import Verdict
 from rayreplay.readers.read import read
 from rayreplay.readers.stored.table import from_table
-from rayreplay.readers.workers import ShowProgress
+from rayreplay.readers.workers import ShowProgress, Workers
 from rayreplay.report.diagnosis import headline
 from rayreplay.units import plural
 
@@ -107,10 +107,17 @@ def load(
 
     Raises `InputError` if the input cannot be used. Faults of the job are `findings`, not errors.
     """
+    inputs = input_paths(source, more)
+    with progress_bar() as show:
+        return _trace_of_run(read_source(source, inputs, workers_at(address, show)), inputs, run, show)
+
+
+def input_paths(source: Path | Iterable[Path] | pa.Table, more: tuple[Path, ...]) -> tuple[str, ...]:
+    """The paths among the arguments of `load`. A table has none."""
     if hasattr(source, "__arrow_c_stream__"):
         if more:
             raise InputError("a table of tasks cannot be loaded together with other inputs")
-        return _trace_of_run(_read_table(source), (), run)
+        return ()
     listed = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     paths = [*(source if listed else [source]), *more]  # type: ignore[misc]
     if not paths:
@@ -118,9 +125,14 @@ def load(
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"cannot load a {type(path).__name__}: give paths, or one table of tasks")
-    with progress_bar() as show:
-        logs = read(paths, workers_at(address, show))
-        return _trace_of_run(logs, tuple(os.fspath(path) for path in paths), run, show)
+    return tuple(os.fspath(path) for path in paths)
+
+
+def read_source(
+    source: object, paths: tuple[str, ...], workers: Workers, *, for_times: bool = False
+) -> ParsedLogs:
+    """`paths` is what `input_paths` gave."""
+    return read(paths, workers, for_times=for_times) if paths else _read_table(source)
 
 
 def _trace_of_run(
@@ -132,9 +144,19 @@ def _trace_of_run(
     chosen = len(runs) if run is None else run
     others = {number: verdict_on(runs.job(number)) for number in range(1, len(runs) + 1) if number != chosen}
     job = runs.job(run)
+    # The calls may have come from a log without timestamps, although the profiles beside it have times.
+    better_times = not detail_of_times(job.tasks) and detail_of_times(logs.calls)
+    timed_job = runs.job(run, for_times=True) if better_times else job
     del logs, runs  # they would add to the peak memory
     show("Matching and diagnosing", 0, None)
     plan = build_plan(job)
+    if detail_of_times(timed_job.tasks):
+        # Imported here because most logs have no times.
+        from rayreplay.report.profile_findings import straggler_note
+
+        note = straggler_note(plan if timed_job is job else build_plan(timed_job))
+        first_note = sum(finding.severity != "note" for finding in plan.findings)
+        plan = replace(plan, findings=(*plan.findings[:first_note], *note, *plan.findings[first_note:]))
     numbered = sorted((others | {chosen: plan.verdict}).items())
     verdicts = tuple(replace(verdict, run=number) for number, verdict in numbered)
     return Trace(replace(plan, verdict=verdicts[chosen - 1], runs=verdicts), inputs, job, run)

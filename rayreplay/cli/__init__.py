@@ -14,6 +14,7 @@ from rayreplay.units import printable
 _COMMANDS = (
     "run",
     "check",
+    "profile",
     "convert",
     "bench",
     "report",

@@ -55,7 +55,7 @@ class Runs:
     def __len__(self) -> int:
         return len(self._attempts)
 
-    def job(self, run: int | None = None) -> Job:
+    def job(self, run: int | None = None, *, for_times: bool = False) -> Job:
         """Run number `run`, from 1, or the last one."""
         if run is not None and not 1 <= run <= len(self):
             choice = f": choose from 1 to {len(self)}" if len(self) > 1 else ""
@@ -67,7 +67,7 @@ class Runs:
         job, numbering, communicators = self._with_calls(attempt.logged_ranks, said)
         if attempt in self._stated:
             dumped, *_ = self._with_calls(self._stated[attempt], StatedRanks({}, {}, 0))
-            job = best_calls(job, dumped) if attempt.logged_ranks else dumped
+            job = best_calls(job, dumped, for_times=for_times) if attempt.logged_ranks else dumped
         job = evidence.complete(job, numbering, communicators)
         listing = [self._list_runs(number, chosen=run is not None)] if len(self) > 1 else []
         # A converted file holds the findings of its first reading, and some have just been made again.

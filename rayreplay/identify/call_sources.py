@@ -8,14 +8,15 @@ from rayreplay.columns.tables import array, text_in
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.job import Job
+from rayreplay.model.logs import detail_of_times
 from rayreplay.units import plural
 
 
-def best_calls(logged: Job, dumped: Job) -> Job:
+def best_calls(logged: Job, dumped: Job, *, for_times: bool) -> Job:
     """The job from the source that has the calls of more ranks.
 
     On a tie, dumps win if they show unfinished calls, which a log cannot. Otherwise the log wins, because
-    it has every call with all its arguments.
+    it has every call with all its arguments. With `for_times`, the source with the better times wins.
     """
     _check_one_job(logged, dumped)
     if not len(logged.tasks):
@@ -23,6 +24,11 @@ def best_calls(logged: Job, dumped: Job) -> Job:
     in_logs, in_dumps = (np.count_nonzero(array(job.ranks, "logged")) for job in (logged, dumped))
     unfinished = text_in(dumped.tasks, "state", "enqueued", "started").any()
     use_dumps = in_dumps > in_logs or (in_dumps == in_logs and unfinished)
+    if for_times:
+        of_logs, of_dumps = detail_of_times(logged.tasks), detail_of_times(dumped.tasks)
+        # Dumps also say when calls ended, but they hold only the last few thousand.
+        most_calls = 2 * len(dumped.tasks) > len(logged.tasks)
+        use_dumps = (of_dumps > 0, in_dumps, of_dumps, most_calls) > (of_logs > 0, in_logs, of_logs, False)
     names = ["the logs", "the dumps or profiles"]
     used, unused = reversed(names) if use_dumps else names
     message = (

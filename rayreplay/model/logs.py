@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.columns.tables import CODE, ENUMS, TEXT
 from rayreplay.findings import Finding
@@ -47,6 +48,18 @@ CALL_FIELDS = [
 
 TIMES = ("time_us", "recorded_us", "start_us", "overlapped_us", "completed_us")
 """The columns that say when a call ran in the job, and for how long."""
+
+
+def detail_of_times(calls: pa.Table) -> int:
+    """3 with starts on the GPU, 2 with durations, 1 with times finer than a second, and otherwise 0."""
+    for detail, name in ((3, "start_us"), (2, "recorded_us")):
+        if calls[name].null_count < len(calls):
+            return detail
+    if calls["time_us"].null_count == len(calls):
+        return 0
+    seconds = pc.divide(calls["time_us"], 1e6)
+    return int(pc.any(pc.not_equal(seconds, pc.floor(seconds))).as_py())
+
 
 CALLS = pa.schema(
     [

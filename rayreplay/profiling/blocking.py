@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.collectives import ROOTED, Func
-from rayreplay.columns.arrays import changes, largest, pair, runs, runs_within
+from rayreplay.columns.arrays import changes, largest, pair, previous_rows, runs, runs_within
 from rayreplay.columns.relations import group_rows, number
 from rayreplay.profiling.clocks import Clocks
 from rayreplay.profiling.steps import Steps
@@ -93,17 +93,19 @@ def _response(
     """By place in the step: how much longer a rank takes there for each microsecond that its peers are later.
 
     That is 1 where the host waits and 0 where it runs ahead. Returns the slope and its standard error.
-    Only jitter counts. What is constant for a rank, such as a clock offset, or common to a step is taken out.
+    Only a rank's changes from step to step count, less those that all ranks share. Clock offsets drop out.
     """
     size, rows = int(place.max()) + 1, np.flatnonzero(counted)
-    place, cause_us, effect_us = place[rows], behind_us[rows], timed.elapsed_us[rows]
-    spare = np.bincount(place, minlength=size).astype(float)
-    for other in (timed.rank[rows], step[rows]) if len(rows) else ():
-        cell = number(pair(place, other))
-        counts = np.bincount(cell)
-        cause_us = cause_us - (np.bincount(cell, cause_us) / counts)[cell]
-        effect_us = effect_us - (np.bincount(cell, effect_us) / counts)[cell]
-        spare -= np.bincount(place, 1 / counts[cell], size)
+    earlier = previous_rows(pair(timed.rank[rows], place[rows]))
+    rows, earlier = rows[earlier >= 0], rows[earlier[earlier >= 0]]
+    place, cell = place[rows], number(pair(place[rows], step[rows]))
+    counts = np.bincount(cell)
+    cause_us, effect_us = (
+        (change_us := times_us[rows] - times_us[earlier]) - (np.bincount(cell, change_us) / counts)[cell]
+        for times_us in (behind_us, timed.elapsed_us)
+    )
+    # Two changes in a row share a step, so each is worth only two thirds of an independent sample.
+    spare = np.bincount(place, 1 - 1 / counts[cell], size) * 2 / 3
     causes, both, effects = (
         np.bincount(place, product, size) for product in (cause_us**2, cause_us * effect_us, effect_us**2)
     )

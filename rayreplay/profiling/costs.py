@@ -29,6 +29,19 @@ class Breakdown:
     between_us: np.ndarray
     """Not blocked: computing, loading data or idle."""
 
+    @property
+    def by_name(self) -> dict[str, np.ndarray | None]:
+        return {"transfers": self.transfer_us, "waiting": self.wait_us, "between": self.between_us}
+
+    def usual(self) -> dict[str, float | None]:
+        """Each part's mean, without the shortest fifth and the longest fifth of the steps."""
+        order = np.argsort(sum(part for part in self.by_name.values() if part is not None))
+        cut = round(len(order) / 5)
+        middle = order[:1] if len(order) == 2 else order[cut : len(order) - cut]
+        return {
+            name: None if part is None else float(part[middle].mean()) for name, part in self.by_name.items()
+        }
+
 
 def call_costs(recording: Recording) -> tuple[pa.Table, Breakdown]:
     """A row for each group call that has times, and how the steps divide."""

@@ -1,12 +1,13 @@
 """The tasks that have times, as arrays, and which kind of times those are."""
 
+import dataclasses
 from typing import Literal
 
 import numpy as np
 import pyarrow.compute as pc
 
 from rayreplay.columns.arrays import changes, marked, runs, scramble
-from rayreplay.columns.tables import array, text_in
+from rayreplay.columns.tables import array, take_rows, text_in
 from rayreplay.errors import InputError
 from rayreplay.model.plan import Plan
 
@@ -18,6 +19,7 @@ _HOW_TO_GET_TIMES = (
     "Run the job with NCCL_DEBUG_TIMESTAMP_LEVELS=ALL NCCL_DEBUG_TIMESTAMP_FORMAT='[%s.%6f] ' (NCCL 2.26 or "
     "later), or give PyTorch's profiler traces or Flight Recorder dumps"
 )
+_QUICK_TASKS, _QUICK_TASKS_PER_RANK = 200_000, 100
 _SECOND_US = 1e6
 _REORDERED_US = 5e3
 """Two threads of a process may print their calls this far out of order. More means that the clock was set."""
@@ -91,9 +93,15 @@ class TimedTasks:
         return times_us - first_us[own] + (np.cumsum(spans_us) - spans_us)[own]
 
 
-def has_times(plan: Plan) -> bool:
-    """Whether any task has a time. It costs nothing to ask."""
-    return any(plan.tasks[name].null_count < len(plan.tasks) for name in ("time_us", "start_us"))
+def last_part(plan: Plan) -> Plan:
+    """The end of a long job, for a quick look: a tenth of it, but enough calls to hold several steps."""
+    calls = plan.group_calls
+    share = max(0.1, max(_QUICK_TASKS, _QUICK_TASKS_PER_RANK * len(plan.ranks)) / max(len(plan.tasks), 1))
+    if share >= 1:
+        return plan
+    first = int(len(calls) * (1 - share))
+    tasks = take_rows(plan.tasks, np.flatnonzero(array(plan.tasks, "call") >= array(calls, "call")[first]))
+    return dataclasses.replace(plan, tasks=tasks, group_calls=calls.slice(first))
 
 
 def _basis(plan: Plan) -> Basis:
@@ -103,7 +111,7 @@ def _basis(plan: Plan) -> Basis:
             "the input has no calls to profile. Log them with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL. "
             + _HOW_TO_GET_TIMES
         )
-    if not has_times(plan):
+    if all(tasks[name].null_count == len(tasks) for name in ("time_us", "start_us")):
         raise InputError(f"the calls have no timestamps, or only ones without a date. {_HOW_TO_GET_TIMES}")
     # A call on a communicator of one rank launches no kernel, so it has no duration in any input.
     launched = max(pc.sum(pc.greater(tasks["nranks"], 1)).as_py(), 1)
@@ -121,7 +129,8 @@ def _usable(plan: Plan, times_us: np.ndarray) -> np.ndarray:
     known = np.isfinite(times_us)
     seconds = np.where(known, times_us, 0) / _SECOND_US
     fine = np.bincount(rank, seconds != np.floor(seconds), size) > 0
-    if not fine.any():
+    # An anonymised trace counts from its first event, so its whole seconds may all have one fraction.
+    if not fine.any() or (known.sum() > 1 and np.ptp(times_us[known] % _SECOND_US) == 0):
         raise InputError(f"the timestamps are whole seconds, which is too coarse. {_HOW_TO_GET_TIMES}")
     known_on = np.bincount(rank, known, size)
     usable = known & (fine & (4 * known_on >= known_on.max()))[rank]

@@ -13,7 +13,7 @@ from rayreplay.columns.tables import text_in
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.model.events import EVENTS, PROCESS_EVENTS
-from rayreplay.model.logs import ParsedLogs
+from rayreplay.model.logs import ParsedLogs, detail_of_times
 from rayreplay.readers.sources import Source, in_batches, with_breaks
 from rayreplay.readers.workers import Workers
 
@@ -84,10 +84,11 @@ def _parse_each(format: Format[_Calls], sources: list[Source]) -> list[Fragment[
     return [replace(own, broken={one.name: one.broken}) if one.broken else own for own, one in pairs]
 
 
-def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
+def merge(fragments: Sequence[Fragment[Any]], *, for_times: bool = False) -> ParsedLogs:
     """Fragments of any formats, given in the order of the input, as one `ParsedLogs`."""
     by_format = group_by(fragments, lambda fragment: fragment.format)
-    logs, *others = _calls_once({format.name: format.combine(own) for format, own in by_format.items()})
+    combined = {format.name: format.combine(own) for format, own in by_format.items()}
+    logs, *others = _calls_once(combined, for_times)
     if not others:
         return logs
     for other in others:
@@ -97,17 +98,19 @@ def merge(fragments: Sequence[Fragment[Any]]) -> ParsedLogs:
     return replace(logs, events=logs.events.take(pc.sort_indices(pc.index_in(logs.events["file"], files))))
 
 
-def _calls_once(by_format: dict[str, ParsedLogs]) -> list[ParsedLogs]:
+def _calls_once(by_format: dict[str, ParsedLogs], for_times: bool) -> list[ParsedLogs]:
     """Where two formats of one sort have the job's calls, keep those of the one with more processes.
 
     Dumps and profiles are one sort: they state ranks. Logs and RCCL's recordings are the other: they name
     processes. Between the two sorts `identify` chooses, because that depends on the attempt.
+    With `for_times`, the one with the better times is kept.
     """
 
-    def worth(name: str) -> tuple[int, bool, int]:
+    def worth(name: str) -> tuple[int, ...]:
         calls, handles = by_format[name].calls, by_format[name].handles
         unfinished = bool(text_in(calls, "state", "enqueued", "started").any())
-        return len(handles["process"].unique()) if len(calls) else 0, unfinished, len(calls)
+        processes, detail = len(handles["process"].unique()) if len(calls) else 0, detail_of_times(calls)
+        return for_times and detail > 0, processes, for_times * detail, unfinished, len(calls), detail
 
     kept = dict(by_format)
     with_handles = (name for name, logs in by_format.items() if len(logs.handles))

@@ -50,7 +50,9 @@ class _Preview(NamedTuple):
     """The source's `size`, `seekable` and `broken`, which a worker has found on its own copy."""
 
 
-def read(inputs: Sequence[str | os.PathLike[str]], workers: Workers | None = None) -> ParsedLogs:
+def read(
+    inputs: Sequence[str | os.PathLike[str]], workers: Workers | None = None, *, for_times: bool = False
+) -> ParsedLogs:
     """Read files, folders, globs, URIs or `-`, in any formats. They must show a distributed job."""
     sources = expand(inputs)
     used: dict[str, Source] = {}
@@ -74,7 +76,7 @@ def read(inputs: Sequence[str | os.PathLike[str]], workers: Workers | None = Non
         for name, cause in (item for fragment in fragments for item in fragment.broken.items()):
             used[name].broken = cause
         workers.show("Joining the files", 0, None)
-        logs = merge(fragments)
+        logs = merge(fragments, for_times=for_times)
         if not (len(logs.calls) or len(logs.processes) or logs.stored or shows_a_job(logs.events)):
             raise InputError(logs.why_no_calls or f"nothing in {next(iter(used))} is from a distributed job")
     except InputError as error:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from rich.console import Console
 
 from rayreplay.columns.tables import array
@@ -30,7 +31,7 @@ def status_line(comparison: RunComparison) -> StatusLine:
         f"B takes {total.change_pct:+.1f}% time against A (95% interval {total.low_pct:+.1f}% to "
         f"{total.high_pct:+.1f}%): {format_time(total.b_us)} against {format_time(total.a_us)} for the trace."
     )
-    if changed := int(_changed(comparison).sum()):
+    if changed := int(_changed(comparison.rows).sum()):
         figures += f" Changed on their own: {changed:,} of {plural(len(comparison.rows), 'kind')} of call."
     if failure:
         return StatusLine("error", failure, f"Speed: {total.conclusion}. {figures}")
@@ -53,8 +54,8 @@ def _other_failure(comparison: RunComparison) -> str | None:
     return None if comparison.rounds is None else titles.get(comparison.failed_sides)
 
 
-def _changed(comparison: RunComparison) -> np.ndarray:
-    return np.isin(comparison.rows["verdict"].to_pylist(), ["slower", "faster"])
+def _changed(rows: pa.Table) -> np.ndarray:
+    return np.isin(rows["verdict"].to_pylist(), ["slower", "faster"])
 
 
 def _label(result: RunResult) -> str:
@@ -90,10 +91,9 @@ def _difference_table(comparison: RunComparison) -> TextTable:
     return TextTable(rows, [column(header, key, left=True) for key, header in headers.items()])
 
 
-def _row_table(comparison: RunComparison) -> TextTable:
+def kind_table(rows: pa.Table) -> TextTable:
     """The rows that changed, then those that weigh most."""
-    rows = comparison.rows
-    order = np.lexsort((-array(rows, "share_pct"), ~_changed(comparison)))
+    order = np.lexsort((-array(rows, "share_pct"), ~_changed(rows)))
     shown = rows.take(np.sort(order[:_MAX_ROWS])).to_pylist()
     columns = [
         COLLECTIVE,
@@ -131,7 +131,7 @@ def print_comparison(console: Console, comparison: RunComparison, fail_over_pct:
         say(line, "bold", whole=True)
     console.print()
     _difference_table(comparison).print(console)
-    _row_table(comparison).print(console)
+    kind_table(comparison.rows).print(console)
     if not comparison.differences:
         say("The runs had the same library, settings and nodes.")
     for line in comparison.warnings:
@@ -151,7 +151,7 @@ def comparison_html(comparison: RunComparison) -> str:
         *map(paragraph_html, _sides(comparison)),
         *(paragraph_html(line, "Note:", "warning") for line in comparison.warnings),
         text_table_html(_difference_table(comparison)),
-        text_table_html(_row_table(comparison)),
+        text_table_html(kind_table(comparison.rows)),
         *map(paragraph_html, _drift(comparison)),
     ]
     return f"<div>{''.join(parts)}</div>"

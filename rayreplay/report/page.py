@@ -1,7 +1,5 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-import base64
-import io
 import os
 
 from rayreplay.columns.grouped import GroupedValues, label_rows
@@ -48,14 +46,8 @@ def render_page(result: RunResult) -> str:
         straggler_lines=overview.straggler_lines(result, stragglers),
         layout=overview.layout_table(result, _MAX_NODES),
         settings=settings(result).items(),
-        plot=lambda name: _plot_uri(name, result),
+        plot=lambda name: PLOTS[name](result).data_uri(),
     )
-
-
-def _plot_uri(name: str, result: RunResult) -> str:
-    image = io.BytesIO()
-    PLOTS[name](result).savefig(image, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
 def _figures(result: RunResult) -> list[tuple[str, str, bool]]:

@@ -24,10 +24,15 @@ _MARKERS, _LINES = "osD^", ("-", "--", ":", "-.")
 
 def costs(result: RunResult) -> Plot:
     """The share of the time that each collective and size takes."""
-    sizes = array(result.calls, "size_bytes")
+    return plot_costs(result.calls, result)
+
+
+def plot_costs(calls: pa.Table, result: RunResult | None = None) -> Plot:
+    """`calls` has the columns of a replay's calls, but may come from a recording."""
+    sizes = array(calls, "size_bytes")
     # With many different sizes each bar would be tiny, so a bar then covers sizes within a factor of 8.
     band = np.ceil(np.log2(sizes + 1) / 3) if len(np.unique(sizes)) > 3 * _MAX_BARS else sizes
-    table = statistics(result.calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
+    table = statistics(calls.append_column("band", pa.array(band)), ["name", "nranks", "band"])
     if not (total := array(table, "total_us").sum()):
         return empty_plot(result, "No call was timed.")
     rows = costliest(table, _MAX_BARS).to_pylist()
@@ -55,7 +60,12 @@ def costs(result: RunResult) -> Plot:
 
 def bandwidth(result: RunResult) -> Plot:
     """A panel for each collective, with a line for each number of ranks."""
-    table = per_size(result.calls)
+    return plot_bandwidth(result.calls, result)
+
+
+def plot_bandwidth(calls: pa.Table, result: RunResult | None = None) -> Plot:
+    """`calls` is as for `plot_costs`."""
+    table = per_size(calls)
     table = table.filter(array(table, "algbw_gbps") > 0)
     names = table["name"].cast(pa.string())
     if not len(table):
@@ -119,6 +129,17 @@ def lateness(result: RunResult) -> Plot:
         return empty_plot(result, f"Slow ranks were not looked for: {found.not_checked}.")
     ranks, delay_us = typical_delays(result)
     slow = np.isin(ranks, [one.rank for one in found.ranks])
+    return plot_delays(ranks, delay_us, slow, float(np.median(array(result.calls, "time_us"))), result)
+
+
+def plot_delays(
+    ranks: np.ndarray,
+    delay_us: np.ndarray,
+    slow: np.ndarray,
+    scale_us: float,
+    result: RunResult | None = None,
+) -> Plot:
+    """A dot for each rank. The axis reaches at least `scale_us`, so that noise does not stand out."""
     figure = new_plot(result, 2.3)
     axes = figure.subplots()
     dot = 36 if len(ranks) <= 64 else 7
@@ -126,8 +147,7 @@ def lateness(result: RunResult) -> Plot:
         x, y = ranks[chosen], delay_us[chosen]
         axes.vlines(x, 0, y, color=shade, linewidth=1.2)
         axes.scatter(x, y, s=dot, color=shade, linewidths=0, zorder=3, clip_on=False)
-    # Scaled to at least a typical call, so that noise does not look like a finding.
-    top = max(delay_us.max() * 1.15, float(np.median(array(result.calls, "time_us"))), 1)
+    top = max(delay_us.max() * 1.15, scale_us, 1)
     axes.set(xlim=(-0.5, ranks.max() + 0.5), ylim=(min(delay_us.min() * 1.15, 0), top))
     axes.xaxis.set_major_locator(style.rank_ticks(ranks.max() + 1, 16))
     axes.yaxis.set_major_formatter(style.time_ticks(top))

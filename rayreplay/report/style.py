@@ -1,5 +1,6 @@
 """The look that all plots share. No plot shows text from a log, which matplotlib might read as a formula."""
 
+import base64
 import io
 from collections.abc import Callable
 from typing import Any
@@ -35,22 +36,28 @@ class Plot(Figure):
         self.savefig(image, format="png", dpi=96)
         return image.getvalue()
 
+    def data_uri(self) -> str:
+        """The figure as the `src` of an image in a page."""
+        image = io.BytesIO()
+        self.savefig(image, format="svg", metadata={"Date": None})
+        return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
 
 def colour(name: str) -> str:
     return _COLOURS.get(name, "#7d8794")
 
 
-def new_plot(result: RunResult, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
-    """An empty figure. It shows the timings' caveat, since a plot is often shared without its report."""
+def new_plot(result: RunResult | None, height: float, width: float = 10.5, *, timed: bool = True) -> Plot:
+    """An empty figure. It shows a replay's caveat, since a plot is often shared without its report."""
     layout = ConstrainedLayoutEngine(hspace=0.08, wspace=0.04)
     figure = Plot(figsize=(width, height), layout=layout, facecolor="white")
-    if timed and result.info.caveat:
+    if timed and result and result.info.caveat:
         source = "cpu backend" if result.info.backend == "cpu" else "shared GPU"
         figure.suptitle(f"{source}: not the speed of real GPUs", x=0.995, ha="right", size=8.5, color=ALARM)
     return figure
 
 
-def empty_plot(result: RunResult, reason: str) -> Plot:
+def empty_plot(result: RunResult | None, reason: str) -> Plot:
     """A figure that only says why there is nothing to plot."""
     figure = new_plot(result, 0.6, timed=False)
     figure.text(0.5, 0.5, reason, ha="center", va="center", color=MUTED)

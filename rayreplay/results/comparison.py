@@ -95,7 +95,7 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
             )
     same_trace = a.info.trace.fingerprint == b.info.trace.fingerprint
     # Two traces number their communicators independently.
-    kinds, labels_a, labels_b = _shared_kinds(a.calls, b.calls, KIND_KEYS if same_trace else KIND_KEYS[:-1])
+    kinds, labels_a, labels_b = shared_kinds(a.calls, b.calls, KIND_KEYS if same_trace else KIND_KEYS[:-1])
     if not len(kinds):
         raise InputError(
             "nothing to compare: the two results have no collective of the same size, type and number of "
@@ -108,8 +108,8 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
     return RunComparison(
         a=a,
         b=b,
-        total=_total(in_a, in_b, calls, drift),
-        rows=_rows(kinds, in_a, in_b, calls, drift),
+        total=total_change(in_a, in_b, calls, drift),
+        rows=changes_by_kind(kinds, in_a, in_b, calls, drift),
         drift_pct=drift_pct,
         same_trace=same_trace,
         differences=differences(a, b),
@@ -122,7 +122,7 @@ def check_percentage(name: str, value: object) -> None:
         raise InputError(f"{name} must be a percentage of 0 or more, not {value!r}")
 
 
-def _shared_kinds(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+def shared_kinds(a: pa.Table, b: pa.Table, keys: tuple[str, ...]) -> tuple[pa.Table, np.ndarray, np.ndarray]:
     """The kinds of call that both runs made, and for each row of A and of B the index of its kind, or -1."""
     both = pa.concat_tables([a.select(KIND_KEYS), b.select(KIND_KEYS)]).unify_dictionaries()
     labels, first = label_rows(both, keys)
@@ -162,14 +162,16 @@ def _noise(a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray], a
     return student_t(alpha, np.maximum(dof, 2)) * np.sqrt(variance)
 
 
-def _total(a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> Change:
+def total_change(a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> Change:
     a_us, b_us = calls @ a.time_us, calls @ b.time_us
     noise = _noise(sampling_error(a, calls), sampling_error(b, calls), ALPHA)
     allowance = np.maximum(drift, np.log1p(TIMER_US * calls.sum() / min(a_us, b_us)))
     return Change(**{name: value.item() for name, value in conclude(a_us, b_us, noise, allowance).items()})
 
 
-def _rows(kinds: pa.Table, a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float) -> pa.Table:
+def changes_by_kind(
+    kinds: pa.Table, a: TrimmedMeans, b: TrimmedMeans, calls: np.ndarray, drift: float
+) -> pa.Table:
     """A row for each kind. Without Bonferroni's correction, one in twenty would show a change by chance."""
     alpha = ALPHA / len(kinds)
     noise = _noise((a.variance, a.dof), (b.variance, b.dof), alpha)

@@ -80,6 +80,14 @@ def end(folder: Folder, result: RunResult) -> None:
     write_run(folder, result.info, result.findings)
 
 
+def holds_results(out: str | os.PathLike[str]) -> bool:
+    """Whether this is a folder that a replay wrote, even if it is damaged."""
+    try:
+        return bool({_RUN, _RANKS, _CSV} & set(Folder(out).names()))
+    except InputError:
+        return False
+
+
 def read_info(out: str | os.PathLike[str]) -> RunInfo:
     """A result folder's run.json, without reading its tables."""
     return _read_run(Folder(out))[0]

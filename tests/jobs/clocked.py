@@ -4,8 +4,8 @@
     job.plan("enqueue"), job.plan("device")             # as a log and as a profiler trace would show it
 
 Ranks are numbered tensor first, then data, then pipeline. A step is the microbatches' forward and backward
-passes, with an AllReduce over the tensor group in each layer, then an AllReduce of gradients over the data
-group, then one of the loss over all ranks. The host reads that loss, so it waits for its GPU once a step.
+passes, with an AllReduce over the tensor group in each layer. Then come an AllReduce of the gradients over
+the data group, and one of the loss over all ranks. The host reads that loss, so it waits once a step.
 """
 
 from dataclasses import dataclass, field, replace

@@ -9,7 +9,9 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pyarrow as pa
+from collections import defaultdict
 import pytest
+from rayreplay.report.style import Plot
 from click.testing import CliRunner
 from rich.console import Console
 
@@ -167,7 +169,7 @@ def test_the_page_is_complete_and_offline_and_names_stay_text(hostile, tmp_path)
     ],
 )
 def test_the_page_does_not_say_where_the_input_lay(given, file, shown, monkeypatch):
-    monkeypatch.setattr("rayreplay.report.page._plot_uri", lambda name, result: "")  # they take seconds
+    monkeypatch.setattr("rayreplay.report.page.PLOTS", defaultdict(lambda: lambda result: Plot()))  # they take seconds
     plan = make_plan([Call()], file=file)
     html = render_page(make_result(plan, make_rows(plan, wrong=1), inputs=[given]))
     assert f"<h1>{shown}</h1>" in html and f"at {shown}" in html and "secret" not in html

@@ -7,7 +7,7 @@ from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.kineto.calls import ProfiledRank, RankReader
-from rayreplay.readers.kineto.events import Profile, read_profile
+from rayreplay.readers.kineto.events import RankTrace, read_profile
 from rayreplay.readers.kineto.windows import number_calls
 from rayreplay.readers.pytorch.fields import Malformed
 from rayreplay.readers.pytorch.model import ProcessGroups
@@ -48,7 +48,7 @@ def combine(fragments: Sequence[Fragment[ProfiledRank]]) -> ParsedLogs:
     return build_logs(FORMAT.name, ranks, remarks)
 
 
-def _require_metadata(profile: Profile) -> None:
+def _require_metadata(profile: RankTrace) -> None:
     if not profile.described() and (profile.kernels or profile.annotations):
         raise Malformed(
             "its communication events have no metadata (function, size, group), so the trace is too old "

@@ -11,7 +11,7 @@ from msgspec import Struct
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
 from rayreplay.columns.intervals import Intervals
-from rayreplay.readers.kineto.events import Profile, TraceEvent
+from rayreplay.readers.kineto.events import RankTrace, TraceEvent
 from rayreplay.readers.pytorch.fields import Malformed, checked, integer, integers, library, text
 from rayreplay.readers.pytorch.model import ProcessGroup, ProcessGroups, RankFile, TorchCall
 from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
@@ -54,7 +54,7 @@ class ProfiledRank(RankFile):
 class RankReader:
     """Reads one rank's calls."""
 
-    def __init__(self, file: str, profile: Profile) -> None:
+    def __init__(self, file: str, profile: RankTrace) -> None:
         info = checked(profile.info, _DistributedInfo, "distributedInfo")
         self._profile, self._known = profile, ProcessGroups()
         self._size = integer(info.world_size, "world_size", 1, limits.MAX_RANKS)

@@ -39,7 +39,7 @@ class TraceEvent:
 
 
 @dataclass(kw_only=True)
-class Profile:
+class RankTrace:
     """The parts of one trace that concern communication. Its times count from `base_us`."""
 
     info: Any
@@ -70,10 +70,10 @@ class Profile:
         return events
 
 
-def read_profile(source: Source) -> Profile:
+def read_profile(source: Source) -> RankTrace:
     """Of the events that do not concern communication, it keeps only two numbers for each kernel."""
     with source.open() as stream:
-        profile = Profile(info=next(_GuardedJson(stream).items("distributedInfo"), {}))
+        profile = RankTrace(info=next(_GuardedJson(stream).items("distributedInfo"), {}))
     with source.open() as stream:
         trace = _GuardedJson(stream)
         for line, raw in enumerate(trace.items("traceEvents.item"), 1):
@@ -125,7 +125,7 @@ class _GuardedJson:
         return data
 
 
-def _keep(profile: Profile, line: int, raw: Any) -> None:
+def _keep(profile: RankTrace, line: int, raw: Any) -> None:
     if not isinstance(raw, dict):
         raise Malformed("it is not an object")
     name, category, args = raw.get("name"), raw.get("cat"), raw.get("args")

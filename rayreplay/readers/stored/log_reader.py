@@ -17,7 +17,7 @@ from rayreplay.filesystem import FilePath
 from rayreplay.findings import Finding, Location
 from rayreplay.limits import MAX_LINE_BYTES
 from rayreplay.model.events import PROCESS_EVENTS
-from rayreplay.model.logs import LOSSES, ParsedLogs
+from rayreplay.model.logs import LOSSES, TIMES, ParsedLogs
 from rayreplay.readers import text
 from rayreplay.readers.fragments import Format, Fragment, merge
 from rayreplay.readers.sources import Source
@@ -46,6 +46,7 @@ _NOTE_TYPES: dict[str, Any] = {
     "lost": _ProcessNote,
     "warning": _ProcessNote,
     "at": Location,
+    "times": dict[str, float | None],
     "job": _JobNote,
     **dict.fromkeys(job_tables.SCHEMAS, dict[str, Any]),
 }
@@ -77,6 +78,11 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
             findings=(*(finding for _, finding in notes["finding"]), *logs.findings),
             guessed=GUESSED.encode() in head,
         )
+        if times := notes["times"]:
+            above = _note_above(logs.calls, times)
+            columns = {name: pa.array([note.get(name) for _, note in times], pa.float64()) for name in TIMES}
+            calls = replace(logs.calls, **{name: column.take(above) for name, column in columns.items()})
+            logs = dataclasses.replace(logs, calls=calls)
         if places := notes["at"]:
             calls, losses = (_with_original_places(table, places) for table in (logs.calls, logs.losses))
             logs = dataclasses.replace(logs, calls=calls, losses=losses)
@@ -114,9 +120,14 @@ def _losses_and_warnings(logs: ParsedLogs, notes: _Notes, file: str) -> tuple[pa
     return pa.Table.from_pylist(losses, LOSSES), pa.Table.from_pylist(warnings, PROCESS_EVENTS)
 
 
+def _note_above(table: pa.Table, notes: list[tuple[int, Any]]) -> np.ndarray:
+    """For each row, the last of the notes above its line, or else the first note."""
+    return np.maximum(np.searchsorted([line for line, _ in notes], array(table, "line")) - 1, 0)
+
+
 def _with_original_places(table: pa.Table, notes: list[tuple[int, Location]]) -> pa.Table:
-    """Give each row the file and line of the last `# at` note above it, or else of the first note."""
-    above = np.maximum(np.searchsorted([line for line, _ in notes], array(table, "line")) - 1, 0)
+    """Give each row the file and line of its `# at` note."""
+    above = _note_above(table, notes)
     files = pa.array([place.file for _, place in notes], pa.string())
     lines = pa.array([place.line for _, place in notes], pa.int64())
     return replace(table, file=files.take(above), line=lines.take(above))

@@ -1,6 +1,6 @@
 """Writes a job as a clean debug log: only version, Init and call lines, none of them damaged.
 
-What no library line can say (findings, events, the places of lost records) goes in `#` notes, which
+What no library line can say (findings, events, times, the places of lost records) goes in `#` notes, which
 `log_reader` understands and other tools pass over.
 """
 
@@ -16,6 +16,7 @@ from rayreplay.collectives import P2P, Func, in_place_shift
 from rayreplay.columns.arrays import changes, spread
 from rayreplay.columns.tables import array, replace
 from rayreplay.model.job import Job
+from rayreplay.model.logs import TIMES
 from rayreplay.model.routine import is_routine
 from rayreplay.readers.stored import job_tables
 from rayreplay.readers.stored.converted import FORMAT_VERSION
@@ -78,12 +79,17 @@ class _Log:
         keep_places = not all(is_routine(self._job.events).to_pylist())
         for name in ("file", "line") if keep_places else ():
             printed = printed.append_column(name, tasks[name])
+        times = [name for name in TIMES if tasks[name].null_count < len(tasks)]
+        for name in times:
+            printed = printed.append_column(name, tasks[name])
         batches = printed.take(order[order < len(tasks)]).to_batches(16384)
         calls = (task for batch in batches for task in batch.to_pylist())
         for number in order:
             row = next(calls) if number < len(tasks) else losses[number - len(tasks)]
             if keep_places:
                 yield _note("at", {"file": row["file"], "line": row["line"]})
+            if times and number < len(tasks):
+                yield f"# times {json.dumps({name: row[name] for name in times})}"
             yield self._call(row) if number < len(tasks) else self._loss(row)
 
     def _init_lines(self) -> Iterator[str]:
