@@ -1,4 +1,4 @@
 """Where a recorded job's time went: its step, its calls' costs, and the ranks that others wait for.
 
-docs/profile.md explains the method.
+docs/slow.md explains the method.
 """

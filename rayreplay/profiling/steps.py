@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rayreplay.collectives import size_bytes
-from rayreplay.columns.arrays import hash_runs, scramble, spread
-from rayreplay.columns.relations import number
+from rayreplay.columns.arrays import hash_runs, runs, scramble, spread
+from rayreplay.columns.relations import group_rows, number
 from rayreplay.columns.tables import array
 from rayreplay.profiling.timed_tasks import TimedTasks
 
@@ -31,7 +31,9 @@ class Steps:
     of_call: np.ndarray
     """For each row of the group calls: its step, from 0, or -1 before the first and after the last."""
     from_start: bool
-    """False if the steps come after a moment at which some clock was set back."""
+    """False if the steps come after a moment at which some clock was set."""
+    clock_set_on: tuple[int, ...]
+    """The ranks whose clock was set while the job ran."""
 
     def __len__(self) -> int:
         return len(self.times_us)
@@ -50,8 +52,34 @@ class _Cuts(NamedTuple):
 
 
 def find_steps(timed: TimedTasks) -> Steps:
-    """The steps as the rank with the most calls shows them."""
-    low, high = _steady_levels(timed)
+    """The steps as the rank with the most calls shows them, in a stretch in which no clock was set."""
+    steps = _steps_between(timed, timed.set_back)
+    # Only inputs without durations compare clocks, so only they suffer from one that was set forward.
+    if timed.basis == "enqueue" and (forward := _set_forward(timed, steps)).any():
+        return _steps_between(timed, timed.set_back | forward)
+    return steps
+
+
+def _set_forward(timed: TimedTasks, steps: Steps) -> np.ndarray:
+    """True on the tasks of a step from which on their rank seems to stay behind by more than a step."""
+    step = steps.of_call[timed.call]
+    ranks = np.count_nonzero(timed.has_times)
+    # Only a long pause can hide such a jump, and most jobs have none.
+    if len(steps) < 4 or ranks < 2 or timed.elapsed_us[step > 1].max(initial=0) < 1.2 * steps.time_us:
+        return np.zeros(len(timed), bool)
+    cell = runs(timed.opens) * (len(steps) + 1) + step + 1
+    spans_us = np.bincount(cell, timed.elapsed_us, ranks * (len(steps) + 1)).reshape(ranks, -1)[:, 2:]
+    ends_us = np.cumsum(spans_us, axis=1)
+    behind_us = ends_us - np.quantile(ends_us, 0.5, axis=0, method="lower")
+    stays_us = np.minimum.accumulate(behind_us[:, ::-1], axis=1)[:, ::-1]
+    jumps = np.diff(stays_us, axis=1) > 1.2 * max(steps.time_us, float(np.median(steps.times_us[-3:])))
+    jumps[:, -1] = False  # A rank may be that late once, and nothing follows to show whether it stays so.
+    return np.pad(jumps, ((0, 0), (3, 0))).ravel()[cell]
+
+
+def _steps_between(timed: TimedTasks, jumps: np.ndarray) -> Steps:
+    """`jumps` is true on the tasks at which a clock was set."""
+    low, high = _steady_levels(timed.level, jumps)
     steady = (timed.level >= low) & (timed.level <= high)
     rows = np.flatnonzero(steady & (timed.rank == np.bincount(timed.rank[steady]).argmax()))
     func, count, datatype, nranks, comm, root = (
@@ -74,16 +102,16 @@ def find_steps(timed: TimedTasks) -> Steps:
         times_us=np.diff(times_us[places]),
         of_call=np.where(step < len(places) - 1, step, -1),
         from_start=bool(low == timed.level.min()),
+        clock_set_on=tuple(np.unique(timed.rank[jumps]).tolist()),
     )
 
 
-def _steady_levels(timed: TimedTasks) -> tuple[int, int]:
-    """The first and last level of a stretch in which no clock was set back.
+def _steady_levels(levels: np.ndarray, jumps: np.ndarray) -> tuple[int, int]:
+    """The first and last level of a stretch in which no clock was set.
 
     The stretch at the start is preferred, because the Init lines that align the clocks hold only for it.
     """
-    levels = timed.level
-    starts = np.unique(np.append(levels.min(), levels[timed.set_back]))
+    starts = np.unique(np.append(levels.min(), levels[jumps]))
     lengths = np.diff(starts, append=levels.max() + 1)
     chosen = 0 if 3 * lengths[0] >= lengths.max() else lengths.argmax()
     return int(starts[chosen]), int(starts[chosen] + lengths[chosen] - 1)
@@ -103,7 +131,7 @@ def _best_cuts(signature: np.ndarray, sizes: np.ndarray, times_us: np.ndarray) -
     found = []
     for _, marker in sorted(by_count.items())[:_MOST_MARKERS]:
         places = np.flatnonzero(signature == marker)
-        for stride in range(1, min(max(len(places) // 3, 1), _LONGEST_STRIDE) + 1):
+        for stride in range(1, min(max(len(places) // 4, 1), _LONGEST_STRIDE) + 1):
             cuts = places[(len(places) - 1) % stride :: stride]
             if _evenly_spaced(times_us[cuts]) and (left_out := _left_out(cuts, signature, sizes)) is not None:
                 found.append(_Cuts(cuts, left_out))
@@ -129,16 +157,18 @@ def _evenly_spaced(times_us: np.ndarray) -> bool:
     # `A A A` with a long pause before every third A is one step. Only a few pauses may be left over.
     pauses = np.count_nonzero(lengths_us > 4 * usual_us)
     few_pauses = pauses <= 2 or usual_us * len(lengths_us) > 0.2 * lengths_us.sum()
-    steady = len(changes_us) < 3 or changes_us[(len(changes_us) - 1) // 2] < 0.3 * usual_us
+    steady = len(changes_us) < 2 or changes_us[(len(changes_us) - 1) // 2] < 0.3 * usual_us
     return bool(usual_us > 0 and few_pauses and steady)
 
 
 def _left_out(cuts: np.ndarray, signature: np.ndarray, sizes: np.ndarray) -> float | None:
-    """The share of the bytes in calls that are rarer than steps, or None if the other calls do not repeat."""
+    """The share of the bytes in calls that many steps lack, or None if the other calls do not repeat."""
     inside = slice(cuts[0] + 1, cuts[-1] + 1)
     signature, sizes, steps = signature[inside], sizes[inside], len(cuts) - 1
-    rare = (4 * np.bincount(signature) < 3 * steps)[signature]
     step = spread(np.diff(cuts))[0]
+    # Count the steps that have a call, not the calls: `A A A A B B B B` has no B in most cuts after an A.
+    _, first = group_rows(signature, step)
+    rare = (4 * np.bincount(signature[first]) < 3 * steps)[signature]
     _, _, contents = hash_runs(step[~rare], scramble(signature[~rare]))
     if 4 * np.unique(contents, return_counts=True)[1].max(initial=0) < 3 * steps:
         return None

@@ -7,7 +7,7 @@ design is then heavier on all of its twins, and none of them stands out.
 import numpy as np
 
 from rayreplay.collectives import P2P, Func
-from rayreplay.columns.arrays import first_rows, scramble
+from rayreplay.columns.arrays import marked, scramble
 from rayreplay.columns.relations import group_rows, number
 from rayreplay.columns.tables import array
 from rayreplay.profiling.steps import Steps
@@ -35,17 +35,19 @@ def _split_by_stage(timed: TimedTasks, steps: Steps, messages: np.ndarray, work:
     """Ranks stay twins only if their peers are twins too.
 
     The ends of a pipeline have one peer, which sets them apart. That sets their neighbours apart in the next
-    round, and so on. The two ends differ in whether they begin with a Send.
+    round, and so on. The two ends differ in whether that peer has a higher rank or a lower one.
     """
     rank, sends = timed.rank[messages], timed.func[messages] == Func.Send
-    work = work + np.append(sends, False)[first_rows(rank, timed.size)].astype(np.uint64)
     ends = np.full((2, timed.operation.max() + 1), -1)
     ends[sends.astype(np.intp), timed.operation[messages]] = rank
     receiver, sender = ends[:, (ends >= 0).all(axis=0)]
     link, first = group_rows(sender, receiver)
     first = first[2 * np.bincount(link) >= len(steps)]
     sender, receiver = sender[first], receiver[first]
-    twins = number(work)
+    own, peer = np.append(sender, receiver), np.append(receiver, sender)
+    _, first = group_rows(own, peer)
+    one_peer = np.bincount(own[first], minlength=timed.size) == 1
+    twins = number(work, (one_peer & marked(own[peer > own], timed.size)).astype(np.int8))
     for _ in range(_MOST_STAGES):
         peers = np.zeros(timed.size, np.uint64)
         np.add.at(peers, sender, scramble(2 * twins[receiver]))

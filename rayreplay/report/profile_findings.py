@@ -161,11 +161,11 @@ def _assumptions(profile: JobProfile) -> dict[str, str]:
             "among those cannot be seen, and waiting for it counts as "
             f"{'time between calls' if timed.basis == 'enqueue' else 'transfer'}."
         )
-    if len(set_back := timed.rank[timed.set_back]):
-        notes["clock-set-back"] = (
-            f"Time runs backwards on {name_ranks(set_back.tolist())}, as when a clock is set. Only "
-            f"{plural(len(steps), 'step')} in which no clock went back "
-            f"{'was' if len(steps) == 1 else 'were'} used."
+    if steps.clock_set_on:
+        notes["clock-set"] = (
+            f"Time {'runs backwards' if timed.set_back.any() else 'jumps forward'} on "
+            f"{name_ranks(steps.clock_set_on)}, as when a clock is set. The figures come from "
+            f"{plural(len(steps), 'step')} in which no clock jumped."
         )
     if timed.basis != "enqueue":
         return notes

@@ -210,8 +210,8 @@ def test_a_log_says_what_it_cannot_hold(tmp_path):
     assert assert_round_trip(tmp_path, source, ".parquet").tasks["recv_displs"][0].as_py() == [9, 2]
     result = convert(source, "-o", tmp_path / "out.log")
     assert "without displacements" in " ".join(result.stderr.split())
-    assert "cannot hold recorded times" in result.stderr
     after = load(tmp_path / "out.log")
+    assert after.tasks["recorded_us"].to_pylist() == [5.0] * 4 + [6.0] * 4
     assert after.group_calls["name"].to_pylist() == ["AllToAllv"]
     assert after.tasks["count"].to_pylist() == [1, 1, 2, 3, 3, 2, 4, 4]
 
@@ -291,7 +291,7 @@ def test_parquet_keeps_times_and_states_and_anonymize_hides_the_date(tmp_path):
     assert (after["time_us"].to_numpy() == times).all()
     hidden = load(converted(tmp_path, source, ".parquet", "--anonymize", "--force")).tasks
     assert (hidden["time_us"].to_numpy() == times - times.min()).all()
-    assert "enqueue times, call states" in " ".join(convert(source, "-o", tmp_path / "x.log").stderr.split())
+    assert "cannot hold call states" in " ".join(convert(source, "-o", tmp_path / "x.log").stderr.split())
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,12 @@ import io
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from html.parser import HTMLParser
 
 import numpy as np
 import pyarrow as pa
-from collections import defaultdict
 import pytest
-from rayreplay.report.style import Plot
 from click.testing import CliRunner
 from rich.console import Console
 
@@ -23,6 +22,7 @@ from rayreplay.model.run_info import Restart
 from rayreplay.report.notebook import table_html
 from rayreplay.report.overview import status_line
 from rayreplay.report.page import render_page
+from rayreplay.report.style import Plot
 from rayreplay.report.summary import print_summary
 from rayreplay.report.text_table import format_number
 from tests.jobs import Call
@@ -169,7 +169,9 @@ def test_the_page_is_complete_and_offline_and_names_stay_text(hostile, tmp_path)
     ],
 )
 def test_the_page_does_not_say_where_the_input_lay(given, file, shown, monkeypatch):
-    monkeypatch.setattr("rayreplay.report.page.PLOTS", defaultdict(lambda: lambda result: Plot()))  # they take seconds
+    monkeypatch.setattr(
+        "rayreplay.report.page.PLOTS", defaultdict(lambda: lambda result: Plot())
+    )  # they take seconds
     plan = make_plan([Call()], file=file)
     html = render_page(make_result(plan, make_rows(plan, wrong=1), inputs=[given]))
     assert f"<h1>{shown}</h1>" in html and f"at {shown}" in html and "secret" not in html
