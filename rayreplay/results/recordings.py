@@ -151,8 +151,8 @@ def _compare_calls(
 ) -> tuple[Change, list[Parts]]:
     """Each kind of call counts as often as the recording's average rank makes it in a step."""
     tables, job = [_calls(side) for side in sides], sides.index(recording)
-    weights = np.bincount(labels[job] + 1, array(tables[job], "ranks"))[1:]
-    weights = weights / (recording.timed_ranks * len(recording.steps))
+    counts = np.bincount(labels[job] + 1, array(tables[job], "ranks"))[1:]
+    weights = counts / (recording.timed_ranks * len(recording.steps))
     replayed = tables[1 - job]
     replayed_us = trimmed_means(_timed(replayed, array(replayed, "transfer_us")), labels[1 - job]).time_us
     means, parts = [], []
