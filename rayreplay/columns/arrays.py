@@ -105,6 +105,14 @@ def previous_rows(keys: np.ndarray) -> np.ndarray:
     return previous
 
 
+def occurrence(keys: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have the same key: [7, 9, 7, 7] gives [0, 0, 1, 2]."""
+    order = sort_order(keys)
+    found = np.empty(len(keys), np.int64)
+    found[order] = runs_within(np.ones(len(keys), bool), changes(keys[order]))
+    return found
+
+
 def pair(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
     """One key that sorts by two columns that are not negative."""
     return major.astype(np.int64) * (int(minor.max(initial=0)) + 1) + minor

@@ -93,7 +93,7 @@ class EventReader:
         for (_, printed, rank), edges in self._edges.items():
             label, pid = read_label(printed)
             for edge, line in zip(("first", "last"), edges, strict=True):
-                prefix = [*split_line(line.text, line.number)][-1].prefix
+                prefix = split_line(line.text, line.number)[-1].prefix
                 message = Message("", line.number, 1, label, int(rank) if rank else None, None, pid, prefix)
                 events.append(event := message.event(EventKind.OUTPUT, None, {"edge": edge}))
                 event.text = None

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay import limits
-from rayreplay.columns.arrays import sort_order
+from rayreplay.columns.arrays import pair, previous_rows, sort_order
 from rayreplay.columns.relations import encode, number, number_keys
 from rayreplay.readers.events import exceptions, patterns, ras_text
 from rayreplay.readers.events.prefixes import LABEL
@@ -32,6 +32,8 @@ _CUTS = 4
 _FLOOD_LINES = 2000
 _FIRST_KEPT = 4
 _REPEATABLE = r"NCCL WARN|\] via |GPU Direct RDMA|\.cpp:\d+\] |Assertion `|NVRM: |amdgpu "
+_SETUP = r"^[^[]*:\d+ \[\d+\] NCCL INFO \w* ?comm 0x[^[]*(?:Init START|Init COMPLETE| localRank [\w ]*)$"
+"""Without a timestamp in brackets before it. `profile` lines up clocks by the lines that have one."""
 _DISTINCTIONS = [
     r"[\] ](?P<process>[\w.-]+:\d+):\d+ \[|^(?P<at_start>[\w.-]+:\d+):\d+ \[",
     r"(?P<group>GUID \w+\(|\[Rank \d+\])",
@@ -155,7 +157,10 @@ def _thin(text: pa.Array, printer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Where a process repeats a warning with only its numbers changed, the first few stay, and the last.
     """
     counts = np.ones(len(text), np.int64)
-    rows = np.flatnonzero(_matches(text, _REPEATABLE)) if len(text) > _FLOOD_LINES else counts[:0]
+    if len(text) <= _FLOOD_LINES:
+        return np.arange(len(text)), counts
+    counts[_needless_setup(text, printer)] = 0
+    rows = np.flatnonzero(_matches(text, _REPEATABLE))
     if len(rows) > _FLOOD_LINES:
         text = text.take(rows)
         columns = [_extract(text, pattern)[0] for pattern in _DISTINCTIONS]
@@ -165,6 +170,21 @@ def _thin(text: pa.Array, printer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         is_last = np.diff(key, append=-1) != 0
         counts[rows] = np.where(place < _FIRST_KEPT, 1, np.where(is_last, place - _FIRST_KEPT + 1, 0))
     return np.flatnonzero(counts), counts[counts > 0]
+
+
+def _needless_setup(text: pa.Array, printer: np.ndarray) -> np.ndarray:
+    """The rows that only show a process setting up further communicators, which the text reader keeps anyway.
+
+    What stays shows when the process began, its place on its host, and how its last set-up ended.
+    """
+    rows = np.flatnonzero(_matches(text, _SETUP))
+    text = text.take(rows)
+    starts, completes = (np.asarray(pc.ends_with(text, phase)) for phase in ("START", "COMPLETE"))
+    process = number(printer[rows], encode(pc.list_element(pc.split_pattern(text, " [", max_splits=1), 0))[0])
+    is_first = previous_rows(pair(process, 2 * completes + starts)) < 0
+    is_last = previous_rows(pair(process, completes)[::-1])[::-1] < 0
+    last_line = previous_rows(process[::-1])[::-1] < 0
+    return rows[~(np.where(completes, is_last, is_first) | last_line)]
 
 
 def _without_numbers(text: pa.Array) -> np.ndarray:

@@ -30,6 +30,7 @@ LABEL = rf"^(?:{_STAMP})?(?P<label>{_ANY_LABEL})"
 _HEAD = re.compile(rf"(?:{LABEL})?(?:{_STAMP})?(?:\[(?!rank)[a-z_]+(?P<local_rank>\d{{1,4}})\]:)?", re.ASCII)
 _RANK = re.compile(r"\[rank(\d{1,7})\]:", re.ASCII)
 _LEVEL = re.compile(r"NCCL (INFO|WARN|ATTN|CALL|TRACE)(?: |$)|\[(FATAL) ERROR\]: ")
+_STARTS_MESSAGE = re.compile(r"NCCL [A-Z]|\[(?:rank|FATAL)")
 _PROCESS = re.compile(r"(?<![\w.-])([\w.-]*):(\d{1,10}):\d{1,18} (?:\[-?\d+\] )?", re.ASCII)
 _LOGGER = re.compile(
     # PyTorch's C++ and torchrun: `[E314 09:41:07.01 File.cpp:629] `, `W0314 09:41:07.01 77 api.py:897] `
@@ -118,8 +119,24 @@ def read_label(printed: str) -> tuple[str | None, int | None]:
     return None, None
 
 
-def split_line(text: str, line: int, count: int = 1) -> Iterator[Message]:
+def split_line(text: str, line: int, count: int = 1) -> list[Message]:
     """The messages on a line. There are several where processes wrote to it at once."""
+    prefix, mark, said = text.partition("NCCL INFO ")
+    if mark and not _STARTS_MESSAGE.search(said) and (who := _printer_of(prefix)):
+        return [
+            Message(said, line, count, who.label, who.rank, who.host, who.pid, who.prefix, "INFO", who.fields)
+        ]
+    return list(_split_any_line(text, line, count))
+
+
+@lru_cache(maxsize=1024)
+def _printer_of(prefix: str) -> Message | None:
+    """What the text before `NCCL INFO` shows, if it is only a prefix. A process prints the same many times."""
+    first, *others = _split_any_line(f"{prefix}NCCL INFO ", 0, 1)
+    return first if first.level == "INFO" and not (first.text or others) else None
+
+
+def _split_any_line(text: str, line: int, count: int) -> Iterator[Message]:
     head = _HEAD.match(text)
     assert head  # every part of it is optional
     label, pid = read_label(head["label"]) if head["label"] else (None, None)

@@ -41,6 +41,7 @@ _FORMATS = [
 _EPOCH = re.compile(r"(?:^|[^\w.])(1[5-9]\d{8})[.,]?(\d{0,9})[\]:| ]*[\w.-]*:\d+:\d+ ", re.ASCII)
 
 
+@lru_cache(maxsize=1024)
 def read_time(prefix: str) -> tuple[float | None, bool]:
     """Microseconds since the epoch, and whether the year is only a placeholder."""
     for pattern in _FORMATS if prefix.count(":") >= 2 else ():

@@ -27,11 +27,10 @@ from rayreplay.readers.text.groups import find_groups
 from rayreplay.readers.text.handles import (
     add_handles_without_init,
     handle_table,
-    init_handles,
     late_starts,
     match_to_inits,
 )
-from rayreplay.readers.text.inits import CommInit, read_inits
+from rayreplay.readers.text.inits import read_inits
 from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.naming import name_communicators
@@ -94,13 +93,12 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     findings = screening.ReaderFindings(processes)
 
     inits, invalid_inits = read_inits(messages)
-    handles = init_handles(inits)
     identities, guessed = name_communicators(inits)
     message = (
         "Several communicators print the same identity, as splits with one colour do before version "
         "2.24. Who shares which of them was inferred, and may differ from the job."
     )
-    findings.add("ambiguous-split", init_handles(guessed), np.ones(len(guessed), bool), message)
+    findings.add("ambiguous-split", inits, guessed, message)
     screening.report_messages(messages, invalid_inits, findings)
 
     logs_groups = np.unique(records.process[records.from_call_line & (records.process > 0)])
@@ -113,7 +111,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     records, damage = lose_calls(records, cut_short, damage, torn=True)
 
     group, simulated = find_groups(records, messages, logs_groups, damaged=bool(damage))
-    records, handle = match_to_inits(records, handles, inits)
+    records, handle = match_to_inits(records, inits)
     func = function_codes(scan.function_names)[records.name]
     calls = ResolvedCalls(**vars(records), func=func, handle=handle, group=group)
     del records, func, handle, group  # so that the memory is freed as soon as `calls` is replaced
@@ -122,7 +120,7 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     findings.add("simulated-group", calls, simulated, message)
     calls = screening.keep_replayable(calls.take(~simulated), scan.function_names, findings)
     calls, damage = lose_calls(calls, screening.find_invalid(calls, findings), damage, torn=False)
-    calls, handles = add_handles_without_init(calls, handles)
+    calls, handles = add_handles_without_init(calls, inits)
     late, damage = late_starts(calls, handles.position[len(inits) :], damage)
     message = (
         "The log begins in the middle of the job: opCount shows earlier calls. A call near its start that "
@@ -142,21 +140,13 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     printed = {name: first_values(events, name, rows) for name in ("label", "rank")}
     return ParsedLogs(
         processes=replace(process_rows, **printed),
-        handles=replace(handle_rows, ready=_ready(inits, handle_row, len(handle_rows))),
+        handles=handle_rows,
         losses=loss_table(damage, calls, handles, process_row, handle_row, files),
         events=events,
         calls=tables.call_table(calls, handle_row, messages, scan.timestamps, files),
         findings=(*torn, *findings.found),
         why_no_calls="" if len(calls) else _why_no_calls(files, messages, [*findings.found, *torn]),
     )
-
-
-def _ready(inits: list[CommInit], handle_row: np.ndarray, handles: int) -> list[bool | None]:
-    """For each handle, whether its Init lines show that it was completed."""
-    ready: list[bool | None] = [None] * handles
-    for init, row in zip(inits, handle_row.tolist(), strict=False):
-        ready[row] = True if "complete" in init.phases else False if "start" in init.phases else None
-    return ready
 
 
 def _without_repeated_call_lines(calls: CallRecords) -> CallRecords:

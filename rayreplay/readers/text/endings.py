@@ -12,8 +12,9 @@ import numpy as np
 
 from rayreplay.columns.relations import distinct_rows, group_rows, tuples
 from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.inits import CommInit
+from rayreplay.readers.text.inits import CommInits
 from rayreplay.readers.text.lines import CUT, HOLE
+from rayreplay.readers.text.messages import MessageTexts
 from rayreplay.readers.text.processes import Processes
 from rayreplay.readers.text.records import CallRecords
 
@@ -26,7 +27,7 @@ _PART_OF_TASK = re.compile(rf"\s+(t|ta|tas|task\b.*)([{CUT}{HOLE}]|$)")
 
 
 def settle_endings(
-    calls: CallRecords, texts: list[str], inits: list[CommInit], processes: Processes
+    calls: CallRecords, texts: MessageTexts, inits: CommInits, processes: Processes
 ) -> tuple[CallRecords, np.ndarray]:
     """The calls with `stream` and `comm_rank` corrected, and which calls are cut too short to be used."""
     cut = np.zeros(len(calls), bool)
@@ -41,9 +42,9 @@ def settle_endings(
         if rank >= 0:
             ranks[process, pointer].add(str(rank))
             prints_rank.add((process, name))
-    for init in inits:
-        if init.comm_rank >= 0:
-            ranks[init.process, init.pointer].add(str(init.comm_rank))
+    for process, pointer, rank in tuples(inits.process, inits.pointer, inits.comm_rank):
+        if rank >= 0:
+            ranks[process, pointer].add(str(rank))
 
     case, first = group_rows(calls.ending[rows], calls.process[rows], calls.pointer[rows], calls.name[rows])
     settled = []  # for each distinct case: the stream, the rank, and whether the call is cut short

@@ -11,46 +11,34 @@ from rayreplay.columns.relations import distinct_rows, group_rows, latest, numbe
 from rayreplay.columns.tables import make_table
 from rayreplay.model.logs import HANDLES
 from rayreplay.readers.text.damage import Damage, LostRecords
-from rayreplay.readers.text.inits import CommInit
+from rayreplay.readers.text.inits import CommInits
 from rayreplay.readers.text.lines import LogFiles
-from rayreplay.readers.text.records import CallRecords, HandleColumns, ResolvedCalls
+from rayreplay.readers.text.records import CallRecords, HandleColumns, Places, ResolvedCalls
 
 _P2P_OP_COUNT = 0x8000
 """Where ROCm 4.5 to 5.0 start counting Send and Recv."""
 
 
-def init_handles(inits: list[CommInit]) -> HandleColumns:
-    """The handles that Init lines show, a row for each of `inits`."""
-    return HandleColumns(
-        position=np.array([init.position for init in inits], np.int64),
-        line=np.array([init.line for init in inits], np.int64),
-        process=np.array([init.process for init in inits], np.int32),
-        pointer=np.array([init.pointer for init in inits], np.uint64),
-        comm_rank=np.array([init.comm_rank for init in inits], np.int32),
-        nranks=np.array([init.nranks for init in inits], np.int32),
-        device=np.array([init.device for init in inits], np.int32),
-    )
+def _as_handles(rows: Places) -> HandleColumns:
+    return HandleColumns(**{field.name: getattr(rows, field.name) for field in fields(HandleColumns)})
 
 
-def match_to_inits(
-    calls: CallRecords, handles: HandleColumns, inits: list[CommInit]
-) -> tuple[CallRecords, np.ndarray]:
+def match_to_inits(calls: CallRecords, handles: CommInits) -> tuple[CallRecords, np.ndarray]:
     """The calls with `comm_rank` and `nranks` filled in from Init lines, and each call's handle or -1.
 
     A call is on the handle that its process last created at that address, unless that handle has been
     destroyed or has another rank or size.
     """
     handle = np.full(len(calls), -1, np.int32)
-    if not inits:
+    if not len(handles):
         return calls, handle
-    ended = np.array([np.iinfo(np.int64).max if init.ended is None else init.ended for init in inits])
     rows, unmatched = calls, np.arange(len(calls))
     # The second pass adds the rank to the key, for containers that have equal hosts, pids and addresses.
     for width in (2, 3):
         keys = [rows.process, rows.pointer, rows.comm_rank][:width]
         init_keys = [handles.process, handles.pointer, handles.comm_rank][:width]
         found = latest(keys, rows.position, init_keys, handles.position)
-        fits = (found >= 0) & (rows.position < ended[found])
+        fits = (found >= 0) & (rows.position < handles.ended[found])
         fits &= _agree(rows.comm_rank, handles.comm_rank[found]) & _agree(rows.nranks, handles.nranks[found])
         handle[unmatched[fits]] = found[fits]
         rows, unmatched = rows.take(~fits), unmatched[~fits]
@@ -68,9 +56,7 @@ def _agree(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return (ours < 0) | (theirs < 0) | np.equal(ours, theirs)
 
 
-def add_handles_without_init(
-    calls: ResolvedCalls, known: HandleColumns
-) -> tuple[ResolvedCalls, HandleColumns]:
+def add_handles_without_init(calls: ResolvedCalls, known: CommInits) -> tuple[ResolvedCalls, HandleColumns]:
     """Makes handles for the calls that no Init line explains, and puts them after the known ones."""
     unmatched = calls.handle < 0
     rows = calls.take(unmatched)
@@ -83,8 +69,8 @@ def add_handles_without_init(
     new, first = group_rows(member, _reuses(member, rows))
     handle = calls.handle.copy()
     handle[unmatched] = len(known) + new
-    added = HandleColumns(**{field.name: getattr(rows, field.name)[first] for field in fields(HandleColumns)})
-    return replace(calls, handle=handle), HandleColumns.concatenate([known, added])
+    added = _as_handles(rows).take(first)
+    return replace(calls, handle=handle), HandleColumns.concatenate([_as_handles(known), added])
 
 
 def _spread_rank(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
@@ -153,25 +139,27 @@ def _start_together(calls: ResolvedCalls) -> bool:
 
 def handle_table(
     handles: HandleColumns,
-    inits: list[CommInit],
-    identities: list[str | None],
+    inits: CommInits,
+    identities: pa.Array,
     process_row: np.ndarray,
     files: LogFiles,
 ) -> tuple[pa.Table, np.ndarray]:
     """The `HANDLES` table, in order of creation, and each handle's row in it."""
     order = np.argsort(handles.position, kind="stable")
     row = np.append(np.argsort(order), -1).astype(np.int32)
-    without_init = len(handles) - len(inits)
+    init = pa.array(np.arange(len(handles)), mask=np.arange(len(handles)) >= len(inits))
+    buses, bus = np.unique(inits.bus_id, return_inverse=True)
     file, line = files.locate(handles.line)
     columns = {
         "process": process_row[handles.process],
         "nranks": handles.nranks,
-        "identity": identities + [None] * without_init,
+        "identity": identities.take(init),
         "comm_rank": handles.comm_rank,
-        "parent": row[[init.parent for init in inits] + [-1] * without_init],
+        "parent": pa.array(row[inits.parent], mask=inits.parent < 0).take(init),
         "pointer": handles.pointer,
         "device": handles.device,
-        "bus_id": [init.values.get("busId") for init in inits] + [None] * without_init,
+        "bus_id": pa.array([own.decode() or None for own in buses], pa.string()).take(bus).take(init),
+        "ready": pa.array(inits.completed, mask=~(inits.started | inits.completed)).take(init),
         "file": file,
         "line": line,
     }

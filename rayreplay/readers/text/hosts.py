@@ -12,7 +12,6 @@ import numpy as np
 from rayreplay.columns.arrays import largest
 from rayreplay.columns.grouped import group_by
 from rayreplay.columns.relations import distinct_rows
-from rayreplay.readers.text.inits import init_lines
 from rayreplay.readers.text.messages import MessageTable
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName
 from rayreplay.readers.text.records import CallRecords
@@ -80,7 +79,8 @@ def _usage(names: int, calls: CallRecords, messages: MessageTable) -> list[_Name
     counts = (np.bincount(values, minlength=names).tolist() for values in (name, name[separated]))
     usage = [_NameUsage(*pair) for pair in zip(*counts, strict=True)]
     ranks = distinct_rows(calls.process, calls.pointer, calls.comm_rank)
-    ranks += [(message.process, line.pointer, line.comm_rank) for message, line in init_lines(messages)]
+    places, lines = messages.init_lines()
+    ranks += distinct_rows(places.process, lines.pointer, lines.comm_rank)
     for index, pointer, rank in ranks:
         usage[index].ranks[pointer].update([rank] if rank >= 0 else [])
     return usage

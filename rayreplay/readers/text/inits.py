@@ -1,160 +1,141 @@
-"""The lines that create and destroy communicators: init, split, shrink, grow, destroy and abort.
+"""From the lines about communicators to the handles that they create. One creation prints several lines."""
 
-One creation prints up to three lines:
+from dataclasses import dataclass
 
-    NCCL INFO ncclCommInitRank comm 0x55a0 rank 1 nranks 4 cudaDev 1 busId 1b000 commId 0xabc - Init START
-    NCCL CALL ncclCommInitRank(0x55a0, 4, 0xabc, 1, 1)
-    NCCL INFO ncclCommInitRank comm 0x55a0 rank 1 nranks 4 cudaDev 1 busId 1b000 commId 0xabc - Init COMPLETE
-"""
-
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+import numpy as np
 
 from rayreplay import limits
-from rayreplay.readers.text.fields import address
-from rayreplay.readers.text.messages import LogMessage, MessageKind, MessageTable
+from rayreplay.columns.arrays import changes, first_rows, marked, runs, sort_order
+from rayreplay.columns.relations import latest, number, tuples
+from rayreplay.readers.text.init_lines import NO_COLOUR, Creator, InitLines, InitValues, Phase
+from rayreplay.readers.text.messages import MessageTable
+from rayreplay.readers.text.records import HandleColumns, Places
 
-_INFO = re.compile(
-    r"(?:(nccl\w+) )?comm (0x[0-9a-f]+) rank (\d{1,18}) n[rR]anks (\d{1,18}) (.*?)- "
-    r"(Init START|Init COMPLETE|Destroy|Abort)"
-)
-_VALUE = re.compile(r"(cudaDev|busId|commId|parent|splitCount|childCount|color) (\S+)")
-_CALLED = re.compile(r"ncclComm(InitRank|Split|Shrink|Grow)\((.*)\)")
-_ARGUMENTS = {
-    "InitRank": ("comm", "nranks", "commId", "rank", "cudaDev"),
-    "Split": ("parent", "color", "key", "comm", "rank", "nranks"),
-    "Shrink": ("parent", "color", "key", "comm", "rank", "nranks"),
-    "Grow": ("parent", "nranks", "comm"),
-}
-_NUMBER = re.compile(r"-?\d{1,18}")
-_Phase = Literal["start", "call", "complete", "end"]
-_PHASES: dict[str, _Phase] = {"Init START": "start", "Init COMPLETE": "complete"}
+NEVER = np.iinfo(np.int64).max
+_ABSENT = {"comm_rank": -1, "device": -1, "bus_id": b"", "comm_id": 0, "parent_pointer": 0}
+_ABSENT |= {"split_count": -1, "colour": NO_COLOUR}
 
 
-@dataclass(frozen=True)
-class InitLine:
-    """One line about a communicator. The rank is -1 where the line does not give it."""
+@dataclass(frozen=True, kw_only=True)
+class CommInits(HandleColumns, InitValues):
+    """A row for each creation, in order. Its place is that of its first line."""
 
-    phase: _Phase
-    api: str
-    pointer: int
-    comm_rank: int
-    nranks: int
-    values: dict[str, str]
-    """The other values by name, such as `commId` and `color`."""
-
-
-@dataclass(kw_only=True, eq=False)
-class CommInit:
-    """What the lines of one creation say about one handle. Its place is that of the first line."""
-
-    process: int
-    pointer: int
-    comm_rank: int
-    nranks: int
-    position: int
-    line: int
-    api: str
-    values: dict[str, str] = field(default_factory=dict)
-    phases: set[str] = field(default_factory=set)
-    parent: int = -1
-    """The index of the handle that it was split from."""
-    ended: int | None = None
-    """The position of its Destroy or Abort line."""
-
-    @property
-    def device(self) -> int:
-        return int(text) if re.fullmatch(r"\d{1,9}", text := self.values.get("cudaDev", "")) else -1
+    started: np.ndarray
+    completed: np.ndarray
+    """These two say whether it has a START and a COMPLETE line."""
+    parent: np.ndarray
+    """The row of the handle that it was split from, or -1."""
+    ended: np.ndarray
+    """The position of its Destroy or Abort line, or `NEVER`."""
 
 
-def init_lines(messages: MessageTable) -> Iterator[tuple[LogMessage, InitLine]]:
-    """The messages that create or destroy a communicator, each with what it says."""
-    for message in messages.each(MessageKind.LIFECYCLE, MessageKind.CALLED_INIT):
-        if line := _parse(message.text):
-            yield message, line
+def read_inits(messages: MessageTable) -> tuple[CommInits, np.ndarray]:
+    """The handles, and the positions of Init lines whose numbers cannot be true."""
+    places, lines = messages.init_lines()
+    valid = (lines.comm_rank >= -1) & (lines.comm_rank < lines.nranks)
+    valid &= (lines.nranks > 0) & (lines.nranks <= limits.MAX_RANKS)
+    invalid, places, lines = places.position[~valid], places.take(valid), lines.take(valid)
 
+    first_line = _first_lines(places, lines)
+    is_first = first_line == np.arange(len(lines))
+    first, init = np.flatnonzero(is_first), runs(is_first)[first_line]
+    ends = (lines.phase == Phase.END) & (first_line >= 0)
+    ended = np.full(len(first), NEVER)
+    np.minimum.at(ended, init[ends], places.position[ends])
+    started, called, completed = (
+        np.flatnonzero(lines.phase == phase) for phase in (Phase.START, Phase.CALL, Phase.COMPLETE)
+    )
 
-def _parse(text: str) -> InitLine | None:
-    """None for a line that is torn, or that names no communicator."""
-    if found := _INFO.search(text):
-        api, pointer, rank, nranks, middle, ending = found.groups("")
-        phase = _PHASES.get(ending, "end")
-        return InitLine(phase, api, address(pointer), int(rank), int(nranks), dict(_VALUE.findall(middle)))
-    if not (found := _CALLED.search(text)):
-        return None
-    arguments = [value.strip() for value in found[2].split(",")]
-    if len(arguments) != len(_ARGUMENTS[found[1]]):
-        return None
-    values = dict(zip(_ARGUMENTS[found[1]], arguments, strict=True))
-    pointer, rank, nranks = values.pop("comm"), values.pop("rank", "-1"), values.pop("nranks")
-    if not (address(pointer) and _NUMBER.fullmatch(rank) and _NUMBER.fullmatch(nranks)):
-        return None
-    return InitLine("call", found[1], address(pointer), int(rank), int(nranks), values)
+    def merged(name: str) -> np.ndarray:
+        """Where lines disagree, START wins. The COMPLETE line of a grow has the form of its parent's."""
+        column, values = getattr(lines, name), getattr(lines, name)[first]
+        for rows in (called, completed, started):
+            given = rows[column[rows] != _ABSENT[name]]
+            values[init[given]] = column[given]
+            if name == "comm_id" and rows is called:
+                # The hash on a CALL line need not equal the commId. It is used only if there is no INFO
+                # line, so that members agree even if some of them have lost their CALL line.
+                values[init[completed]] = values[init[started]] = 0
+        return values
 
-
-def read_inits(messages: MessageTable) -> tuple[list[CommInit], list[int]]:
-    """The handles in order of creation, and the positions of Init lines whose numbers cannot be true."""
-    inits: list[CommInit] = []
-    invalid = []
-    # The newest handle by process and address, and also by rank: containers can have equal hosts and pids.
-    newest: dict[tuple[int, ...], int] = {}
-    for message, line in init_lines(messages):
-        if not -1 <= line.comm_rank < line.nranks or not 0 < line.nranks <= limits.MAX_RANKS:
-            invalid.append(message.position)
-            continue
-        key = (message.process, line.pointer)
-        index = newest.get((*key, line.comm_rank), newest.get(key, -1))
-        if line.phase == "end":
-            if index >= 0 and inits[index].ended is None:
-                inits[index].ended = message.position
-            continue
-        if index < 0 or not _continues(inits[index], line):
-            index = len(inits)
-            created = CommInit(
-                process=message.process,
-                pointer=line.pointer,
-                comm_rank=line.comm_rank,
-                nranks=line.nranks,
-                position=message.position,
-                line=message.line,
-                api=line.api,
-            )
-            inits.append(created)
-        init = inits[index]
-        if "parent" in line.values and init.parent < 0:
-            parent = newest.get((message.process, address(line.values["parent"])), -1)
-            init.parent = parent if parent < index else -1
-        _add_line(init, line)
-        newest[key] = newest[(*key, init.comm_rank)] = index
+    values = {name: merged(name) for name in _ABSENT}
+    creator, is_started = lines.creator[first], marked(init[started], len(first))
+    for rows in (completed[~is_started[init[completed]]], started):
+        named = rows[lines.creator[rows] != Creator.UNNAMED]
+        creator[init[named]] = lines.creator[named]
+    own = places.take(first)
+    creates = np.flatnonzero(lines.phase != Phase.END)
+    entries = [places.process[creates], lines.pointer[creates]]
+    found = latest([own.process, values["parent_pointer"]], first - 1, entries, creates)
+    inits = CommInits(
+        **vars(own),
+        **values,
+        creator=creator,
+        pointer=lines.pointer[first],
+        nranks=lines.nranks[first],
+        started=is_started,
+        completed=marked(init[completed], len(first)),
+        parent=np.where(found >= 0, init[creates[found]], -1),
+        ended=ended,
+    )
     return inits, invalid
 
 
-def _continues(init: CommInit, line: InitLine) -> bool:
-    """Whether a line belongs to the same creation, and not to a new handle at the same address."""
-    if init.ended is not None or line.phase in init.phases or init.nranks != line.nranks:
-        return False
-    if line.phase == "start" and "complete" in init.phases:
-        return False
-    if line.phase == "complete" and "start" in init.phases and "Grow" not in init.api:
-        ours, theirs = init.values.get("commId"), line.values.get("commId")
-        if ours and theirs and ours != theirs:
+def _first_lines(places: Places, lines: InitLines) -> np.ndarray:
+    """For each line, the first line of the creation that it belongs to. -1 if it ends an unknown handle."""
+    address = number(places.process, lines.pointer)
+    addresses = int(address.max(initial=-1)) + 1
+    first = first_rows(address, addresses)[address]
+    # Usually an address is used once: its lines agree, and they come in order. Only the others need a loop.
+    order = sort_order(address)
+    phase = lines.phase[order]
+    unusual = marked(order[~changes(address[order]) & (phase <= np.roll(phase, 1))], len(lines))
+    unusual |= (lines.comm_rank != lines.comm_rank[first]) | (lines.nranks != lines.nranks[first])
+    unusual |= (lines.phase == Phase.COMPLETE) & (lines.comm_id != lines.comm_id[first])
+    unusual |= lines.phase[first] == Phase.END
+    rows = np.flatnonzero(marked(address[unusual], addresses)[address])
+    first[rows] = _follow_lines(rows, address[rows], lines.take(rows))
+    return first
+
+
+@dataclass(slots=True)
+class _Creation:
+    """What the lines so far say about one handle."""
+
+    first_line: int
+    comm_rank: int
+    nranks: int
+    phases: set[int]
+    start_id: int = 0
+    """The commId on its START line, which its COMPLETE line repeats."""
+
+    def continues_with(self, phase: int, comm_rank: int, nranks: int, comm_id: int) -> bool:
+        """Whether a line belongs to the same creation, and not to a new handle at the same address."""
+        if Phase.END in self.phases or phase in self.phases or self.nranks != nranks:
             return False
-    return -1 in (init.comm_rank, line.comm_rank) or init.comm_rank == line.comm_rank
+        if phase == Phase.START and Phase.COMPLETE in self.phases:
+            return False
+        if phase == Phase.COMPLETE and comm_id and self.start_id not in (0, comm_id):
+            return False
+        return -1 in (self.comm_rank, comm_rank) or self.comm_rank == comm_rank
 
 
-def _add_line(init: CommInit, line: InitLine) -> None:
-    """Where lines disagree, START wins, then COMPLETE, then CALL."""
-    # START comes first because the COMPLETE line of a grow is printed in the form of its parent's.
-    wins = line.phase == "start" or (line.phase == "complete" and "start" not in init.phases)
-    # The hash on a CALL line need not equal the commId. It is used only if there is no INFO line, so that
-    # members agree even if some of them have lost their CALL line.
-    if line.phase == "call" and init.phases:
-        line.values.pop("commId", None)
-    elif wins:
-        init.values.pop("commId", None)
-    init.values = init.values | line.values if wins else line.values | init.values
-    init.api = (line.api or init.api) if wins else init.api
-    init.comm_rank = max(init.comm_rank, line.comm_rank)
-    init.phases.add(line.phase)
+def _follow_lines(rows: np.ndarray, addresses: np.ndarray, lines: InitLines) -> list[int]:
+    """`_first_lines` for some rows, line by line."""
+    # The newest handle by address, and also by rank: containers can have equal hosts and pids.
+    newest: dict[tuple[int, ...], _Creation] = {}
+    found = []
+    columns = (lines.phase, lines.creator, lines.comm_rank, lines.nranks, lines.comm_id)
+    for row, address, phase, creator, comm_rank, nranks, comm_id in tuples(rows, addresses, *columns):
+        creation = newest.get((address, comm_rank), newest.get((address,)))
+        if phase != Phase.END:
+            if not (creation and creation.continues_with(phase, comm_rank, nranks, comm_id)):
+                creation = _Creation(row, comm_rank, nranks, set())
+            if phase == Phase.START and creator != Creator.GROW:
+                creation.start_id = comm_id
+            creation.comm_rank = max(creation.comm_rank, comm_rank)
+            newest[address,] = newest[address, creation.comm_rank] = creation
+        if creation:
+            creation.phases.add(phase)
+        found.append(creation.first_line if creation else -1)
+    return found

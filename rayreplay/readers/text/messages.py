@@ -1,16 +1,20 @@
 """Messages: the records other than calls that a log is read for, and their kinds."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rayreplay.collectives import Func
 from rayreplay.columns.relations import tuples
+from rayreplay.readers.text.init_lines import InitLines, Phase, read_init_lines
 from rayreplay.readers.text.lines import CUT, HOLE
-from rayreplay.readers.text.records import MessageRecords
+from rayreplay.readers.text.records import MessageRecords, Places
+from rayreplay.readers.text.segments import matches
 
 
 class MessageKind(IntEnum):
@@ -94,11 +98,29 @@ class LogMessage(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MessageTexts:
+    """Distinct texts. A large job has a million Init lines, so they are not kept as Python strings."""
+
+    strings: pa.Array
+    init_lines: InitLines
+    """A row for each text."""
+
+    @staticmethod
+    def read(texts: Mapping[str, MessageKind]) -> "MessageTexts":
+        about_handles = (MessageKind.LIFECYCLE, MessageKind.CALLED_INIT)
+        lines = read_init_lines([text if kind in about_handles else None for text, kind in texts.items()])
+        return MessageTexts(pa.array(list(texts), pa.large_string()), lines)
+
+    def __getitem__(self, index: int) -> str:
+        return self.strings[int(index)].as_py()
+
+
+@dataclass(frozen=True)
 class MessageTable:
     """The messages of a log, and their texts."""
 
     rows: MessageRecords
-    texts: list[str]
+    texts: MessageTexts
 
     def of(self, *kinds: MessageKind) -> MessageRecords:
         """The messages of some kinds, as columns."""
@@ -108,15 +130,26 @@ class MessageTable:
         """The messages of some kinds, one by one."""
         return self._listed(self.of(*kinds))
 
-    def matching(self, pattern: re.Pattern[str]) -> list[LogMessage]:
+    def matching(self, pattern: str) -> list[LogMessage]:
         """The messages in whose text a pattern is found, one by one."""
-        found = np.array([bool(pattern.search(text)) for text in self.texts], bool)
-        return self._listed(self.rows.take(found[self.rows.text]))
+        return self._listed(self.rows.take(matches(self.texts.strings, pattern)[self.rows.text]))
+
+    def init_lines(self) -> tuple[Places, InitLines]:
+        """The messages that create or destroy a communicator, and what each says."""
+        rows, lines = self.rows, self.texts.init_lines
+        which = np.flatnonzero(lines.phase[rows.text] != Phase.NONE)
+        places = Places(position=rows.position[which], line=rows.line[which], process=rows.process[which])
+        return places, lines.take(rows.text[which])
 
     def _listed(self, rows: MessageRecords) -> list[LogMessage]:
-        listed = tuples(rows.text, rows.kind, rows.position, rows.line, rows.process)
-        return [LogMessage(self.texts[text], *rest) for text, *rest in listed]
+        used, text = np.unique(rows.text, return_inverse=True)
+        texts = self.texts.strings.take(used).to_pylist()
+        listed = tuples(text, rows.kind, rows.position, rows.line, rows.process)
+        return [LogMessage(texts[text], *rest) for text, *rest in listed]
 
 
 def classify(text: str) -> MessageKind:
-    return next((kind for kind, pattern in _COMPILED if pattern.search(text)), MessageKind.OTHER)
+    for kind, pattern in _COMPILED:
+        if pattern.search(text):
+            return kind
+    return MessageKind.OTHER

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.columns.arrays import largest
-from rayreplay.columns.relations import distinct_rows, group_rows, latest, number_keys, tuples
+from rayreplay.columns.relations import distinct_rows, encode, group_rows, latest, number_keys, tuples
 from rayreplay.columns.tables import make_table
 from rayreplay.findings import Location
 from rayreplay.model.logs import PROCESSES
 from rayreplay.readers.text.hosts import real_hosts
-from rayreplay.readers.text.inits import init_lines
+from rayreplay.readers.text.init_lines import Phase
 from rayreplay.readers.text.lines import LogFiles
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords, Places
@@ -73,17 +74,19 @@ def _restarts_by_banner(calls: CallRecords, messages: MessageTable, _: LogFiles)
 
     There must be a call or a finished Init between the two, since a launcher may print a line twice.
     """
-    startup = messages.each(MessageKind.BANNER, MessageKind.STARTUP)
-    once = [(message.process, message.text[:20], message.line) for message in startup if message.process]
-    if len({entry[:2] for entry in once}) == len(once):
+    startup = messages.of(MessageKind.BANNER, MessageKind.STARTUP)
+    startup = startup.take(startup.process > 0)
+    start, _starts = encode(pc.utf8_slice_codeunits(messages.texts.strings.take(startup.text), 0, 20))
+    if len(group_rows(startup.process, start)[1]) == len(startup):
         return []
+    once = tuples(startup.process, start, startup.line)
     inits = messages.of(MessageKind.LIFECYCLE)
-    inits = inits.take(np.array(["START" not in messages.texts[text] for text in inits.text], bool))
+    inits = inits.take(messages.texts.init_lines.phase[inits.text] != Phase.START)
     worker = np.concatenate([calls.process, inits.process])
     work_line = np.concatenate([calls.line, inits.line])
     printers, _texts, lines = zip(*once, strict=True)
     last_work = np.append(work_line, -1)[latest([np.array(printers)], np.array(lines), [worker], work_line)]
-    seen: dict[int, dict[str, int]] = defaultdict(dict)
+    seen: dict[int, dict[int, int]] = defaultdict(dict)
     restarts = []
     for (process, text, line), worked in zip(once, last_work.tolist(), strict=True):
         if seen[process].get(text, line) < worked:
@@ -109,11 +112,9 @@ def _restarts_in_another_file(
     visits = distinct_rows(calls.process, file)
     if len({process for process, _ in visits}) == len(visits):
         return []
-    created = {
-        (message.process, int(files.index(message.line)), init.pointer)
-        for message, init in init_lines(messages)
-        if init.phase != "end"
-    }
+    places, lines = messages.init_lines()
+    creates = lines.phase != Phase.END
+    created = set(tuples(places.process[creates], files.index(places.line[creates]), lines.pointer[creates]))
     use, rows = group_rows(calls.process, file, calls.pointer)
     first, highest = calls.take(rows), largest(calls.op_count, use, len(rows))
     uses = tuples(first.process, file[rows], first.pointer, first.op_count, first.comm_rank, highest)
@@ -152,8 +153,8 @@ def process_table(
     # The table names one file. For a process that goes on in another, `last_line` is the end of the first.
     file_end = files.starts[files.index(first[kept]) + 1] - 1
     columns = {
-        "host": [processes.names[process][0] or None for process in kept],
-        "pid": np.array([processes.names[process][1] for process in kept], np.int64),
+        "host": [processes.names[process][0] or None for process in kept.tolist()],
+        "pid": np.array([processes.names[process][1] for process in kept.tolist()], np.int64),
         "library": _libraries(messages, files, kept, first[kept]),
         "file": file,
         "first_line": first_line,
@@ -168,11 +169,13 @@ def _libraries(
     """The version that a process prints, else the only one in its file, else the only one in the input."""
     own: dict[int, str] = {}
     in_file: dict[int, set[str]] = defaultdict(set)
-    for message in messages.each(MessageKind.BANNER):
-        if found := _BANNER.search(message.text):
-            in_file[int(files.index(message.line))].add(library := f"{found[1]} {found[2]}")
-            if message.process:
-                own[message.process] = library
+    banners = messages.of(MessageKind.BANNER)
+    versions = {text: _BANNER.search(messages.texts[text]) for text in np.unique(banners.text).tolist()}
+    for process, text, file in tuples(banners.process, banners.text, files.index(banners.line)):
+        if found := versions[text]:
+            in_file[file].add(library := f"{found[1]} {found[2]}")
+            if process:
+                own[process] = library
     anywhere = set().union(*in_file.values())
     nearby = [in_file.get(file, anywhere) for file in files.index(first_lines).tolist()]
     return [

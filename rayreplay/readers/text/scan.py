@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay import limits
-from rayreplay.columns.arrays import sort_order
+from rayreplay.columns.arrays import first_rows, sort_order
 from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
 from rayreplay.readers.events.candidates import Candidates, find_candidates
 from rayreplay.readers.text import fields, messages
+from rayreplay.readers.text.init_lines import InitLines
 from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile
+from rayreplay.readers.text.messages import MessageKind, MessageTexts
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName, read_prefixes
 from rayreplay.readers.text.records import CallArguments, CallRecords, LogRecords, MessageRecords
 from rayreplay.readers.text.segments import Segments, matches, plain, split_lines
@@ -34,7 +36,7 @@ class Scan:
     timestamps: Timestamps
     printed_names: list[PrintedName]
     function_names: list[str]
-    texts: list[str]
+    texts: MessageTexts
     files: list[LogFile]
     """The files that end in this stretch."""
     positions: int
@@ -46,29 +48,38 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
     """Consecutive stretches as one. Each part numbers its own lines, names and texts from 0."""
     printed_names = {NOBODY: 0}
     function_names: dict[str, int] = {}
-    texts: dict[str, int] = {}
+    strings: list[pa.Array] = []
+    init_lines, texts = ColumnsBuilder(InitLines), 0
     calls, others = ColumnsBuilder(CallRecords), ColumnsBuilder(MessageRecords)
     timestamps = ColumnsBuilder(Timestamps)
     files: list[LogFile] = []
     positions = lines = 0
     for part in parts:
-        process, text = number_keys(part.printed_names, printed_names), number_keys(part.texts, texts)
+        process = number_keys(part.printed_names, printed_names)
+        text = np.append(np.arange(len(part.texts.strings)) + texts, -1).astype(np.int32)
         name = number_keys(part.function_names, function_names)
         part_calls = replace(part.calls, name=name[part.calls.name], ending=text[part.calls.ending])
         part_messages = replace(part.messages, text=text[part.messages.text])
         calls.append(_moved(part_calls, positions, lines, process))
         others.append(_moved(part_messages, positions, lines, process))
         timestamps.append(replace(part.timestamps, position=part.timestamps.position + positions))
+        strings.append(part.texts.strings)
+        init_lines.append(part.texts.init_lines)
+        texts += len(part.texts.strings)
         files += part.files
         positions += part.positions
         lines += part.lines
+    # Equal texts from different parts get one number.
+    text, distinct = encode(pa.concat_arrays(strings))
+    first, text = first_rows(text, len(distinct)), np.append(text, -1).astype(np.int32)
+    all_calls, all_others = calls.finish(), others.finish()
     return Scan(
-        calls=calls.finish(),
-        messages=others.finish(),
+        calls=replace(all_calls, ending=text[all_calls.ending]),
+        messages=replace(all_others, text=text[all_others.text]),
         timestamps=timestamps.finish(),
         printed_names=list(printed_names),
         function_names=list(function_names),
-        texts=list(texts),
+        texts=MessageTexts(distinct, init_lines.finish().take(first)),
         files=files,
         positions=positions,
         lines=lines,
@@ -112,6 +123,7 @@ class _ChunkScanner:
         self._segments = segments
         self._function_names: dict[str, int] = {}
         self._texts: dict[str, int] = {}
+        self._kinds: dict[str, MessageKind] = {}
         regular, arguments = fields.read_regular(segments, self._function_names)
         unread = segments.starts_record | ~np.roll(segments.prefixed, -1)  # a prefix is read with its record
         unread[regular] = False
@@ -145,7 +157,7 @@ class _ChunkScanner:
             timestamps=self._timestamps,
             printed_names=self._printed_names,
             function_names=list(self._function_names),
-            texts=list(self._texts),
+            texts=MessageTexts.read(dict.fromkeys(self._texts, MessageKind.OTHER) | self._kinds),
             files=files,
             positions=len(self._segments.starts),
             lines=self._segments.lines,
@@ -199,7 +211,8 @@ class _ChunkScanner:
 
     def _add_messages(self, which: np.ndarray, text: pa.Array) -> None:
         codes, texts = self._encode_texts(text)
-        kinds = np.array([messages.classify(text) for text in texts], np.int8)
+        self._kinds |= {text: messages.classify(text) for text in texts}
+        kinds = np.array([self._kinds[text] for text in texts], np.int8)
         numbers = number_keys(texts, self._texts)
         records = vars(self._records_at(which))
         self._messages.append(MessageRecords(**records, text=numbers[codes], kind=kinds[codes]))

@@ -58,7 +58,7 @@ class ReaderFindings:
         self.found.append(finding)
 
 
-def report_messages(messages: MessageTable, invalid_inits: list[int], findings: ReaderFindings) -> None:
+def report_messages(messages: MessageTable, invalid_inits: np.ndarray, findings: ReaderFindings) -> None:
     """Reports the messages that stand for calls or communicators, but cannot be used as such."""
     rows = messages.rows
     message = (

@@ -17,12 +17,12 @@ from rayreplay.readers.text import messages as patterns
 from rayreplay.readers.text.damage import FOLDED, OVERWRITTEN, TORN, Damage, DamagedLine, LostRecords
 from rayreplay.readers.text.fields import address
 from rayreplay.readers.text.functions import FUNCTIONS
-from rayreplay.readers.text.inits import CommInit
+from rayreplay.readers.text.inits import CommInits
 from rayreplay.readers.text.lines import CUT, HOLE
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.records import CallRecords
 
-_DAMAGE = re.compile(f"{patterns.DAMAGE}|{CUT}")
+_DAMAGE = f"{patterns.DAMAGE}|{CUT}"
 _STARTS_WITH_CALL = re.compile(r"^NCCL INFO [A-Za-z][\w-]*(?::\s+opCount\s|(?:: ?[opCunt]*)?\s*$)")
 _POINTER = re.compile(r"comm (0x[0-9a-f]+) \[")
 _STREAM = re.compile(r"stream (0x[0-9a-f]+)")
@@ -110,7 +110,7 @@ def _sole_users(addresses: np.ndarray, processes: np.ndarray) -> dict[int, int]:
 
 
 def reassign_by_pointer(
-    calls: CallRecords, names: list[str], inits: list[CommInit], *, damaged: bool
+    calls: CallRecords, names: list[str], inits: CommInits, *, damaged: bool
 ) -> tuple[CallRecords, np.ndarray]:
     """Gives a whole call that has no prefix, or the wrong one, to the process that owns its communicator.
 
@@ -124,7 +124,7 @@ def reassign_by_pointer(
         return calls, np.zeros(len(calls), bool)
     use, first = group_rows(calls.process, calls.pointer)
     uses = tuples(calls.process[first], calls.pointer[first], np.bincount(use))
-    created = {(init.process, init.pointer) for init in inits}
+    created = set(tuples(inits.process, inits.pointer))
     rare = [damaged and count <= 2 and (process, pointer) not in created for process, pointer, count in uses]
     owners = defaultdict(list)
     for (process, pointer, count), is_rare in zip(uses, rare, strict=True):
