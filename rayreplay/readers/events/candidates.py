@@ -79,7 +79,8 @@ class Candidates(NamedTuple):
         printers = [
             Printer(label, rank, move(first), move(last)) for label, rank, first, last in self.printers
         ]
-        return Candidates(list(map(move, self.lines)), printers)
+        last_lines = {file: line + lines for file, line in self.last_lines.items()}
+        return Candidates(list(map(move, self.lines)), printers, last_lines)
 
 
 def find_candidates(text: pa.Array, numbers: np.ndarray, file: np.ndarray) -> Candidates:
