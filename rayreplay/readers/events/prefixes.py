@@ -131,7 +131,7 @@ def split_line(text: str, line: int, count: int = 1) -> list[Message]:
 
 @lru_cache(maxsize=1024)
 def _printer_of(prefix: str) -> Message | None:
-    """What the text before `NCCL INFO` shows, if it is only a prefix. A process prints the same many times."""
+    """What the text before `NCCL INFO` shows, if it is only a prefix. A process prints it many times."""
     first, *others = _split_any_line(f"{prefix}NCCL INFO ", 0, 1)
     return first if first.level == "INFO" and not (first.text or others) else None
 
