@@ -16,7 +16,7 @@ AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
 class Doubts:
     def __init__(self, matching: Matching, stops: Stops) -> None:
         self._stops = stops
-        self._pairing_is_guessed = any(
+        self._messages_are_guessed = any(
             f.rule == "guessed-message-pairing" for f in matching.rows.job.findings
         )
         self._matching, self._rows, self._operations = matching, matching.rows, matching.operations
@@ -31,7 +31,7 @@ class Doubts:
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
         if (rows.job.guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
             return "Who is who was guessed here, and the guess may be the cause."
-        if rows.p2p[tasks].any() and self._pairing_is_guessed:
+        if rows.p2p[tasks].any() and self._messages_are_guessed:
             return "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
         if kind != "mismatch" and (
             ranks := list(filter(self._matching.losses.may_shift, rows.ranks_of(tasks)))
@@ -43,6 +43,11 @@ class Doubts:
             return "The log lacks the job's beginning, which may be the cause."
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
         return MERELY_ENDS if at_end and self._stops.look_cut else None
+
+    def hide_the_culprit(self, kind: FindingKind, operations: list[int]) -> bool:
+        """Whether a conflict could be between other ranks, because the peers of its messages were guessed."""
+        first = self._operations.first_row[operations]
+        return self._matching.pairing_is_guessed and kind == "deadlock" and bool(self._rows.p2p[first].any())
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

@@ -114,10 +114,22 @@ class Failure:
             return False
         if first.kind in (Kind.DUMP_SIGNAL, Kind.WORKER_EXIT) or first.line == 1:
             return True
+        if self._starts_in_aftermath():
+            return True
         signalled = self._timeline.of(Kind.WORKER_SIGNALLED)
         if signalled and signalled[0].row < first.row:
             return True
         return any(map(_only_follows_an_error, [first, *self.first_of_rank.values()]))
+
+    def _starts_in_aftermath(self) -> bool:
+        """Whether a rank's first line is an error that is no event, as PyTorch logs many after a timeout."""
+        known = {(event.file, event.line) for event in [*self.errors, *self.survived]}
+        return any(
+            edge.fields.get("edge") == "first"
+            and "error" in edge.fields
+            and (edge.file, edge.line) not in known
+            for edge in self._timeline.of(Kind.OUTPUT)
+        )
 
     def was_signalled(self, event: Event) -> bool:
         """Whether a launcher had already told this event's process to end."""

@@ -17,6 +17,7 @@ import numpy as np
 from rayreplay.columns.arrays import changes, marked
 from rayreplay.columns.tables import array, text_in
 from rayreplay.diagnose.hang import Hang
+from rayreplay.match.gaps import Confidence
 from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
 from rayreplay.model.events import EventKind
@@ -70,8 +71,12 @@ class Stops:
             rows, operations, matching.order, operations.partial & ~operations.holding(~self.unfinished)
         )
         waits = self.unfinished & (operations.partial | blocked)[operations.of_row]
-        if matching.starts_late and not rows.has_states:  # nothing shows which Send belongs to which Recv
-            waits |= self.unfinished & rows.p2p
+        if matching.starts_late and not rows.has_states:
+            # An excerpt may not show which Send belongs to which Recv until all ranks have met in a call.
+            together = operations.first_row[operations.tasks == len(self._logged)]
+            step = matching.order.step[matching.order.call]
+            unsure = (matching.confidence < Confidence.EXACT)[operations.of_row]
+            waits |= self.unfinished & rows.p2p & (unsure | (step <= step[together].min(initial=rows.size)))
         waits |= np.roll(rows.opens_rank, -1) & matching.may_wait_unseen[matching.order.call]
         return marked(rows.rank[waits], len(self._logged))
 
@@ -91,6 +96,9 @@ class Stops:
         # A rank that stopped cannot be why another log ends before it, so what ends that log may hold it up.
         later = downstream(rows, operations, matching.order, operations.holding(rows.last_rows(self.unseen)))
         entangled[rows.rank[later[operations.of_row]]] = True
+        if matching.pairing_is_guessed:  # it may be the one that is in a like call which others never make
+            like = np.isin(rows.signature, rows.signature[operations.first_row[operations.stalled]])
+            entangled[rows.rank[like & np.roll(rows.opens_rank, -1) & ~rows.p2p]] = True
         if self.unseen:
             entangled[others] |= operations.partial[[self._hang.ended[rank] for rank in others]]
         for rank in others:
@@ -143,7 +151,7 @@ class Stops:
             return False
         in_one_place = len(ranks) == 1 or self.are_one_host(ranks)
         if self._share_files or self._matching.starts_late:
-            return in_one_place and not (self.look_cut or self._others_end_early())
+            return in_one_place and not (self.look_cut or self._others_end_early() or self._still_logs(ranks))
         places = {self._hang.ended[rank] for rank in ranks}
         return in_one_place or len(places) == 1 or 4 * len(ranks) <= len(self._logged)
 
@@ -164,6 +172,18 @@ class Stops:
     def _share_files(self) -> bool:
         files = array(self._rows.job.tasks, "file")[self._rows.opens_rank]
         return len(np.unique(files)) < len(files)
+
+    def _still_logs(self, ranks: list[int]) -> bool:
+        """Whether one of these ranks made the last call in the only file, and may just be catching up."""
+        rows, flow = self._rows, self._operations.flows.of_row
+        last = int(array(rows.job.tasks, "line", 0).argmax())
+        if np.ptp(array(rows.job.tasks, "file")) or (rank := int(rows.rank[last])) not in ranks:
+            return False
+        # It is past a message that it lacks if, the time before, that message came before its last one.
+        own = flow[rows.rank == rank]
+        lacking = np.flatnonzero(own == self._operations.flow[self._hang.ended[rank]])
+        like_last = np.flatnonzero(own == flow[last])
+        return not (rows.p2p[last] and len(lacking) and len(like_last) > 1 and lacking[-1] < like_last[-2])
 
     def _others_end_early(self) -> bool:
         """Whether some log ends before the first call that hangs, although nobody waits for that rank."""

@@ -14,7 +14,7 @@ from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.events import EventKind as Kind
 from rayreplay.model.job import Job
 from rayreplay.model.verdict import Action, Cause, Evidence, Verdict
-from rayreplay.units import plural
+from rayreplay.units import first_few, plural
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _STOPS: dict[str, tuple[str, Action]] = {
@@ -60,7 +60,7 @@ def reach_verdict(facts: EventFacts, calls: JobFacts, ranked: list[Hypothesis]) 
         evidence=_evidence(facts, words, first),
         waiting=tuple(sorted(map(int, waiting))),
         waits=tuple(first.waits or in_calls or waits_in_events(facts, culprits, waiting)),
-        assumed=(*first.assumed, *_assumed_hosts(facts, culprits)),
+        assumed=(*first.assumed, *_assumed_hosts(facts, culprits), *_assumed_ranks(facts, culprits)),
         examined=examined,
         first_error=_quoted(first_error) if first_error else None,
     )
@@ -129,6 +129,15 @@ def _assumed_hosts(facts: EventFacts, culprits: list[int]) -> list[str]:
     if ranks := [rank for rank in culprits if rank < facts.nranks and assumed[rank] and facts.host_of[rank]]:
         return [f"No line gives the host of {name_ranks(ranks)}. It follows from where the other ranks are."]
     return []
+
+
+def _assumed_ranks(facts: EventFacts, culprits: list[int]) -> list[str]:
+    rows = [row for rank in culprits for row in facts.job.ranks.slice(rank, 1).to_pylist()]
+    guessed = [row for row in rows if row["rank_assumed"] and row["pid"] is not None]
+    if not guessed:
+        return []
+    processes = first_few([f"rank {row['rank']} is pid {row['pid']}" for row in guessed], 3)
+    return [f"The input gives no rank numbers, so the job's own may differ. Here {processes}."]
 
 
 def _examined(facts: EventFacts, job: Job) -> tuple[str, ...]:

@@ -102,7 +102,8 @@ class EventEvidence:
             directory.assume_layout(size if known else None, size, self._hosts_named_by_others())
         size = max(size, max(directory.assumed_hosts, default=-1) + 1)
         outputs = self._output_ends(lambda subject: subject.rank if subject.speaks else None)
-        ranks = self._ranks(job, size, set(outputs), {numbering.rank_of[logged] for logged in doubtful})
+        assumed = {numbering.rank_of[logged] for logged in numbering.assumed}
+        ranks = self._ranks(job, size, set(outputs), assumed, assumed if doubtful else set())
         return replace(
             job,
             ranks=ranks,
@@ -126,7 +127,9 @@ class EventEvidence:
         named = (peers if peers & names.known else set()) | lost
         return {host for host in named if host and not is_address(host)}
 
-    def _ranks(self, job: Job, size: int, speakers: set[Any], doubtful: set[int]) -> pa.Table:
+    def _ranks(
+        self, job: Job, size: int, speakers: set[Any], assumed: set[int], doubtful: set[int]
+    ) -> pa.Table:
         directory = self._directory
         host_of = directory.assumed_hosts | directory.host_of_rank()
         pid_of = sole_values((one.rank, one.pid) for one in directory.subjects if one.source != "kernel")
@@ -139,6 +142,7 @@ class EventEvidence:
             row["host"] = (
                 (host_of.get(rank) if rank in doubtful else None) or row.get("host") or host_of.get(rank)
             )
+            row["rank_assumed"] = rank in assumed
             row["pid"] = row.get("pid") or pid_of.get(rank)
             row["logged"] = bool(row.get("logged")) or (not len(job.tasks) and rank in speakers)
             if logged := logged_as.get(rank):

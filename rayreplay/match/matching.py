@@ -56,6 +56,12 @@ class Matching:
         return any(finding.rule == "inferred-communicators" for finding in self.rows.job.findings)
 
     @cached_property
+    def pairing_is_guessed(self) -> bool:
+        """Whether other members would fit the calls of some inferred communicators just as well."""
+        findings = self.rows.job.findings
+        return any((each.rule, each.severity) == ("inferred-communicators", "warning") for each in findings)
+
+    @cached_property
     def starts_late(self) -> bool:
         """Whether the input lacks the job's beginning.
 

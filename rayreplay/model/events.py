@@ -36,7 +36,7 @@ class EventKind(str, Enum):
     # Who is there, and how they were set up.
     OUTPUT = "output"
     """The first or last line that one label, `[rankN]:` or host and pid has in one file. Fields: `edge`
-    (`first` or `last`). It has no text."""
+    (`first` or `last`), and `error` (`yes` if PyTorch logged it as one). It has no text."""
     INIT_START = "init_start"
     """Fields: `comm` (the pointer), `comm_rank`, `nranks`, `device`, `bus_id`, `comm_id`, and for a split
     `parent`, `split_count`, `color`."""

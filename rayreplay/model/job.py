@@ -47,6 +47,7 @@ RANKS = pa.schema(
         pa.field("device", pa.int32()),
         pa.field("library", pa.string()),
         pa.field("host_assumed", pa.bool_()),  # True: `host` follows from where the other ranks are
+        pa.field("rank_assumed", pa.bool_()),  # True: the job may have had another number for this process
     ]
 )
 """Every rank of the job, from 0, absent ones included.

@@ -88,7 +88,9 @@ def _watchdog_suffices(scenario, written):
     if scenario.fault == "stop":
         others_wait = all(each.waits for rank, each in enumerate(scenario.progress) if rank != culprit)
         # Before dump signals, the culprit prints nothing. It is missed only if a higher rank shows the gap.
-        return others_wait and (scenario.torch == "2.11" or culprit < scenario.size - 1)
+        # Its silence counts only if a neighbour shows that the host's output goes on.
+        is_missed = culprit < scenario.size - 1 and len(scenario.hosts()[scenario.host_number(culprit)]) > 1
+        return others_wait and (scenario.torch == "2.11" or is_missed)
     # Only recent lines name the process group, without which two timeouts cannot be compared.
     return scenario.torch == "2.11" and any(
         _is_outvoted(scenario, own) for own in scenario.pending(culprit).values()

@@ -93,9 +93,10 @@ class EventReader:
         for (_, printed, rank), edges in self._edges.items():
             label, pid = read_label(printed)
             for edge, line in zip(("first", "last"), edges, strict=True):
-                prefix = split_line(line.text, line.number)[-1].prefix
+                last = split_line(line.text, line.number)[-1]
+                prefix, fields = last.prefix, {"edge": edge} | ({"error": "yes"} if last.level == "E" else {})
                 message = Message("", line.number, 1, label, int(rank) if rank else None, None, pid, prefix)
-                events.append(event := message.event(EventKind.OUTPUT, None, {"edge": edge}))
+                events.append(event := message.event(EventKind.OUTPUT, None, fields))
                 event.text = None
         return events
 
