@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers import flight_recorder, kineto, ras, rccl_recorder, text
+from rayreplay.readers import execution_trace, flight_recorder, kineto, ras, rccl_recorder, text
 from rayreplay.readers.copies import find_copies, fingerprint, is_newest_first
 from rayreplay.readers.events import shows_a_job
 from rayreplay.readers.fragments import Format, Fragment, merge, parse
@@ -23,6 +23,7 @@ from rayreplay.units import first_few, plural
 FORMATS: list[Format[Any]] = [
     parquet.FORMAT,
     ras.FORMAT,
+    execution_trace.FORMAT,
     kineto.FORMAT,
     rccl_recorder.FORMAT,  # Its files begin with a pid, which can look like the start of a pickle.
     flight_recorder.FORMAT,

@@ -6,7 +6,10 @@ sequence numbers:
     nccl:send 0->1    nccl:recv 0<-3    nccl:coalesced
 
 Only the end marker's state and duration are kept up to date, so they stand for the whole batch.
-Backends such as `nccl2` write no marker. Their batches are inferred later, as they are in a debug log.
+
+Backends such as `nccl2` write no marker. Their batches are inferred later, as they are in a debug log. They
+also call a batch's messages `completed` as soon as they are enqueued, so only a later collective that
+finished shows that a message did.
 """
 
 import math
@@ -22,7 +25,7 @@ from rayreplay.collectives import Func
 from rayreplay.readers.flight_recorder.dump import Dump, Entry, StackFrame
 from rayreplay.readers.pytorch.fields import Malformed, integer, text
 from rayreplay.readers.pytorch.model import ProcessGroup, TorchCall
-from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
+from rayreplay.readers.pytorch.names import BOOKKEEPING, DATATYPES, UNKNOWN_CALL, function, works_in_place
 from rayreplay.readers.remarks import Remark
 
 _Types = tuple[str, ...]
@@ -66,6 +69,9 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
     # The ring buffer may have overwritten the start of its oldest batch of collectives: skip the rest.
     cut = None if dump.whole or not ours or ours[0].is_p2p else markers.get(_batch(ours[0]))
     last_finished = {entry.process_group[0]: entry.record_id for entry in ours if _has_finished(entry)}
+    last_collective = max(
+        (one.record_id for one in ours if not one.is_p2p and _has_finished(one)), default=-1
+    )
     launches: dict[object, int] = {}
     calls = []
     for entry in entries:
@@ -83,13 +89,16 @@ def read_calls(dump: Dump, entries: Sequence[Entry]) -> list[TorchCall]:
             # A dump of unfinished entries keeps the messages of a finished batch, but not its end marker.
             finished |= entry.p2p_seq_id <= status.completed
         unmarked = entry.is_p2p and not entry.marks_batches
-        if unmarked:  # it may be part of a batch, whose state is not kept up to date
-            finished |= entry.pg_id in idle or entry.record_id < last_finished.get(key[0], -1)
+        state = _UNFINISHED_STATES.get(outcome.state, "enqueued")
+        if unmarked:
+            if entry.retired or entry.pg_id in idle or entry.record_id < last_finished.get(key[0], -1):
+                state = None
+            finished = state is None and entry.record_id < last_collective
         for call in _calls(dump, entry, groups[entry.process_group]):
             call.launch = None if unmarked else launches.setdefault((key, entry.is_p2p), len(launches))
             call.grouped = True if outcome is marker or "coalesced" in entry.profiling_name else None
             call.finished = finished
-            call.state = "completed" if finished else _UNFINISHED_STATES.get(outcome.state, "enqueued")
+            call.state = "completed" if finished else state
             call.recorded_us = outcome.duration_ms and outcome.duration_ms * 1000
             call.completed_us = (outcome.time_discovered_completed_ns or 0) / 1000 or None
             call.own_stream = entry.is_p2p and not (marker or unmarked) and messages[key] == 1
@@ -113,7 +122,7 @@ def _calls(dump: Dump, entry: Entry, group: ProcessGroup) -> list[TorchCall]:
         )
     except Malformed as error:
         raise Malformed(f"entry {entry.line}: {error}") from None
-    if not calls:
+    if not calls and name not in BOOKKEEPING:
         types = ", ".join(sorted(set(map(text, entry.input_dtypes)))[:4])
         dump.remarks.count(UNKNOWN_CALL, dump.file, entry.line, f"{name} of {types}")
     time_us = entry.time_created_ns / 1000

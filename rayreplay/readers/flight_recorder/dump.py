@@ -48,6 +48,7 @@ class Entry(Struct, gc=False):
     output_sizes: tuple[_Shape, ...]
     output_dtypes: tuple[str, ...]
     is_p2p: bool = False
+    op_id: Whole | None = None  # counts the group's collectives and messages together
     state: str = "scheduled"
     retired: bool = True  # PyTorch's watchdog has stopped watching it
     time_created_ns: Time = 0
@@ -126,6 +127,8 @@ class Dump(RankFile):
     """Its entries are consecutive, so it was not filtered down to the unfinished ones."""
     whole: bool
     """It is gapless and starts at entry 0, so it holds every call since the job began."""
+    counts_from_zero: bool
+    """Its entries show that `status` counts from 0, as it does with PyTorch's newer backends."""
 
 
 def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
@@ -162,6 +165,10 @@ def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
         empty=not entries,
         gapless=gapless,
         whole=gapless and 0 in entries,
+        counts_from_zero=any(
+            not entry.marks_batches and entry.op_id == entry.collective_seq_id + entry.p2p_seq_id - 1
+            for entry in {entry.pg_id: entry for entry in entries.values()}.values()
+        ),
     )
     return dump, [entries[record_id] for record_id in sorted(entries)]
 

@@ -49,6 +49,9 @@ def mark_progress(dumps: Sequence[Dump], remarks: Remarks) -> None:
             if dump.whole or ((own := dump.summaries.get(group.name)) and own.all_p2p):
                 dump.all_p2p.add(group)
 
+    if any(dump.counts_from_zero for dump in dumps):  # A dump without entries cannot show it.
+        for status in (status for dump in dumps for status in dump.status.values()):
+            status.enqueued += 1
     ids = {dump: _pg_ids(dump) for dump in dumps}
     for group, members in collectives_by_group(dumps).items():
         entries = {dump: dump.summaries.get(group.name) for dump in members}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ from msgspec import Struct
 from rayreplay import limits
 from rayreplay.collectives import FACTS, DataType, Func
 from rayreplay.columns.intervals import Intervals
-from rayreplay.readers.kineto.events import RankTrace, TraceEvent
+from rayreplay.readers.kineto.batches import BATCH, UNREAD_BATCH, batch_messages
+from rayreplay.readers.kineto.events import MESSAGES, RankTrace, TraceEvent
 from rayreplay.readers.pytorch.fields import Malformed, checked, integer, integers, library, text
 from rayreplay.readers.pytorch.model import ProcessGroup, ProcessGroups, RankFile, TorchCall
-from rayreplay.readers.pytorch.names import DATATYPES, UNKNOWN_CALL, function, works_in_place
+from rayreplay.readers.pytorch.names import BOOKKEEPING, DATATYPES, UNKNOWN_CALL, function, works_in_place
 from rayreplay.readers.remarks import Remark
 
-# Recorded like collectives, but they move no data of their own.
-_BOOKKEEPING = {"wait", "init", "broadcastUniqueNCCLID", "coalesced"}
 _YEAR_2001_US = 1e15
+_EVEN_ALL_TO_ALL = "allToAllSingleImpl"
 
 _BARRIER = Remark(
     "assumed-barrier-size",
@@ -49,6 +49,10 @@ class _DistributedInfo(Struct):
 class ProfiledRank(RankFile):
     window_us: tuple[float, float]
     """When its profiler started and stopped, on the clock of `align_us`."""
+    untyped: set[TorchCall] = field(default_factory=set)
+    """Messages of a batch whose data type is not recorded. They have that of the batch's first."""
+    unread: set[ProcessGroup] = field(default_factory=set)
+    """Groups with a batch whose messages are not recorded."""
 
 
 class RankReader:
@@ -61,7 +65,11 @@ class RankReader:
         self._rank = integer(info.rank, "its rank", high=self._size - 1)
         window_us = profile.start_us, profile.end_us
         self._file = ProfiledRank(
-            rank=self._rank, file=file, library=library(info.nccl_version), window_us=window_us
+            rank=self._rank,
+            file=file,
+            library=library(info.nccl_version),
+            host=profile.host,
+            window_us=window_us,
         )
         self._groups: dict[str, ProcessGroup] = {}
         for listed in info.pg_config:
@@ -70,19 +78,26 @@ class RankReader:
                 self._add_group(listed.pg_name, listed.pg_desc, members)
 
     def read(self) -> ProfiledRank:
-        events = self._profile.described() + self._profile.annotations
+        events = self._profile.described() + self._profile.annotations + self._profile.messages
+        requested: dict[int, list[TraceEvent]] = defaultdict(list)  # by thread: messages with no call yet
         waiting: dict[int, list[TorchCall]] = defaultdict(list)  # by thread: Sends and Recvs not yet launched
         for event in sorted(events, key=lambda event: event.start_us):
             try:
-                if "Collective name" not in event.args:
+                if event.name in MESSAGES:
+                    requested[event.thread].append(event)
+                elif "Collective name" not in event.args:
                     self._launch(waiting.pop(event.thread, []), event)
+                elif event.args["Collective name"] == BATCH:
+                    self._batch(event, requested.pop(event.thread, []))
                 elif call := self._call(event):
+                    requested.pop(event.thread, None)
                     self._file.calls.append(call)
                     if call.p2p:
                         waiting[event.thread].append(call)
             except Malformed as error:
                 raise Malformed(f"event {event.line}: {error}") from None
-        if not any(len(group.members) == self._size for group in self._groups.values()):
+        has_world = any(len(group.members) == self._size for group in self._groups.values())
+        if self._profile.size_known and not has_world:
             self._add_group("world", "", range(self._size))
         self._file.groups = list(self._groups.values())
         self._finish_times([call for call in self._file.calls if call.start_us is not None])
@@ -108,10 +123,25 @@ class RankReader:
                 call.launch = annotation.line
                 _set_duration(call, sorted(spans, key=lambda span: span.start_us)[-1:])
 
+    def _batch(self, event: TraceEvent, requested: list[TraceEvent]) -> None:
+        """Add the messages of a `batch_op_issue` event. They share its kernel."""
+        messages = batch_messages(event, requested)
+        events = [replace(event, args=event.args | args) for args in messages]
+        calls = [call for call in map(self._call, events) if call]
+        if not calls:
+            self._file.unread.add(self._group(event.args))
+            self._file.remarks.count(UNREAD_BATCH, self._file.file, event.line)
+            return
+        for call in calls:
+            call.launch, call.grouped = event.line, True
+        self._file.calls += calls
+        typed = next((call for call in calls if call.func is Func.Send), calls[0])
+        self._file.untyped.update(call for call in calls if call is not typed)
+
     def _call(self, event: TraceEvent) -> TorchCall | None:
         args = event.args
         name = text(args["Collective name"], "Collective name")
-        if name in _BOOKKEEPING:
+        if name in BOOKKEEPING:
             return None
         func, dtype = function(name), text(args.get("dtype", ""), "dtype")
         if func is None or (dtype not in DATATYPES and name != "barrier"):
@@ -152,6 +182,8 @@ class RankReader:
             call.count, call.received = sent, received
             call.send_counts = _splits(args.get("In split size", []), sent, nranks)
             call.recv_counts = _splits(args.get("Out split size", []), received, nranks)
+            if name == _EVEN_ALL_TO_ALL:  # Its "splits" are the size of its one tensor.
+                call.send_counts, call.recv_counts = _splits([], sent, nranks), _splits([], received, nranks)
         elif call.func in (Func.AllGather, Func.ReduceScatter):
             # The total is the same on every member, even where their shares differ.
             uneven = min(sent, received) * nranks != call.count
@@ -173,7 +205,7 @@ class RankReader:
             start = integer(args.get("Global rank start", 0), "Global rank start", -1)
             stride = integer(args.get("Global rank stride", -1), "Global rank stride", -1)
             spaced = range(start, self._size, stride)[:size] if stride > 0 and start >= 0 else ()
-            members = list(range(size) if size == self._size else spaced)
+            members = [self._rank] if size == 1 else list(range(size) if size == self._size else spaced)
         if len(members) != size or self._rank not in members:
             raise Malformed(
                 f"the members of process group {name} are not listed. Make groups before the profiler starts"

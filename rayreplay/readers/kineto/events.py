@@ -15,8 +15,13 @@ from rayreplay import limits
 from rayreplay.readers.pytorch.fields import Malformed, Time, checked, integer
 from rayreplay.readers.sources import Source
 
+MESSAGES = {"c10d::send": "send", "c10d::recv_": "recv"}
+"""The operators through which a program asks any backend for a message, and the function of each."""
+
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds": ?([0-9]{1,19})[^0-9]')
+_HOST = re.compile(rb'"host_name": ?"([\w.-]{1,253})"')
+_TAIL_BYTES = 300
 
 
 class _Timing(Struct):
@@ -48,6 +53,8 @@ class RankTrace:
     """CPU events with a collective's metadata."""
     annotations: list[TraceEvent] = field(default_factory=list)
     """The CPU's `nccl:` annotations, which show where a batch ends."""
+    messages: list[TraceEvent] = field(default_factory=list)
+    """The CPU events of `MESSAGES`."""
     kernels: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     spans: dict[int | None, list[TraceEvent]] = field(default_factory=lambda: defaultdict(list))
     """The same annotations on the GPU's timeline. These and the kernels are keyed by `external_id`."""
@@ -58,6 +65,9 @@ class RankTrace:
     """These two: when the profiler was on."""
     base_us: float = 0.0
     """Since the Unix epoch."""
+    host: str | None = None
+    size_known: bool = True
+    """False if `world_size` is only a lower bound."""
 
     def described(self) -> list[TraceEvent]:
         """One event for each call, although its metadata is on the CPU event and on each of its kernels."""
@@ -73,19 +83,19 @@ class RankTrace:
 def read_profile(source: Source) -> RankTrace:
     """Of the events that do not concern communication, it keeps only two numbers for each kernel."""
     with source.open() as stream:
-        profile = RankTrace(info=next(_GuardedJson(stream).items("distributedInfo"), {}))
+        profile = RankTrace(info=next(GuardedJson(stream).items("distributedInfo"), {}))
     with source.open() as stream:
-        trace = _GuardedJson(stream)
+        trace = GuardedJson(stream)
         for line, raw in enumerate(trace.items("traceEvents.item"), 1):
             try:
                 _keep(profile, line, raw)
             except Malformed as error:
                 raise Malformed(f"event {line}: {error}") from None
-    profile.base_us = trace.base_time_ns / 1000
+    profile.base_us, profile.host = trace.base_time_ns / 1000, trace.host
     return profile
 
 
-class _GuardedJson:
+class GuardedJson:
     """Streams JSON to the parser, with invalid UTF-8 replaced and the depth of nesting limited.
 
     Kernel names are not always valid UTF-8. The parser's memory grows with the square of the depth:
@@ -97,6 +107,7 @@ class _GuardedJson:
         self._depth = self._quotes = 0
         self._escape = self._tail = b""
         self.base_time_ns = 0
+        self.host: str | None = None
 
     def items(self, prefix: str) -> Iterator[Any]:
         import ijson  # Only this format needs it.
@@ -111,7 +122,9 @@ class _GuardedJson:
         # Some versions write the base time after the events. Spotting it here saves parsing them twice.
         if found := _BASE_TIME.search(self._tail + data):
             self.base_time_ns = int(found[1])
-        self._tail = data[-64:]
+        if not self.host and (found := _HOST.search(self._tail + data)):
+            self.host = found[1].decode()
+        self._tail = data[-_TAIL_BYTES:]
         plain = (self._escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" * plain.endswith(b"\\")
         marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -137,7 +150,8 @@ def _keep(profile: RankTrace, line: int, raw: Any) -> None:
         return
     kernel = category in ("kernel", "Kernel")
     described = "Collective name" in args
-    if not described and not (name.startswith("nccl") and (kernel or name.startswith("nccl:"))):
+    of_nccl = name.startswith("nccl") and (kernel or name.startswith("nccl:"))
+    if not (described or of_nccl or name in MESSAGES):
         if kernel:
             timing = checked(raw, _Timing, "its time")
             profile.computing.extend((timing.ts, timing.ts + timing.dur))
@@ -158,6 +172,8 @@ def _keep(profile: RankTrace, line: int, raw: Any) -> None:
         profile.kernels[event.external_id].append(event)
     elif described:
         profile.calls.append(event)
+    elif name in MESSAGES:
+        profile.messages.append(event)
     elif category == "gpu_user_annotation":
         profile.spans[event.external_id].append(event)
     else:

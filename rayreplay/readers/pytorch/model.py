@@ -120,6 +120,7 @@ class RankFile:
     rank: int
     file: str
     library: str | None
+    host: str | None = None
     groups: list[ProcessGroup] = field(default_factory=list)
     """The groups that the file lists, with calls or none."""
     calls: list[TorchCall] = field(default_factory=list)

@@ -12,6 +12,9 @@ UNKNOWN_CALL = Remark(
     "warning",
 )
 
+BOOKKEEPING = {"wait", "init", "reconfigure", "split", "new_window", "broadcastUniqueNCCLID", "coalesced"}
+"""These are recorded like collectives, but they move no data of their own."""
+
 # Keyed by the name without underscores, in lower case. The first prefix that fits wins.
 _FUNCS = {
     "allreduce": Func.AllReduce,

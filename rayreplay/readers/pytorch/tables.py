@@ -61,7 +61,7 @@ def build_logs(format: str, ranks: Sequence[RankFile], remarks: Remarks) -> Pars
             rows.append(shared | row | {"file": ranks[process[rank]].file})
         rows[-len(present)]["members"] = list(group.members)  # one handle of a group is enough to list them
     rows.sort(key=lambda row: row["rank"])
-    processes = [{"library": each.library, "file": each.file} for each in ranks]
+    processes = [{"library": each.library, "host": each.host, "file": each.file} for each in ranks]
     return ParsedLogs(
         calls=_calls(ranks, {(row["rank"], row["group"]): number for number, row in enumerate(rows)}),
         processes=pa.Table.from_pylist(processes, PROCESSES),
