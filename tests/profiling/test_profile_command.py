@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import re
+import shlex
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -125,3 +126,14 @@ def test_the_page_is_one_file_and_keeps_a_hosts_name_as_text(tmp_path):
     for html in (page, profile._repr_html_()):
         assert "rank 1 on &lt;b&gt;node" in html
         assert "<b>node" not in html
+
+
+def test_the_manual_shows_what_is_printed(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/failures/captured")
+    examples = re.findall(
+        r"^\$ rayreplay (.*)\n((?:[^`].*\n|\n)*)", (ROOT / "docs/slow.md").read_text(), re.M
+    )
+    assert len(examples) == 2
+    for command, shown in examples:
+        printed = " ".join(invoke(*shlex.split(command)).stdout.split())
+        assert [line for line in shown.splitlines() if " ".join(line.split()) not in f"{printed} ..."] == []
