@@ -69,7 +69,7 @@ def partners_by_time(rows: TaskColumns, own: np.ndarray, theirs: np.ndarray) -> 
     flow_comm = -1 if rows.p2p[own[0]] else rows.comm[own[0]]
     logs = [np.arange(rows.rank_starts[rank], rows.rank_ends[rank]) for rank in ranks]
     logs = [log[~rows.p2p[log] & (rows.comm[log] != flow_comm)] for log in logs]
-    shared = np.intersect1d(*(rows.comm[log] for log in logs))
+    shared = np.intersect1d(rows.comm[logs[0]], rows.comm[logs[1]])
     time, their_time = (
         np.searchsorted(log[np.isin(rows.comm[log], shared)], queue)
         for log, queue in zip(logs, (own, theirs), strict=True)
