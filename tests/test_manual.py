@@ -34,3 +34,12 @@ def test_the_example_gives_the_verdict_that_is_shown(page, monkeypatch):
     folder, command, verdict = example.groups()
     monkeypatch.chdir(ROOT / folder)
     assert CliRunner().invoke(main, shlex.split(command)).stdout.splitlines()[0] == verdict
+
+
+def test_the_help_groups_every_command_by_task():
+    sections = CliRunner().invoke(main, ["--help"]).stdout.split("\n\n")[3:]
+    listed = [re.findall(r"^  (\w+) ", section, re.M) for section in sections]
+    assert listed[0] == ["check", "profile", "convert"]
+    modules = (ROOT / "rayreplay/cli").glob("*.py")
+    commands = [path.stem for path in modules if "@click.command(" in path.read_text()]
+    assert sorted(name for names in listed for name in names) == sorted(commands)

@@ -11,25 +11,25 @@ from rayreplay.cli.common import print_json
 from rayreplay.errors import InputError, RayReplayError
 from rayreplay.units import printable
 
-_COMMANDS = (
-    "run",
-    "check",
-    "profile",
-    "convert",
-    "bench",
-    "report",
-    "compare",
-    "locate",
-    "ab",
-    "tune",
-    "shrink",
-    "doctor",
-)
+_COMMANDS_BY_TASK = {
+    "Read what a job left (needs no GPU)": ("check", "profile", "convert"),
+    "Replay it": ("run", "bench", "report", "doctor"),
+    "Find a bad node, or cut a failure down": ("locate", "shrink"),
+    "Compare and tune": ("ab", "compare", "tune"),
+}
+_COMMANDS = [name for names in _COMMANDS_BY_TASK.values() for name in names]
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for task, names in _COMMANDS_BY_TASK.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            rows = [(f"{name:8}", one.get_short_help_str(100)) for name, one in commands.items() if one]
+            with formatter.section(task):
+                formatter.write_dl(rows)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # These modules create arrays as they are imported.
@@ -58,5 +58,5 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"max_content_width": 110})
 @click.version_option(package_name="rayreplay")
 def main() -> None:
-    """Diagnose NCCL and RCCL logs, and replay their collective calls on a Ray cluster."""
+    """Say why a distributed GPU job failed or was slow, and replay its NCCL or RCCL calls on Ray."""
     atexit.register(gc.freeze)  # at exit, Python would otherwise search all loaded modules for cycles

@@ -44,7 +44,7 @@ def _number(*names: str, help: str) -> Callable[[Any], Any]:
 @json_option
 @flags("ranks")
 def command(collective: str, seconds: float | None, out: str | None, as_json: bool, **given: Any) -> None:
-    """Time a collective over a range of sizes, with the flags and the table of nccl-tests and rccl-tests.
+    """Time a collective over a range of sizes, as nccl-tests and rccl-tests do.
 
     COLLECTIVE is allreduce, allgather, reducescatter, broadcast, reduce, gather, scatter, alltoall,
     alltoallv or sendrecv. Names like all_reduce_perf work too.
