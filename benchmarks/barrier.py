@@ -1,4 +1,4 @@
-"""What the barrier, the start-up and the driver's polling cost.
+"""What the barrier, the start-up, and the driver's planning and polling cost.
 
     python -m benchmarks.barrier [PART...]        (from the repository's root)
 
@@ -10,11 +10,13 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import pickle
 import random
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -34,7 +36,9 @@ from rayreplay.cluster.rendezvous import RayTransport, Rendezvous
 from rayreplay.columns.tables import array
 from rayreplay.model.options import Options
 from rayreplay.rank.contract import Settings
+from rayreplay.rank.schedule import Schedule
 from tests.clusters import all_reduces
+from tests.jobs import DIALECTS, generate, log_text
 
 BATCHES = 7
 ROUNDS = 1000
@@ -156,6 +160,31 @@ def polling(arguments: argparse.Namespace) -> None:
         print(f"one poll: {(time.process_time() - began) / rounds / ranks * 1e6:.0f} µs of the driver's CPU")
 
 
+def planning(arguments: argparse.Namespace) -> None:
+    """The driver's CPU time before a replay starts. `--dry-run` does all but the last part."""
+    for ranks in (1024, 4096):
+        job = generate(0, data=ranks // 64, tensor=8, pipeline=8, p2p=False)
+        with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
+            log.write(log_text(job, DIALECTS["nccl-2.28"]))
+            log.flush()
+            marks = [cpu_seconds()]
+            plan = load(log.name)._plan
+        marks.append(cpu_seconds())
+        schedule = Schedule(plan)
+        marks.append(cpu_seconds())
+        sent = sum(len(pickle.dumps(schedule.for_rank(rank))) for rank in range(ranks))
+        reading, scheduling, cutting = np.diff([*marks, cpu_seconds()])
+        print(
+            f"{ranks:,} ranks, {len(plan.tasks):,} tasks: {reading:.1f} s to read and plan, "
+            f"{scheduling:.1f} s to schedule, {cutting:.1f} s to pickle the ranks' shares "
+            f"({sent / ranks:,.0f} bytes each)"
+        )
+
+
+def cpu_seconds() -> float:
+    return sum(os.times()[:4])  # with those of the processes that parse
+
+
 def crowded(arguments: argparse.Namespace) -> None:
     plan = load(all_reduces(ranks=16, calls=200, count=1024))._plan
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Ray's processes inherit it
@@ -166,7 +195,8 @@ def crowded(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"barriers": barriers, "start-up": start_up, "polling": polling, "crowded": crowded}
+    parts = {"barriers": barriers, "start-up": start_up, "polling": polling}
+    parts |= {"planning": planning, "crowded": crowded}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", choices=["cpu", "gpu"], default="cpu", help="for the start-up figure")
     parser.add_argument("--ranks", type=int, default=8, help="an even number, and no more than the cores")

@@ -88,8 +88,9 @@ class FaultyLibrary(CpuLibrary):
         if kind == "error":
             raise ReplayError(self.fault["text"])
         super().run(group, posts, pool)
-        if kind == "corrupt" and group[0].recv >= 0 and group[0].count:
-            pool[group[0].recv] ^= 1
+        results = [task.recv for task in group if task.recv >= 0 and task.count]
+        if kind == "corrupt" and results:
+            pool[results[0]] ^= 1
 
     def _applies(self, group):
         """Only to calls with the given `count`, and to those only with the given `chance`."""

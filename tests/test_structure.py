@@ -1,6 +1,7 @@
 """The layering, the public names, and the manual's links and flags."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 from graphlib import TopologicalSorter
@@ -24,12 +25,15 @@ MODULES = {
 }
 
 
+@functools.cache
 def imports(tree):
+    found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (tuple(alias.name.split(".")) for alias in node.names)
+            found += [tuple(alias.name.split(".")) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            yield from ((*node.module.split("."), alias.name) for alias in node.names)
+            found += [(*node.module.split("."), alias.name) for alias in node.names]
+    return found
 
 
 def own_imports(tree):
