@@ -65,7 +65,8 @@ class Runtime:
         return 8
 
     def getDeviceProperties(self, ordinal):
-        return {"name": b"MI300X", "gcnArchName": b"gfx942:sramecc+:xnack-", "major": 9, "minor": 4}
+        names = {"name": b"MI300X", "gcnArchName": b"gfx942:sramecc+:xnack-"}
+        return names | {"major": 9, "minor": 4, "multiProcessorCount": 304}
 
     def runtimeGetVersion(self):
         return 70051831
@@ -103,6 +104,9 @@ class Runtime:
 
     def eventQuery(self, event):
         return CAPTURED_EVENT if event in self.captured else self.status
+
+    def streamWaitEvent(self, stream, event):
+        self.calls.append(("streamWaitEvent", stream, event))
 
     def eventElapsedTime(self, start, end):
         return 0.25

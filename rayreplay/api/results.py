@@ -11,6 +11,7 @@ from rayreplay.api.profile import Profile, profile
 from rayreplay.api.trace import Trace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
+from rayreplay.model.run_info import StepTime
 from rayreplay.report import comparison as comparison_report
 from rayreplay.report import overview
 from rayreplay.report import recording_comparison as recording_report
@@ -51,6 +52,11 @@ class Results:
     def statistics(self) -> pa.Table:
         """A row for each group call: median, p95, p99 and spread over its repetitions."""
         return per_call(self.calls)
+
+    @property
+    def step(self) -> StepTime | None:
+        """In paced mode, the step's `replayed_us` and `recorded_us`, and the number of whole `steps`."""
+        return self._result.info.step
 
     @property
     def ok(self) -> bool:
@@ -121,7 +127,8 @@ class Results:
     def _repr_html_(self) -> str:
         result = self._result
         level, title, sentence = overview.status_line(result)
-        notes = [result.info.caveat, *overview.event_lines(result), overview.locate_hint(result)]
+        notes = [overview.step_line(result), result.info.caveat, *overview.event_lines(result)]
+        notes.append(overview.locate_hint(result))
         if self._stragglers.ranks:
             notes += overview.straggler_lines(result, self._stragglers)
         parts = [

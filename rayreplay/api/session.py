@@ -35,7 +35,8 @@ def replay(trace: Any = None, *, out: _Out = None, resume: _Out = None, **option
     - which calls: `calls` (a slice or call numbers), `collective`, `communicator`, `min_size`,
       `max_size`, `include_faulty`
     - changed how: `max_bytes`, `ranks`, `native_patterns`
-    - run how: `mode`, `repeat`, `warmup`, `validate`, `graph`, `memory`, `timeout`, `strict`, `progress`
+    - run how: `mode`, `gaps`, `repeat`, `warmup`, `validate`, `graph`, `memory`, `timeout`, `strict`,
+      `progress`
     - on what: `backend`, `address`, `nodes`, `exclude`, `gpus_per_node`, `share_gpu`, `barrier`,
       `library`, `env` (a dict), `node_timeout`, `setup_timeout`, `max_restarts`
 

@@ -49,6 +49,7 @@ _VARIABLES: dict[str, Any] = {"multiple": True, "callback": variables, "metavar"
 @json_option
 @run_option
 @flag("mode")
+@flag("gaps")
 @repeat_option
 @flag("warmup")
 @flag("graph")

@@ -34,6 +34,7 @@ from rayreplay.results.writer import default_folder
 @json_option
 @run_option
 @flag("mode")
+@flag("gaps")
 @flag("graph")
 @trial_flags
 def command(inputs: tuple[str, ...], out: str | None, as_json: bool, run: int | None, **values: Any) -> None:

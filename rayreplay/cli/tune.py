@@ -35,6 +35,7 @@ from rayreplay.results.writer import default_folder
 @json_option
 @run_option
 @flag("mode")
+@flag("gaps")
 @repeat_option
 @flag("warmup")
 @flag("graph")

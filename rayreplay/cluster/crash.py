@@ -123,7 +123,7 @@ def _crash_finding(plan: Plan, dead: Sequence[DeadRank]) -> Finding:
 def _where(plan: Plan, position: Position | None) -> str:
     if position is None:
         return "at an unknown point"
-    phase, repeat, call, entered = position
+    phase, repeat, call, entered, _ = position
     if phase == "connect":
         return f"while creating communicator {call}" if call >= 0 else "while creating a communicator"
     if phase not in ("warmup", "replay"):

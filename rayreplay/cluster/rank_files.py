@@ -83,5 +83,5 @@ class _RecordingState(RankState):
     @position.setter
     def position(self, position: Position) -> None:
         self._position = position
-        phase, repeat, call, entered = position
+        phase, repeat, call, entered, _ = position
         _POSITION.pack_into(self._mapped, 0, _PHASE_NUMBERS[phase], repeat, call, entered)

@@ -73,7 +73,7 @@ class WatchdogTimeout(Exception):
         return lines
 
     def _state(self, rank: int) -> str:
-        phase, _, call, entered = self.positions[rank]
+        phase, _, call, entered, _ = self.positions[rank]
         if rank in self.unresponsive:
             return "the process does not answer"
         if phase == "connect":

@@ -76,6 +76,8 @@ class Alternation:
             if a.complete and b.complete:
                 self._only_round = None if len(times) else (a, b)
                 times.add(a.calls, b.calls)
+                if a.info.step and b.info.step:
+                    times.steps_us.append((a.info.step.replayed_us, b.info.step.replayed_us))
             runner.progress.say(f"Round {number} of at most {times.planned}: {self._news(runs)}")
             if last or (not self.failed and number in looks(times.planned) and enough(times)):
                 return
@@ -103,6 +105,7 @@ class Alternation:
             differences=_differences(a, b, *self.options),
             warnings=[*self.failure_lines(), *_skipped(a), *caveats],
             rounds=len(times),
+            step=times.step_change(),
         )
 
     def failure_lines(self) -> list[str]:

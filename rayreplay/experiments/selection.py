@@ -16,12 +16,14 @@ from rayreplay.units import plural
 
 
 def apply_options(plan: Plan, options: Options) -> Plan:
-    """Fill in the ranks that have no log, resize, keep the chosen calls, and cap their sizes."""
+    """Add the pace, fill in absent ranks, resize, keep the chosen calls, and cap their sizes."""
     if not len(plan.tasks):
         raise InputError(
             "the input has no NCCL or RCCL calls to replay: run the job with NCCL_DEBUG=INFO "
             "NCCL_DEBUG_SUBSYS=INIT,COLL (see docs/capture.md). `rayreplay check` reads it as it is"
         )
+    if options.mode == "paced":
+        plan = transform.with_pace(plan)
     plan = transform.fill_absent(plan)
     if options.ranks not in (None, len(plan.ranks)) and options.include_faulty:
         _refuse_faulty_calls(plan)

@@ -81,7 +81,7 @@ def _as_variables(value: Any) -> Any:
 
 
 _MAX_INT = 2**31 - 1
-Mode = Literal["lockstep", "overlap"]
+Mode = Literal["lockstep", "overlap", "paced"]
 Memory = Literal["coarse", "fine", "host", "managed"]
 Switch = Annotated[bool, Accepts("True or False", _as_bool)]
 FromZero = Annotated[int, Meta(ge=0, le=_MAX_INT), Accepts(f"a whole number from 0 to {_MAX_INT:,}")]
@@ -173,7 +173,14 @@ class Options:
     )
 
     mode: Mode = _option(
-        "lockstep", "run", "Each call behind a barrier, or back to back on the logged streams."
+        "lockstep",
+        "run",
+        "Each call behind a barrier, back to back on the logged streams, or at the job's pace.",
+    )
+    gaps: Literal["idle", "load"] = _option(
+        "idle",
+        "run",
+        "In paced mode, leave the GPU idle between calls, or put a compute and memory load on it.",
     )
     repeat: FromOne = _option(1, "run", "Repetitions, each with fresh data.")
     warmup: FromZero = _option(1, "run", "Untimed runs of each distinct call.")
@@ -218,6 +225,10 @@ class Options:
         options = dataclasses.replace(self, **checked)
         if options.nodes == ():  # as from a shell variable that is not set
             raise InputError("--nodes names no node: name some, or leave it out to allow all")
+        if options.gaps == "load" and options.mode != "paced":
+            raise InputError(f"{options.mode} mode has no gaps: add --mode paced, or leave out --gaps")
+        if options.graph and options.mode == "paced":
+            raise InputError("paced mode issues each call when it is due, not in a graph: leave out --graph")
         if options.backend == "cpu" and (options.share_gpu or options.library):
             flag = "--share-gpu" if options.share_gpu else "--library"
             raise InputError(f"{flag} is for the gpu backend: leave it out, or drop --backend cpu")

@@ -35,6 +35,20 @@ GROUP_CALLS = pa.schema(
     ]
 )
 
+PACE = pa.schema(
+    [
+        ("own_us", pa.float64()),  # when it began, by a clock that stops while its rank is blocked in a call
+        ("gap_us", pa.float64()),  # the time on that clock since the rank's previous task began
+        ("awaited_us", pa.float64()),  # when, on that clock, the rank waited for its end; null if it did not
+        ("reached_us", pa.float64()),  # when it began, by a clock of its rank that never stops
+        ("ends_step", pa.bool_()),  # it is its rank's last task in a step of the job
+    ]
+)
+"""The columns that the tasks gain for paced mode. They are null for a task without a time."""
+
+GAPS_INCLUDE_TRANSFERS = "gaps-include-transfers"
+"""The rule of the finding that a paced plan has if its input gives no durations."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -101,6 +101,16 @@ class PlanSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepTime:
+    """The typical time of the job's step, in the job and in a paced replay."""
+
+    recorded_us: Annotated[float, Meta(gt=0)]
+    replayed_us: float
+    steps: Count
+    """How many whole steps were replayed. With 0, the times are from the first call to the last."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunInfo(RankSetup):
     """What a replay was asked to do, where it ran, and how far it got."""
 
@@ -120,6 +130,8 @@ class RunInfo(RankSetup):
     restarts: tuple[Restart, ...] = ()
     setup_s: float = 0.0
     execution_s: float = 0.0
+    step: StepTime | None = None
+    """Only a paced replay has one, once it has ended."""
     error: str | None = None
     """The message of the error that ended the replay early, or `INTERRUPTED`."""
 

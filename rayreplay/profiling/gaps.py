@@ -1,55 +1,36 @@
 """Each rank's own time before each call: the time since its previous call, less the time it was blocked."""
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, runs
 from rayreplay.columns.intervals import Intervals
 from rayreplay.model.plan import Plan
 from rayreplay.profiling.blocking import Blocking, infer_blocking
 from rayreplay.profiling.clocks import Clocks, align_clocks
-from rayreplay.profiling.steps import Steps, find_steps
+from rayreplay.profiling.steps import find_steps
 from rayreplay.profiling.timed_tasks import TimedTasks
 from rayreplay.profiling.twins import find_twins
 
 _ROUNDING_US = 1.0
+_TIE_US = 1e-3
+_BLOCKING_SHARE = 0.1
+"""A rank waited for a call if its GPU did nothing else for this share of it. Less is just short pauses."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gaps:
-    """Arrays have a value for each row of `plan.tasks`. A task without a time has 0, 0 and -1.
+class OwnTimes(NamedTuple):
+    """Moments by each rank's own clock, which stops while the rank is blocked. A value for each timed task.
 
-    A rank starts call A at 0, computes until 3, is blocked in A until 10, and starts B at 12. B's `gap_us` is
-    5, it `waits_for` A, and its `after_us` is 2.
+    A rank starts call A at 0, computes until 3, is blocked in A until 10, and starts B at 12. By its own
+    clock A starts at 0 and is awaited at 3, and B starts at 5.
     """
 
-    gap_us: np.ndarray
-    """The rank's own time since it started its previous call. 0 for its first."""
-    after_us: np.ndarray
-    """The part of `gap_us` that came after `waits_for` had ended."""
-    waits_for: np.ndarray
-    """The earlier task of the same rank in which it was last blocked during this gap, or -1."""
-    includes_transfers: bool
-    """The input has no durations. Waits for other ranks are taken out, but time on the wire is not."""
-    steps: Steps
-
-
-def own_gaps(plan: Plan) -> Gaps:
-    """Raises `InputError`, which names the setting, if the input has no usable times."""
-    recording = Recording(plan)
-    rows, size = recording.timed.rows, len(plan.tasks)
-    gap_us, after_us, waits_for = np.zeros(size), np.zeros(size), np.full(size, -1)
-    waited, after_us[rows] = recording.last_blocked()
-    gap_us[rows], waits_for[rows] = recording.gap_us, np.where(waited >= 0, rows[waited], -1)
-    return Gaps(
-        gap_us=gap_us,
-        after_us=after_us,
-        waits_for=waits_for,
-        includes_transfers=recording.timed.basis == "enqueue",
-        steps=recording.steps,
-    )
+    start_us: np.ndarray
+    awaited_us: np.ndarray
+    """NaN if the rank did not wait. The calls that it started after the wait are those from this time on."""
 
 
 class Recording:
@@ -77,12 +58,12 @@ class Recording:
 
     @cached_property
     def gap_us(self) -> np.ndarray:
-        """As in `Gaps`."""
+        """The rank's own time since it started its previous call. 0 for its first."""
         timed = self.timed
         if timed.basis == "enqueue":
             return timed.elapsed_us - self.blocking.blocked_us
-        own_us = self._own_time(np.maximum.accumulate(self._on_gpu[0]))
-        return np.maximum(np.diff(own_us, prepend=0.0), 0) * ~timed.opens
+        _, ends_us, exposed_us = self._on_gpu
+        return self._gaps(_blocked(ends_us, exposed_us))
 
     @cached_property
     def elapsed_us(self) -> np.ndarray:
@@ -91,32 +72,36 @@ class Recording:
             return self.timed.elapsed_us
         return np.diff(self._on_gpu[0], prepend=0.0) * ~self.timed.opens
 
-    def last_blocked(self) -> tuple[np.ndarray, np.ndarray]:
-        """`waits_for`, as one of the timed tasks, and `after_us`."""
+    def own_times(self) -> OwnTimes:
+        """What a paced replay follows."""
         timed, index = self.timed, np.arange(len(self.timed))
+        # `following` is the first task after the wait for a call, and `after_us` the own time in between.
         if timed.basis == "enqueue":
-            waits = self.blocking.synchronises & ~timed.opens
-            return np.where(waits, index - 1, -1), self.gap_us * waits
-        starts_us, ends_us, exposed_us = self._on_gpu
-        # The short pauses between kernels do not make an overlapped call one that the rank waited for.
-        blocking = np.flatnonzero(exposed_us > 0.1 * (ends_us - starts_us))
-        blocking = blocking[np.argsort(ends_us[blocking], kind="stable")]
-        starts_us = np.maximum.accumulate(starts_us)
-        ended = np.searchsorted(ends_us[blocking], starts_us + _ROUNDING_US, side="right")
-        last = np.append(-1, blocking)[ended]
-        waits = (np.diff(ended, prepend=0) > 0) & ~timed.opens & (last < index)
-        after_us = np.clip(self._own_time(starts_us) - self._own_time(ends_us[last]), 0, self.gap_us)
-        return np.where(waits, last, -1), after_us * waits
+            # A host that synchronises waits for all its calls, except perhaps for earlier Sends.
+            stops = np.append(np.flatnonzero(self.blocking.synchronises), len(timed))
+            following = stops[np.searchsorted(stops, index, side="right")]
+            awaited = (timed.func != Func.Send) | (following == index + 1)
+            gap_us, after_us = self.gap_us, np.inf
+        else:
+            starts_us, ends_us, exposed_us = self._on_gpu
+            awaited = exposed_us > _BLOCKING_SHARE * (ends_us - starts_us)
+            blocked, starts_us = _blocked(ends_us, exposed_us * awaited), np.maximum.accumulate(starts_us)
+            following = np.maximum(np.searchsorted(starts_us, ends_us - _ROUNDING_US), index + 1)
+            next_us = starts_us[np.minimum(following, index[-1])]
+            gap_us = self._gaps(blocked)
+            after_us = np.maximum(next_us - blocked.before(next_us) - ends_us + blocked.before(ends_us), 0)
+        awaited &= np.append(timed.rank, -1)[following] == timed.rank
+        following = np.minimum(following, index[-1])
+        # No two tasks start at the same time, so that a wait between them has a time of its own.
+        start_us = np.cumsum(gap_us + 2 * _TIE_US)
+        start_us -= start_us[timed.opens][runs(timed.opens)]
+        awaited_us = np.maximum(start_us[following] - after_us, start_us[following - 1] + _TIE_US)
+        return OwnTimes(start_us, np.where(awaited, awaited_us, np.nan))
 
-    def _own_time(self, times_us: np.ndarray) -> np.ndarray:
-        """Moments on the axis of `along_us`, by a clock that stops while the rank is blocked."""
-        return times_us - self._blocked.before(times_us)
-
-    @cached_property
-    def _blocked(self) -> Intervals:
-        """A GPU that computes during part of a call does so first, and waits for the rest."""
-        _, ends_us, exposed_us = self._on_gpu
-        return Intervals(ends_us - exposed_us, ends_us)
+    def _gaps(self, blocked: Intervals) -> np.ndarray:
+        """The time from each call's start on the GPU to the next one's, less what is `blocked` of it."""
+        starts_us = np.maximum.accumulate(self._on_gpu[0])
+        return np.maximum(np.diff(starts_us - blocked.before(starts_us), prepend=0.0), 0) * ~self.timed.opens
 
     @cached_property
     def _on_gpu(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -137,3 +122,8 @@ class Recording:
         along_us = timed.along_us + before_us[timed.opens][runs(timed.opens)]
         starts_us = np.maximum.accumulate(along_us - before_us) + before_us
         return starts_us, starts_us + duration_us, duration_us
+
+
+def _blocked(ends_us: np.ndarray, exposed_us: np.ndarray) -> Intervals:
+    """A GPU that computes during part of a call does so first, and waits for the rest."""
+    return Intervals(ends_us - exposed_us, ends_us)

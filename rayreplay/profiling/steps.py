@@ -40,8 +40,12 @@ class Steps:
 
     @property
     def time_us(self) -> float:
-        """The median, which warm-up and checkpoints do not move. Of two steps, it is the shorter."""
-        return float(np.median(self.times_us) if len(self) > 2 else self.times_us.min())
+        return typical_us(self.times_us)
+
+
+def typical_us(steps_us: np.ndarray) -> float:
+    """The median, which warm-up and checkpoints do not move. Of two steps, it is the shorter."""
+    return float(np.median(steps_us) if len(steps_us) > 2 else steps_us.min())
 
 
 class _Cuts(NamedTuple):

@@ -13,6 +13,9 @@ from rayreplay.rank.data import Fp8, Regions
 MAIN = -1
 """The stream that fills, checks and holds the gate. The mirrors of logged streams are numbered from 0."""
 
+COMPUTE = -2
+"""The stream that spends the gaps in paced mode."""
+
 TICKETS = 4096
 """How many check results can await collection."""
 
@@ -30,6 +33,16 @@ class Checker(Protocol):
 
     def check(self, base: int, salt: int, ticket: int) -> None:
         """Write the check result to row `ticket % TICKETS` of `Backend.check_results`, the ticket last."""
+
+
+class OwnClock(Protocol):
+    """A clock on the device for the rank's own time, which leaves out the time that it is blocked."""
+
+    def set_back(self, own_us: float, stream: int) -> None:
+        """When the stream comes here, set the clock back to `own_us` if it has passed that. 0 starts it."""
+
+    def spend(self, start_us: float, end_us: float) -> None:
+        """Enqueue a gap on `COMPUTE`. It ends when the clock reads `end_us`, however late it has begun."""
 
 
 class Backend(Protocol):
@@ -57,6 +70,9 @@ class Backend(Protocol):
 
     def checker(self, regions: Regions) -> Checker: ...
 
+    def own_clock(self, *, load: bool) -> OwnClock:
+        """With `load`, the device computes and moves memory during the gaps. Otherwise it is idle."""
+
     def hold(self) -> None:
         """Enqueue the gate on `MAIN`: what follows it starts only on `release`, or when its patience ends."""
 
@@ -74,7 +90,13 @@ class Backend(Protocol):
     def follow(self, stream: int, leader: int) -> None:
         """Make `stream` wait for what `leader` holds now."""
 
+    def follow_event(self, stream: int, event: int) -> None:
+        """Make `stream` wait for an event that has been marked."""
+
     def mark(self, event: int, stream: int) -> None: ...
+
+    def reached(self, event: int) -> bool:
+        """Whether the event's stream has come to it by now."""
 
     def wait(self, event: int, timeout_s: float) -> bool:
         """Whether the event's stream has come to it within the time."""

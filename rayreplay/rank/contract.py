@@ -48,6 +48,8 @@ class Position(NamedTuple):
     """The oldest group call that the rank has not finished; while connecting, the communicator."""
     entered: bool = False
     """True once the rank has issued that call. Until then it prepares it or waits at the barrier."""
+    own_us: float = 0.0
+    """In paced mode, the rank's own time so far. It grows during a long gap, which is therefore no hang."""
 
 
 class Barrier(Protocol):

@@ -1,6 +1,7 @@
 """The cpu backend: a rehearsal in NumPy, with a thread for each stream. Its timings say nothing of GPUs."""
 
 import concurrent.futures
+import math
 import os
 import platform
 import threading
@@ -17,13 +18,14 @@ from rayreplay.collectives import Func
 from rayreplay.errors import InputError, ReplayError
 from rayreplay.model.options import Memory
 from rayreplay.model.task import Task, as_transfers
-from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
+from rayreplay.rank.backend import COMPUTE, MAIN, TICKETS, Checker, Issue, OwnClock
 from rayreplay.rank.contract import Membership, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from rayreplay.rank.data import CHECK_RESULT_WORDS, Regions
 from rayreplay.units import format_size
 
 _GATE_PATIENCE_S = 60.0
+_LOAD_ELEMENTS = 1 << 18
 
 
 class CpuBackend:
@@ -79,6 +81,9 @@ class CpuBackend:
     def checker(self, regions: Regions) -> Checker:
         return _CpuChecker(self, regions)
 
+    def own_clock(self, *, load: bool) -> OwnClock:
+        return _CpuClock(self, load)
+
     def submit(self, stream: int, work: Callable[[], Any]) -> Future:
         """Enqueue work. After a failure on any stream nothing more runs, and the waits raise it."""
 
@@ -116,6 +121,14 @@ class CpuBackend:
     def follow(self, stream: int, leader: int) -> None:
         self.submit(stream, self.submit(leader, time.perf_counter).result)
 
+    def follow_event(self, stream: int, event: int) -> None:
+        self.submit(stream, self._events[event].result)
+
+    def reached(self, event: int) -> bool:
+        done = self._events[event].done()
+        self._raise_failure()
+        return done
+
     def mark(self, event: int, stream: int) -> None:
         self._events[event] = self.submit(stream, time.perf_counter)
 
@@ -144,6 +157,32 @@ class CpuBackend:
     def _raise_failure(self) -> None:
         if self._error:
             raise self._error
+
+
+class _CpuClock:
+    def __init__(self, backend: CpuBackend, load: bool) -> None:
+        self._backend = backend
+        self._values = np.zeros(_LOAD_ELEMENTS, np.float32) if load else None
+        self._lock = threading.Lock()
+        self._zero = -math.inf
+
+    def set_back(self, own_us: float, stream: int) -> None:
+        def set_back() -> None:
+            with self._lock:
+                self._zero = max(self._zero, time.perf_counter() - own_us / 1e6)
+
+        self._backend.submit(stream, set_back)
+
+    def spend(self, start_us: float, end_us: float) -> None:
+        def spend() -> None:
+            end = self._zero + end_us / 1e6
+            while (left_s := end - time.perf_counter()) > 0:
+                if self._values is None:
+                    time.sleep(left_s)
+                else:
+                    np.cos(self._values, out=self._values)
+
+        self._backend.submit(COMPUTE, spend)
 
 
 class _CpuChecker:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import POINTER, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ _HIP_FINE_GRAINED = 0x1
 _ATTACH_GLOBAL = 0x1
 _RECORD_EXTERNAL = 0x1
 _HIP_NO_SYSTEM_FENCE = 0x20000000  # hipEventDisableSystemFence
+_HIP_WALL_CLOCK_RATE = 10017  # hipDeviceAttributeWallClockRate, in kHz
 
 
 Launch = Callable[..., None]
@@ -66,6 +67,7 @@ class Device:
         except self.runtime.CUDARuntimeError as error:
             raise ReplayError(f"cannot use GPU {ordinal} ({error}): see `rayreplay doctor`") from None
         self.name: str = properties["name"].decode()
+        self.processors: int = properties["multiProcessorCount"]
         self.architecture: str = (
             properties["gcnArchName"].decode().split(":")[0]
             if self.rocm
@@ -85,6 +87,16 @@ class Device:
 
     def free_bytes(self) -> int:
         return self.runtime.memGetInfo()[0]
+
+    def ticks_per_us(self) -> float:
+        """The rate of the timer in clock.cu. NVIDIA's counts nanoseconds, and AMD's depends on the GPU."""
+        if not self.rocm:
+            return 1000.0
+        rate_khz = c_int()
+        query = self._vendor_function("hipDeviceGetAttribute", POINTER(c_int), c_int, c_int)
+        if query(ctypes.byref(rate_khz), _HIP_WALL_CLOCK_RATE, self.ordinal) or rate_khz.value <= 0:
+            raise ReplayError("HIP does not give the rate of this GPU's wall clock, which --mode paced needs")
+        return rate_khz.value / 1000
 
     def allocate(self, size_bytes: int, memory: Memory) -> Allocation:
         if memory == "fine" and not self.rocm:

@@ -16,15 +16,19 @@ from rayreplay.errors import ReplayError
 from rayreplay.model.options import Memory
 from rayreplay.model.task import Task
 from rayreplay.rank import data
-from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue
+from rayreplay.rank.backend import MAIN, TICKETS, Checker, Issue, OwnClock
 from rayreplay.rank.contract import LINE_UP_COMM, Membership
 from rayreplay.rank.device import Allocation, Device, Launch, fp8_encoding
+from rayreplay.rank.gpu_clock import CLOCK_KERNELS, GpuClock
 from rayreplay.rank.nccl import Library, LibraryCall
 
-SOURCE = data.KERNEL_SOURCE + resources.files("rayreplay.rank").joinpath("gate.cu").read_text()
+SOURCE = data.KERNEL_SOURCE + "".join(
+    resources.files("rayreplay.rank").joinpath(name).read_text() for name in ("gate.cu", "clock.cu")
+)
 
 _KERNELS = ("fill_regions", "check_regions", "gate", "publish", "fill_and_gate", "check_and_publish")
 _MOST_FUSED_BLOCKS = 256  # about 1 MiB of buffers: see the end of gate.cu
+_LOAD_BYTES = 512 << 20  # a power of two, and twice MI300X's largest cache
 _RELEASED, _ARRIVED, _GAVE_UP = range(3)  # the gate's flags
 _SPIN_S = 200e-6
 _YIELD_S = 5e-3
@@ -60,6 +64,7 @@ class GpuBackend:
         self._finished_blocks = cupy.asarray(np.zeros(1, np.uint64))
         self._scratch = cupy.asarray(np.zeros(1, np.int32))
         self._pool = Allocation(0, 0, "coarse")
+        self._load: Allocation | None = None
 
         self._comms: dict[int, int] = {}
         self._comms_lock = threading.Lock()
@@ -108,6 +113,12 @@ class GpuBackend:
     def checker(self, regions: data.Regions) -> Checker:
         return _GpuChecker(self, regions)
 
+    def own_clock(self, *, load: bool) -> OwnClock:
+        if load and not self._load:
+            self._load = self._device.allocate(_LOAD_BYTES, "coarse")
+        buffer = self._load if load else None
+        return GpuClock(self._device, self._kernels, lambda stream: self._streams[stream].ptr, buffer)
+
     def hold(self) -> None:
         self._token += 1
         self._gate(self._flags_address, self._token)
@@ -131,6 +142,12 @@ class GpuBackend:
     def follow(self, stream: int, leader: int) -> None:
         self._link.record(self._streams[leader])
         self._streams[stream].wait_event(self._link)
+
+    def follow_event(self, stream: int, event: int) -> None:
+        self._runtime.streamWaitEvent(self._streams[stream].ptr, self._events[event])
+
+    def reached(self, event: int) -> bool:
+        return self._runtime.eventQuery(self._events[event]) == 0
 
     def mark(self, event: int, stream: int) -> None:
         if self._capturing:
@@ -183,11 +200,14 @@ class GpuBackend:
             self._library.destroy(comm)
         if not self._aborted:  # freeing waits for the device, which may never answer again
             self._free_pool()
+            load, self._load = self._load, None
+            if load:
+                self._device.free(load)
 
     def _compile(self) -> dict[str, Any]:
         try:
             module = self._cupy.RawModule(code=SOURCE)
-            return {name: module.get_function(name).kernel for name in _KERNELS}
+            return {name: module.get_function(name).kernel for name in (*_KERNELS, *CLOCK_KERNELS)}
         except (self._cupy.cuda.compiler.CompileException, OSError, RuntimeError) as error:
             raise ReplayError(f"cannot compile the kernels ({error}): see `rayreplay doctor`") from None
 

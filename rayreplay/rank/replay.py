@@ -1,4 +1,4 @@
-"""What lockstep and overlap mode share: one rank's pass through one schedule."""
+"""What all modes share: one rank's pass through one schedule."""
 
 import threading
 import time
@@ -41,6 +41,7 @@ class RankReplay:
         self.program = programs(schedule.tasks, self.backend)
         self.calls: list[int] = array(schedule.calls, "call").tolist()
         self.shapes: list[int] = array(schedule.calls, "shape").tolist()
+        self.logged = array(schedule.calls, "logged")
         self.operations = schedule.calls["operations"].combine_chunks()
         # A call that was not warmed up may block the host while it connects, so no gate can hold it.
         self.warm: list[bool] = (~array(schedule.calls, "faulty") & (settings.warmup > 0)).tolist()

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from rayreplay.rank import lockstep, overlap
+from rayreplay.rank import lockstep, overlap, paced
 from rayreplay.rank.backend import Backend
 from rayreplay.rank.collector import RowCollector
 from rayreplay.rank.contract import Barrier, Membership, Position, Settings
 from rayreplay.rank.replay import RankReplay, RankState
 from rayreplay.rank.schedule import RankSchedule
+
+_MODES = {"lockstep": lockstep.run, "overlap": overlap.run, "paced": paced.run}
 
 
 class Runner:
@@ -41,7 +43,7 @@ class Runner:
         replay = RankReplay(schedule, settings, self._backend, barrier, self._collector, self._state)
         try:
             lockstep.warm_up(replay)
-            (overlap if settings.mode == "overlap" else lockstep).run(replay)
+            _MODES[settings.mode](replay)
             replay.finish()
         finally:
             self._backend.release()

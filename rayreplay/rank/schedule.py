@@ -1,8 +1,8 @@
 """A plan, cut into what each rank needs in order to run it with no further word from the driver.
 
 Group calls that are alike on every rank share a *shape*. A shape is laid out, compiled and warmed up
-once, however often the trace repeats it. In overlap mode, consecutive steps form a *window*: the calls
-that have buffers in the pool at the same time.
+once, however often the trace repeats it. In overlap and paced mode, consecutive steps form a *window*:
+calls that have buffers in the pool at the same time.
 """
 
 from dataclasses import dataclass
@@ -15,15 +15,18 @@ from rayreplay.collectives import Func
 from rayreplay.columns.arrays import changes, largest, marked, runs, runs_within, scramble
 from rayreplay.columns.relations import group_rows
 from rayreplay.columns.tables import array, take_rows
-from rayreplay.model.plan import Plan
+from rayreplay.model.plan import PACE, Plan
 from rayreplay.model.task import Uneven
 from rayreplay.rank.buffers import ALIGNMENT, place, separate_blocks
 from rayreplay.rank.contract import Settings
+from rayreplay.rank.pace import SchedulePace
 from rayreplay.results.schema import FAULTY
 
 WINDOW_BYTES = 1 << 30
 """The pool grows past this only for a single group call that needs more."""
 WINDOW_STEPS = 128
+PACED_WINDOWS = 3
+"""In paced mode the pool holds this many windows: while one runs, one is checked and one is filled."""
 
 _SHAPE_COLUMNS = (
     *("rank", "comm", "comm_rank", "nranks", "func", "count", "datatype", "op", "root"),
@@ -36,14 +39,19 @@ class RankSchedule:
     steps: pa.Table
     """Every step of the replay, this rank's or not: `last_call`, `warms`, `window`, `window_shape`."""
     calls: pa.Table
-    """This rank's group calls: `call`, `step`, `shape`, `warms`, `faulty`, `logged`, `operations`."""
+    """This rank's group calls: `call`, `step`, `shape`, `warms`, `faulty`, `logged`, `operations`.
+
+    A plan with the job's pace adds `own_us` and `awaited_us`, which is NaN if the rank does not wait.
+    """
     tasks: pa.Table
     """This rank's tasks, by `shape`: `part_bytes`, `group`, `stream` and the fields of `Task`."""
     call_bytes: int
     window_bytes: int
+    windows: int
+    """How many windows hold a call of this rank."""
 
     def pool_bytes(self, settings: Settings) -> int:
-        return int(_pool_bytes(self.call_bytes, self.window_bytes, settings))
+        return int(_pool_bytes(self.call_bytes, self.window_bytes, self.windows, settings))
 
 
 class Schedule:
@@ -96,6 +104,9 @@ class Schedule:
         self._call_bytes = largest(part_bytes, self._rank, len(plan.ranks))
         window_bytes = np.add.reduceat(part_bytes, windows)
         self._window_bytes = largest(window_bytes, self._rank[windows], len(plan.ranks))
+        self._windows = np.bincount(self._rank[windows], minlength=len(plan.ranks))
+        paced = "own_us" in tasks.column_names
+        self._pace = SchedulePace(tasks.select(PACE.names).take(starts), self._rank) if paced else None
 
     def for_rank(self, rank: int) -> RankSchedule:
         parts = np.arange(*self._part_starts[rank : rank + 2])
@@ -109,6 +120,9 @@ class Schedule:
             "logged": self._logged[parts],
             "operations": self._operations.take(parts),
         }
+        if self._pace:
+            order = np.lexsort((self._logged[parts], array(self._steps, "window")[self._step[call]]))
+            calls |= self._pace.for_rank(rank, parts, order)
         # `take` copies: a slice would carry every rank's rows along when it is pickled.
         rows = np.arange(*self._task_starts[rank : rank + 2])
         return RankSchedule(
@@ -117,11 +131,12 @@ class Schedule:
             tasks=self._tasks.take(rows),
             call_bytes=int(self._call_bytes[rank]),
             window_bytes=int(self._window_bytes[rank]),
+            windows=int(self._windows[rank]),
         )
 
     def memory_bytes(self, settings: Settings) -> np.ndarray:
         """The size of each rank's pool."""
-        return _pool_bytes(self._call_bytes, self._window_bytes, settings)
+        return _pool_bytes(self._call_bytes, self._window_bytes, self._windows, settings)
 
     def _describe_steps(self, part_bytes: np.ndarray) -> pa.Table:
         starts = np.flatnonzero(changes(self._step))
@@ -141,8 +156,13 @@ class Schedule:
 
 
 def _pool_bytes(
-    call_bytes: np.ndarray | int, window_bytes: np.ndarray | int, settings: Settings
+    call_bytes: np.ndarray | int,
+    window_bytes: np.ndarray | int,
+    windows: np.ndarray | int,
+    settings: Settings,
 ) -> np.ndarray:
+    if settings.mode == "paced":
+        return np.maximum(window_bytes * np.minimum(windows, PACED_WINDOWS), ALIGNMENT)
     if settings.mode == "overlap":
         return np.maximum(window_bytes, ALIGNMENT)
     # Each call of a burst uses other addresses, so that cache hits do not shorten its time.

@@ -73,6 +73,16 @@ def _sides(comparison: RunComparison) -> list[str]:
     return [f"A, the reference: {_label(comparison.a)}", f"B, judged against it: {_label(comparison.b)}"]
 
 
+def _step(comparison: RunComparison) -> list[str]:
+    if (step := comparison.step) is None:
+        return []
+    return [
+        f"Step time: {format_time(step.b_us)} in B against {format_time(step.a_us)} in A, "
+        f"{step.change_pct:+.1f}% (95% interval {step.low_pct:+.1f}% to {step.high_pct:+.1f}%). "
+        "The verdict is on the time in calls, which includes waiting for late ranks."
+    ]
+
+
 def _drift(comparison: RunComparison) -> list[str]:
     assumed = f"Assumed: equal runs differ by up to {comparison.drift_pct:g}%, or by {TIMER_US:g} us a call."
     if comparison.rounds is None:
@@ -136,7 +146,7 @@ def print_comparison(console: Console, comparison: RunComparison, fail_over_pct:
         say("The runs had the same library, settings and nodes.")
     for line in comparison.warnings:
         say(line, "yellow")
-    for line in _drift(comparison):
+    for line in (*_drift(comparison), *_step(comparison)):
         say(line)
     status = status_line(comparison)
     say(str(status), STYLES[status.level])
@@ -152,7 +162,7 @@ def comparison_html(comparison: RunComparison) -> str:
         *(paragraph_html(line, "Note:", "warning") for line in comparison.warnings),
         text_table_html(_difference_table(comparison)),
         text_table_html(kind_table(comparison.rows)),
-        *map(paragraph_html, _drift(comparison)),
+        *map(paragraph_html, [*_drift(comparison), *_step(comparison)]),
     ]
     return f"<div>{''.join(parts)}</div>"
 
@@ -172,6 +182,7 @@ def comparison_json(comparison: RunComparison, fail_over_pct: float) -> dict[str
         "message": str(status_line(comparison)),
         "drift_pct": _or_null(comparison.drift_pct),
         "rounds": comparison.rounds,
+        "step": dataclasses.asdict(comparison.step) if comparison.step else None,
         "same_trace": comparison.same_trace,
         "differences": [difference._asdict() for difference in comparison.differences],
         "warnings": comparison.warnings,

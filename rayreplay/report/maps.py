@@ -38,7 +38,7 @@ def timeline(result: RunResult) -> Plot:
     calls = describe_calls(result.group_calls, array(rows, "call"), ["name", "step"])
     names = calls["name"].cast(pa.string()).combine_chunks().dictionary_encode()
     _, step = np.unique(array(calls, "step"), return_inverse=True)
-    if result.info.mode == "overlap":
+    if result.info.mode != "lockstep":
         start_us, clock = array(rows, "start_us"), "time since the first call"
     else:
         lengths = np.zeros(step.max() + 1)

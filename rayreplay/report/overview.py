@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
+from rayreplay.model.plan import GAPS_INCLUDE_TRANSFERS
 from rayreplay.report.findings import file_and_line
 from rayreplay.report.text_table import Column, Row, TextTable, column, format_number, format_time, left_out
 from rayreplay.results.result import RunResult
@@ -73,6 +74,23 @@ def headline(result: RunResult) -> str:
     ranks = plural(result.info.trace.world, "rank")
     nodes = f" on {plural(len(result.nodes), 'node')}" if result.nodes else ""
     return f"{ranks}{nodes}, {result.info.backend} backend, {result.info.mode} mode"
+
+
+def step_line(result: RunResult) -> str | None:
+    """A paced replay's step time beside the job's."""
+    if (step := result.info.step) is None:
+        return None
+    times = (
+        f"{format_time(step.replayed_us)} replayed, {format_time(step.recorded_us)} recorded "
+        f"({step.replayed_us / step.recorded_us - 1:+.1%})"
+    )
+    if step.steps:
+        line = f"Step time: {times}, over {plural(step.steps, 'step')}."
+    else:
+        line = f"From the first call to the last: {times}. These calls hold no whole step of the job."
+    if any(finding.rule == GAPS_INCLUDE_TRANSFERS for finding in result.findings):
+        line += " The input has no durations, so the replayed time includes the job's transfers too."
+    return line
 
 
 def size_range(row: Row) -> str:

@@ -32,6 +32,7 @@ def render_page(result: RunResult) -> str:
         status=overview.status_line(result),
         headline=overview.headline(result),
         figures=_figures(result),
+        step_line=overview.step_line(result),
         locate_hint=overview.locate_hint(result),
         events=overview.event_lines(result),
         findings=[(finding, finding_lines(finding, False)) for finding in result.findings[:_MAX_FINDINGS]],

@@ -33,6 +33,7 @@ def summary_json(result: RunResult) -> dict[str, Any]:
         "crashed": result.crashed,
         "complete": result.complete,
         "error": result.info.error,
+        "step": asdict(result.info.step) if result.info.step else None,
         "slow_ranks": [slow.rank for slow in stragglers.ranks],
         "slow_hosts": list(stragglers.hosts),
         "restarts": [asdict(restart) for restart in result.info.restarts],
@@ -58,6 +59,8 @@ def print_summary(console: Console, result: RunResult, *, verbose: bool = False)
     say(overview.headline(result), "bold")
     overview.layout_table(result, len(result.nodes) if verbose else _MAX_NODES).print(console)
     overview.size_table(result, len(result.calls) if verbose else _MAX_SIZES).print(console)
+    if step_line := overview.step_line(result):
+        say(step_line, "bold")
     if result.info.caveat:
         say(result.info.caveat, "yellow")
     stragglers = find_stragglers(result)

@@ -52,6 +52,8 @@ class RunComparison:
     warnings: list[str]
     rounds: int | None = None
     """How many rounds `ab` timed. From two on, `drift_pct` is measured. With none, the figures are NaN."""
+    step: Change | None = None
+    """The change in the step's time, if both sides are paced replays of one trace."""
 
     @property
     def failed_sides(self) -> str:
@@ -114,7 +116,15 @@ def compare_runs(a: RunResult, b: RunResult, drift_pct: float | None = None) -> 
         same_trace=same_trace,
         differences=differences(a, b),
         warnings=warnings(a, b, same_trace, labels_a >= 0, labels_b >= 0),
+        step=_step_change(a, b, drift) if same_trace else None,
     )
+
+
+def _step_change(a: RunResult, b: RunResult, drift: float) -> Change | None:
+    if not (a.info.step and b.info.step):
+        return None
+    found = conclude(*np.array([a.info.step.replayed_us, b.info.step.replayed_us, 0, drift]))
+    return Change(**{name: value.item() for name, value in found.items()})
 
 
 def check_percentage(name: str, value: object) -> None:

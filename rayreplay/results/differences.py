@@ -39,6 +39,8 @@ def settings(result: RunResult) -> dict[str, str]:
     if isinstance(calls := options.get("calls"), dict):  # a slice
         ends = ("" if calls.get(key) is None else str(calls[key]) for key in ("start", "stop", "step"))
         options["calls"] = ":".join(ends).removesuffix(":")
+    if info.mode != "paced":
+        options.pop("gaps", None)
     found = {
         "backend": info.backend,
         "mode": info.mode,

@@ -39,6 +39,8 @@ class RoundTimes:
     kinds: pa.Table = field(default_factory=lambda: pa.table({}))
     calls: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """How often the trace makes each kind of call."""
+    steps_us: list[tuple[float, float]] = field(default_factory=list)
+    """In paced mode, A's and B's step time in each round."""
 
     def __len__(self) -> int:
         return len(self.a_us)
@@ -74,6 +76,12 @@ class RoundTimes:
         weights = self.calls * chosen
         found = _paired(np.array(self.a_us) @ weights, np.array(self.b_us) @ weights, self.alpha / among)
         return Change(**{name: value.item() for name, value in found.items()})
+
+    def step_change(self) -> Change | None:
+        if len(self.steps_us) < 2:
+            return None
+        a_us, b_us = np.array(self.steps_us).T
+        return Change(**{name: value.item() for name, value in _paired(a_us, b_us, self.alpha).items()})
 
     def rows(self) -> pa.Table:
         changes = _paired(np.array(self.a_us), np.array(self.b_us), self.alpha / len(self.kinds))

@@ -90,7 +90,7 @@ def typical_delays(result: RunResult) -> tuple[np.ndarray, np.ndarray]:
 def find_stragglers(result: RunResult) -> Stragglers:
     if result.info.shared_gpu:
         return Stragglers(not_checked="ranks that share a GPU wait for their turn on it")
-    if result.info.mode == "overlap":
+    if result.info.mode != "lockstep":
         return Stragglers(not_checked="ranks start their calls together only in lockstep mode")
     times = _RankTimes(result)
     in_calls = times.delays("time_us", times.symmetric)

@@ -24,6 +24,7 @@ from rayreplay.results.folder import Folder
 from rayreplay.results.legacy import with_first_tasks
 from rayreplay.results.result import RunResult
 from rayreplay.results.schema import RANK_ROWS, STORED_ROWS
+from rayreplay.results.step_time import step_time
 from rayreplay.results.tables import in_order, positions
 from rayreplay.results.traffic import traffic
 from rayreplay.results.validation import with_validation
@@ -137,11 +138,14 @@ class ResultWriter:
         """Write the final files. Give the engine's findings: those of the plan and the rows are added."""
         self._merged = [in_order(pa.concat_tables(self._merged + self._small_batches).combine_chunks())]
         self._small_batches = []
+        info = dataclasses.replace(self.info, status="complete" if complete else "incomplete")
+        if info.mode == "paced":
+            info = dataclasses.replace(info, step=step_time(self._plan, self._merged[0], info.restarts))
         result = dataclasses.replace(
             self._empty,
             rank_rows=self._merged[0],
             findings=(*self._findings(), *findings),
-            info=dataclasses.replace(self.info, status="complete" if complete else "incomplete"),
+            info=info,
             folder=self._folder.location if self._folder else None,
         )
         result = with_validation(result)

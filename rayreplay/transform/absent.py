@@ -161,7 +161,7 @@ def _absent_tasks(plan: Plan, rows: np.ndarray, call: np.ndarray, logged: np.nda
     new_comm_rank = np.concatenate([copied_comm_rank, root[mirrored]])
     new_rank = member[first_member[comm[source]] + new_comm_rank]
     added = replace(
-        tasks.take(source),
+        editing.without_pace(tasks.take(source)),
         rank=new_rank,
         comm_rank=new_comm_rank,
         func=np.concatenate([func[copied], Func.Send + Func.Recv - func[mirrored]]),

@@ -4,21 +4,29 @@ import dataclasses
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay.columns.arrays import starts_within
-from rayreplay.columns.tables import array, list_column
+from rayreplay.columns.tables import array, list_column, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Severity
 from rayreplay.limits import MAX_TASKS
 from rayreplay.match.describe import describe
 from rayreplay.model.logs import TIMES
-from rayreplay.model.plan import Plan
+from rayreplay.model.plan import PACE, Plan
 from rayreplay.units import plural
 
 DIRECTIONS = ("send", "recv")
 """The prefixes of an AllToAllv's `_counts` and `_displs` columns."""
 OBSERVED = (*TIMES, "state")
 """What was observed of a call in the job. A task that the job never made has null in these columns."""
+
+
+def without_pace(tasks: pa.Table, where: np.ndarray | bool = True) -> pa.Table:
+    """The tasks with null in the columns of `PACE`, if they have those: on all rows, or the marked ones."""
+    mask = pa.array(np.broadcast_to(where, len(tasks)))
+    names = [name for name in PACE.names if name in tasks.column_names]
+    return replace(tasks, **{name: pc.if_else(mask, None, tasks[name]) for name in names})
 
 
 def select(plan: Plan, calls: np.ndarray) -> Plan:

@@ -172,7 +172,9 @@ class _Resizer:
         group = runs(changes(rank, call[order], old_group))
 
         sizes = np.array([len(copy.ranks) for copy in self._used])
-        tasks = self._plan.tasks.take(source)
+        # A new rank keeps the pace of the rank that it imitates. Some of its messages come from other ranks.
+        borrowed = self._rank[source] != self._mapping.original[rank]
+        tasks = editing.without_pace(self._plan.tasks.take(source), borrowed)
         tasks = replace(
             tasks,
             rank=rank,

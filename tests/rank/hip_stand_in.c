@@ -38,3 +38,8 @@ int hipExtMallocWithFlags(void** address, size_t size, unsigned flags) {
   NOTE("allocate size=%zu flags=%u\n", size, flags);
   return next_status;
 }
+
+int hipDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 10017 ? 100000 : 0; /* MI300's wall clock, in kHz */
+  return next_status;
+}

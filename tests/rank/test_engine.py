@@ -147,7 +147,7 @@ def test_a_hang_shows_who_entered_and_keeps_what_finished(mode):
     rows, deadline = [], time.monotonic() + 60
 
     def entered():
-        return [runner.position[2:] == (faulty, True) for runner in ranks.runners]
+        return [runner.position[2:4] == (faulty, True) for runner in ranks.runners]
 
     while time.monotonic() < deadline and (len(rows) < len(plan.tasks) - 3 or sum(entered()) < 3):
         rows += ranks.rows()

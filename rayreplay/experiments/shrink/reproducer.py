@@ -30,8 +30,8 @@ from rayreplay.transform.anonymize_events import is_public
 TRACE = "trace.parquet"
 _NOTE = "shrunk-trace"
 _REPEATED_OPTIONS = (
-    *("include_faulty", "mode", "repeat", "warmup", "graph", "validate", "backend", "memory", "library"),
-    *("share_gpu", "gpus_per_node", "barrier", "timeout", "setup_timeout"),
+    *("include_faulty", "mode", "gaps", "repeat", "warmup", "graph", "validate", "backend", "memory"),
+    *("library", "share_gpu", "gpus_per_node", "barrier", "timeout", "setup_timeout"),
 )
 """The options that the written command repeats. Others name the user's cluster, or have changed the trace."""
 
