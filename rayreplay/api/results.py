@@ -17,7 +17,7 @@ from rayreplay.report import overview
 from rayreplay.report import recording_comparison as recording_report
 from rayreplay.report.notebook import findings_html, paragraph_html, text_table_html
 from rayreplay.results import files
-from rayreplay.results.comparison import RunComparison, compare_runs
+from rayreplay.results.comparison import Change, RunComparison, compare_runs
 from rayreplay.results.folder import Folder, path_text
 from rayreplay.results.recordings import Recorded, RecordingComparison, compare_recordings
 from rayreplay.results.result import RunResult
@@ -179,6 +179,11 @@ class Comparison:
     def parts(self) -> dict[str, tuple[float | None, float | None]]:
         """For recordings: a step's microseconds in each of those three, in A and in B, or None if unknown."""
         return self._comparison.parts if isinstance(self._comparison, RecordingComparison) else {}
+
+    @property
+    def step(self) -> Change | None:
+        """For paced replays of one trace: the step's `a_us`, `b_us`, `change_pct`, `low_pct`, `high_pct`."""
+        return self._comparison.step if isinstance(self._comparison, RunComparison) else None
 
     @property
     def rounds(self) -> int | None:

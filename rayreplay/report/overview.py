@@ -90,6 +90,8 @@ def step_line(result: RunResult) -> str | None:
         line = f"From the first call to the last: {times}. These calls hold no whole step of the job."
     if any(finding.rule == GAPS_INCLUDE_TRANSFERS for finding in result.findings):
         line += " The input has no durations, so the replayed time includes the job's transfers too."
+    if array(result.calls, "host_bound").mean() > 0.5:
+        line += " Most calls had to wait for the host to issue them, so the replayed time may be too long."
     return line
 
 

@@ -12,6 +12,12 @@ from rayreplay.model.plan import Plan
 from rayreplay.model.run_info import Restart, StepTime
 from rayreplay.profiling.steps import typical_us
 
+_LEAST_MEASURED_US = 40_000
+"""Much shorter steps are measured several at a time.
+
+A rank that has fallen behind catches up. Its many quick steps would then outvote the one that was slow.
+"""
+
 
 def step_time(plan: Plan, rows: pa.Table, restarts: Iterable[Restart] = ()) -> StepTime | None:
     """From a plan with the columns of `PACE`, and its rows in order. None if there is nothing to measure.
@@ -31,6 +37,9 @@ def step_time(plan: Plan, rows: pa.Table, restarts: Iterable[Restart] = ()) -> S
     bounds = own[array(tasks, "ends_step", False)[own]]
     whole = len(bounds) > 1
     bounds = bounds if whole else own[[0, -1]]
+    step_us = max(typical_us(np.diff(reached_us[bounds])), 1)
+    together = int(max(min(_LEAST_MEASURED_US // step_us, (len(bounds) - 1) // 3), 1))
+    bounds = bounds[::together]
 
     # A row for each repetition and a column for each bound, with NaN where the call did not finish.
     rows = rows.filter((array(rows, "rank") == chosen) & np.isin(array(rows, "call"), call[bounds]))
@@ -52,7 +61,7 @@ def step_time(plan: Plan, rows: pa.Table, restarts: Iterable[Restart] = ()) -> S
     if recorded_us <= 0:
         return None
     return StepTime(
-        recorded_us=recorded_us,
-        replayed_us=typical_us(GroupedValues(step, lengths_us[measured]).median()),
-        steps=len(steps) if whole else 0,
+        recorded_us=recorded_us / together,
+        replayed_us=typical_us(GroupedValues(step, lengths_us[measured]).median()) / together,
+        steps=len(steps) * together if whole else 0,
     )

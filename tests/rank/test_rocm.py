@@ -9,10 +9,11 @@ import pyarrow as pa
 import pytest
 
 import rayreplay
+from rayreplay import transform
 from rayreplay.collectives import DataType, Func, Op
 from rayreplay.errors import ReplayError
 from rayreplay.model.task import Task
-from rayreplay.rank import device, probe, replay
+from rayreplay.rank import device, paced, probe, replay
 from rayreplay.rank.backend import MAIN
 from rayreplay.rank.contract import Membership, Settings, Stopped
 from rayreplay.rank.device import Device
@@ -21,6 +22,7 @@ from rayreplay.rank.nccl import Library
 from rayreplay.rank.runner import Runner
 from rayreplay.rank.schedule import Schedule
 from tests.jobs import all_reduce, task_table, world
+from tests.jobs.profiles import Ran, profile_table
 from tests.stand_ins import NOT_READY, Kernel, build, fake_cupy, needs_cc, notes
 from tests.threads import Network
 
@@ -178,6 +180,31 @@ def test_a_small_call_takes_two_launches_and_a_large_one_four(amd, count, kernel
     run()
     assert [line.split()[0] for line in notes(amd.hip)] == ["fill_regions", *kernels]  # the first warms up
     assert [(row["checked"], row["host_bound"]) for row in runner.drain().to_pylist()] == [(count, False)]
+
+
+@pytest.mark.parametrize("gaps", ["idle", "load"])
+def test_gaps_are_counted_in_ticks_of_the_wall_clock(amd, gaps):
+    """The stand-in's clock has 100 ticks in a microsecond. The rank waits for the first call, then 600 us."""
+    plan = transform.with_pace(rayreplay.load(profile_table([Ran(0, 3), Ran(3.6, 3)]))._plan)
+    runner, _ = connected()
+    runner.run(Schedule(plan).for_rank(0), Settings(mode="paced", gaps=gaps), Network(1, tight=True))
+    launches = [line.split() for line in notes(amd.hip) if "_until" in line or "clock" in line]
+    readings_us = [(words[0], int(words[7], 16) / 100 - paced.LEAD_US) for words in launches]
+    gap = {
+        "idle": [("idle_until", 600)],
+        "load": [("idle_until", 20), ("load_until", 100), ("load_until", 350), ("load_until", 600)],
+    }[gaps]
+    assert readings_us[-len(gap) - 1 :] == [("set_clock_back", 0), *gap]
+    assert launches[-1][1] == {"idle": "grid=1,1,1", "load": "grid=608,1,1"}[gaps]
+    runner.close()
+    made = [call[0] for call in amd.runtime.calls]
+    assert made.count("malloc") == made.count("free") == {"idle": 1, "load": 2}[gaps]
+
+
+def test_a_wall_clock_without_a_rate_is_refused(amd):
+    fail(amd.hip, 1)
+    with pytest.raises(ReplayError, match="rate of this GPU's wall clock"):
+        Device(0).ticks_per_us()
 
 
 def test_timing_events_have_no_system_fence(amd):
