@@ -53,10 +53,10 @@ def run(replay: RankReplay) -> None:
     clock.spend(0, _LONG_GAP_US)
     for repeat, first in replay.rounds():
         replay.state.position = Position("replay", repeat)
-        _Repetition(replay, clock, repeat, window_rows(replay, first)).run()
+        _PacedRepetition(replay, clock, repeat, window_rows(replay, first)).run()
 
 
-class _Repetition:
+class _PacedRepetition:
     """Calls are filled and checked in the plan's order, and issued in the job's."""
 
     def __init__(self, replay: RankReplay, clock: OwnClock, repeat: int, rows: list[list[int]]) -> None:
