@@ -35,6 +35,8 @@ class Clocks:
     """How far its clock is ahead of most."""
     error_us: float
     """How wrong an offset may be. Infinite if the offsets rest on the assumption that no host was late."""
+    drift_us: np.ndarray | None = None
+    """How much its offset seems to have changed from the first steps to the last, if the input shows that."""
 
 
 class _Moments(NamedTuple):
@@ -60,8 +62,8 @@ def align_clocks(timed: TimedTasks, steps: Steps) -> Clocks:
     assumed_us = _from_arrivals(timed, steps, clock, together)
     assumed_us -= _middle(assumed_us[used])
     # A watchdog that looks every 100 ms errs alike in steps of about 200 ms, so errors average out slowly.
-    sources = (_completions(timed, clock, together), 3), (_init_lines(timed, steps, clock), 1)
-    for moments, caution in sources:
+    completions = _completions(timed, clock, together)
+    for moments, caution in (completions, 3), (_init_lines(timed, steps, clock), 1):
         offset_us, error_us = _solve(moments, size)
         error_us *= caution
         if np.isnan(offset_us[used]).any():
@@ -70,10 +72,22 @@ def align_clocks(timed: TimedTasks, steps: Steps) -> Clocks:
         # No host stays behind by more than a step. If one seems to, its clock changed after those moments.
         if np.ptp((offset_us - assumed_us)[used]) > 1.5 * steps.times_us.max() + 2 * error_us:
             continue
+        drift_us = None
+        if moments is completions:
+            offset_us, error_us = _refine(timed, clock, together, offset_us, error_us)
+            early_us, late_us = (
+                _solve(_completions(timed, clock, together & (4 * step // len(steps) == quarter)), size)[0]
+                for quarter in (0, 3)
+            )
+            drift_us = np.nan_to_num(
+                np.abs(late_us - early_us - _middle((late_us - early_us)[used])), nan=np.inf
+            )[clock]
         scatter_us = float(np.std(offset_us[used]))
         if scatter_us < error_us / 2:  # The clocks agree as well as can be told, so leave them as they are.
             offset_us, error_us = np.zeros(size), 2 * scatter_us
-        return Clocks(clock=clock, offset_us=np.nan_to_num(offset_us)[clock], error_us=error_us)
+        return Clocks(
+            clock=clock, offset_us=np.nan_to_num(offset_us)[clock], error_us=error_us, drift_us=drift_us
+        )
     return Clocks(clock=clock, offset_us=assumed_us[clock], error_us=np.inf)
 
 
@@ -104,6 +118,39 @@ def _completions(timed: TimedTasks, clock: np.ndarray, together: np.ndarray) -> 
     again = np.abs(np.diff(completed_us, append=np.nan)) < _SAME_POLL_US
     rows = np.flatnonzero(together & np.isfinite(completed_us) & ~again)
     return _Moments(timed.operation[rows], clock[timed.rank[rows]], completed_us[rows])
+
+
+def _refine(
+    timed: TimedTasks, clock: np.ndarray, together: np.ndarray, offset_us: np.ndarray, error_us: float
+) -> tuple[np.ndarray, float]:
+    """Better offsets and their error, if the hosts wait for a collective and then call the next at once.
+
+    The members then enqueue that next call at the same moment, which is far more exact than a watchdog.
+    """
+    arrival_us = timed.arrival_us - timed.arrival_us.min() - offset_us[clock[timed.rank]]
+    rows = np.flatnonzero(together[:-1] & ~timed.opens[1:])
+    moment = number(timed.operation[rows])
+    last_us, first_us, latest_us = (np.full(len(rows), start) for start in (-np.inf, np.inf, -np.inf))
+    np.maximum.at(last_us, moment, arrival_us[rows])
+    np.minimum.at(first_us, moment, arrival_us[rows + 1])
+    np.maximum.at(latest_us, moment, arrival_us[rows + 1])
+    at_once = ((first_us > last_us - error_us) & (latest_us < last_us + 2 * error_us))[moment]
+    rows, moment = rows[at_once], number(moment[at_once])
+    own, size = clock[timed.rank[rows]], len(offset_us)
+    if not np.bincount(own, minlength=size)[clock[timed.has_times]].all():
+        return offset_us, error_us
+    fits = []
+    for times_us in (arrival_us[rows], arrival_us[rows + 1]):
+        change_us = np.zeros(size)
+        for _ in range(4):
+            misfit_us = times_us - _means(moment, times_us - change_us[own], len(rows))[moment]
+            change_us = np.nan_to_num(_means(own, misfit_us, size))
+        fits.append(float(np.median(np.abs(misfit_us - change_us[own]))))
+    # Hosts that run ahead also make two calls in a row, but the second is no better in step than the first.
+    if 4 * fits[1] >= fits[0]:
+        return offset_us, error_us
+    # The members of a moment now share one error, which is the mean of those that they had.
+    return offset_us + change_us, error_us / float(np.median(np.bincount(moment))) ** 0.5 + 3 * fits[1]
 
 
 def _init_lines(timed: TimedTasks, steps: Steps, clock: np.ndarray) -> _Moments:

@@ -17,6 +17,8 @@ from rayreplay.profiling.timed_tasks import TimedTasks
 
 _MOST_MARKERS = 32
 _LONGEST_STRIDE = 256
+_LEAST_JUMP_US = 100e3
+"""Time daemons correct a smaller error gradually."""
 _OCCASIONAL_BYTES = 0.02
 """Calls that carry less than this share of the bytes, such as a metric every tenth step, need not repeat."""
 
@@ -76,7 +78,8 @@ def _set_forward(timed: TimedTasks, steps: Steps) -> np.ndarray:
     ends_us = np.cumsum(spans_us, axis=1)
     behind_us = ends_us - np.quantile(ends_us, 0.5, axis=0, method="lower")
     stays_us = np.minimum.accumulate(behind_us[:, ::-1], axis=1)[:, ::-1]
-    jumps = np.diff(stays_us, axis=1) > 1.2 * max(steps.time_us, float(np.median(steps.times_us[-3:])))
+    step_us = max(steps.time_us, float(np.median(steps.times_us[-3:])))
+    jumps = np.diff(stays_us, axis=1) > max(1.2 * step_us, _LEAST_JUMP_US)
     jumps[:, -1] = False  # A rank may be that late once, and nothing follows to show whether it stays so.
     return np.pad(jumps, ((0, 0), (3, 0))).ravel()[cell]
 
@@ -149,8 +152,19 @@ def _best_cuts(signature: np.ndarray, sizes: np.ndarray, times_us: np.ndarray) -
         and (10 * span_us >= np.ptp(times_us) or 4 * np.ptp(cuts.places) >= len(signature))
     ]
     return min(
-        found, key=lambda cuts: (max(cuts.left_out, _OCCASIONAL_BYTES), -len(cuts.places)), default=None
+        found,
+        key=lambda cuts: (
+            max(cuts.left_out, _OCCASIONAL_BYTES),
+            _mostly_pauses(np.diff(times_us[cuts.places])),
+            -len(cuts.places),
+        ),
+        default=None,
     )
+
+
+def _mostly_pauses(lengths_us: np.ndarray) -> bool:
+    """Whether a few long steps take nearly all of the time."""
+    return bool(np.median(lengths_us) * len(lengths_us) <= 0.2 * lengths_us.sum())
 
 
 def _evenly_spaced(times_us: np.ndarray) -> bool:
@@ -160,7 +174,7 @@ def _evenly_spaced(times_us: np.ndarray) -> bool:
     changes_us = np.sort(np.abs(np.diff(lengths_us)))
     # `A A A` with a long pause before every third A is one step. Only a few pauses may be left over.
     pauses = np.count_nonzero(lengths_us > 4 * usual_us)
-    few_pauses = pauses <= 2 or usual_us * len(lengths_us) > 0.2 * lengths_us.sum()
+    few_pauses = pauses <= 2 or not _mostly_pauses(lengths_us)
     steady = len(changes_us) < 2 or changes_us[(len(changes_us) - 1) // 2] < 0.3 * usual_us
     return bool(usual_us > 0 and few_pauses and steady)
 

@@ -18,13 +18,13 @@ from rayreplay.profiling import outliers
 from rayreplay.profiling.gaps import Recording
 from rayreplay.profiling.outliers import excess, late_by, low_median
 
-Doubt = Literal["one step", "clock", "absent peer", "slow group", "no twins", "occasional"]
+Doubt = Literal["few steps", "clock", "absent peer", "slow group", "no twins", "occasional"]
 
 _STAGE_SHARE = 0.15
 """How much of a step a rank without twins must take beyond every other rank, to be mentioned."""
 _WARM_UP_STEPS = 2
 _MOST_LOCATED = 16
-_MANY_CLOCKS = 8
+_MANY_TWINS = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +102,10 @@ class _Search:
             self._add_ranks_without_twins(own_us, excess_us, late_us, alone)
         if inferred and late_us.any():
             self._drop_unproven(excess_us, late_us, twins)
-        if len(self.steps) == 1:
-            self._doubt("one step", excess_us[:, 0] > outliers.LARGE_SHARE * self._step_us, excess_us[:, 0])
+        if len(self.steps) < outliers.FEWEST_LATE_STEPS and not (late_us.any() or self._suspects):
+            level_us = low_median(excess_us)
+            error_us = np.nan_to_num(recording.clocks.error_us, posinf=0) if inferred else 0
+            self._doubt("few steps", level_us > outliers.LARGE_SHARE * self._step_us + error_us, level_us)
         self._note_occasional(excess_us, late_us == 0)
         return Lateness(
             stragglers=self._describe(excess_us, late_us, twins),
@@ -139,10 +141,15 @@ class _Search:
         since = outliers.onset(excess_us, late_us)
         error_us = clocks.error_us * self._recording.blocking.places
         # Where each of many ranks was aligned by itself, the spread among twins already holds their errors.
-        if neighbours.max() + 1 == len(neighbours) >= _MANY_CLOCKS and clocks.offset_us.any():
+        compared = len(twins) - twins.max() - 1
+        if neighbours.max() + 1 == len(twins) and compared >= _MANY_TWINS and clocks.offset_us.any():
             error_us /= 3
         beyond_error = late_us > error_us
         proven = (2 * _median_since(local_us, since, late_us > 0) > late_us) | (beyond_error & (since == 0))
+        if clocks.drift_us is not None:
+            proven |= beyond_error & (
+                2 * clocks.drift_us[self.ranks] * self._recording.blocking.places < late_us
+            )
         # A clock that drifts or jumps does not make the steps longer. A straggler that starts midway does.
         times_us = self._recording.steps.times_us[self.steps]
         for first in np.unique(since[(late_us > 0) & (since > 0)]).tolist():

@@ -10,6 +10,7 @@ from rich.console import Console
 from rayreplay.columns.tables import array
 from rayreplay.findings import Finding, name_ranks, rank_ranges
 from rayreplay.profiling.job_profile import JobProfile
+from rayreplay.profiling.outliers import FEWEST_LATE_STEPS
 from rayreplay.report.findings import STYLES, print_findings
 from rayreplay.report.notebook import findings_html, paragraph_html, text_table_html
 from rayreplay.report.overview import CALLS, COLLECTIVE, NRANKS, SIZE, StatusLine
@@ -50,9 +51,9 @@ def status_line(profile: JobProfile) -> StatusLine:
         )
     if suspects := [rank for one in found.suspects if one.doubt != "occasional" for rank in one.ranks]:
         return StatusLine("warning", "Cannot tell", f"{name_ranks(suspects)} may be late. {step}")
-    if len(found.steps) < 2:
-        reason = "two ranks with times" if profile.timed_ranks < 2 else "two whole steps"
-        return StatusLine("warning", "Cannot tell", f"finding a straggler takes at least {reason}. {step}")
+    if len(found.steps) < FEWEST_LATE_STEPS:
+        reason = "two ranks with times" if profile.timed_ranks < 2 else f"{FEWEST_LATE_STEPS} whole steps"
+        return StatusLine("warning", "Cannot tell", f"ruling out a straggler takes at least {reason}. {step}")
     among = "" if len(found.ranks) == len(profile.plan.ranks) else f" of the {len(found.ranks):,} with times"
     return StatusLine("good", "No straggler", f"no rank{among} is steadily later than the others. {step}")
 

@@ -20,7 +20,7 @@ _YEARS_US = (1e15, 1e16)
 _KEPT_KINDS = ("damaged", "partial", "unsupported")
 _KEPT_RULES = ("several-runs", "source-of-calls", "inferred-communicators", "call-window")
 _DOUBTS = {
-    "one step": "but the input holds only one step, so that may have happened once. Record at least five",
+    "few steps": "but the input holds so few steps that this may be chance. Record at least five",
     "clock": "but a clock that is ahead would look the same. Flight Recorder dumps or profiler traces "
     "would tell",
     "absent peer": "but that may be time spent waiting for a rank that has no times in the input",

@@ -137,3 +137,11 @@ def test_the_manual_shows_what_is_printed(monkeypatch):
     for command, shown in examples:
         printed = " ".join(invoke(*shlex.split(command)).stdout.split())
         assert [line for line in shown.splitlines() if " ".join(line.split()) not in f"{printed} ..."] == []
+
+
+def test_a_real_job_of_three_short_steps_has_no_clock_that_was_set():
+    found = profile_json(ROOT / "examples/traces/ddp/flight_recorder")
+    assert (found["steps"], [finding["rule"] for finding in found["findings"]]) == (
+        2,
+        ["no-durations", "clocks"],
+    )

@@ -163,3 +163,17 @@ def test_seeded_jobs():
         job = random_clocked(seed, most_ranks=32, late=0.05)
         assert named(profiled(job, "device")) == list(job.late), job
         assert named(profiled(replace(job, late={}), ["enqueue", "completed"][seed % 2])) == [], job
+
+
+def test_dumps_without_timing_align_hosts_that_wait_for_each_call_to_a_millisecond():
+    """Such a host meets its clock's error at every call, so the watchdog's 100 ms would hide a rank's 5%."""
+    job = Clocked(tensor=2, data=8, late={11: 0.05}, slow_gpu=True, steps=30, clock_spread_us=5e6)
+    profile = profiled(job, "completed")
+    assert np.std(profile._profile.recording.clocks.offset_us - job.run.offsets_us) < 1e3
+    assert named(profile) == [11]
+
+
+def test_too_few_steps_clear_nobody():
+    job = Clocked(data=4, steps=3, runs_ahead=True)
+    assert "Cannot tell: rank 1 may be late" in repr(profiled(replace(job, late={1: 0.6}), "device"))
+    assert "Cannot tell: ruling out" in repr(profiled(job, "device"))
