@@ -23,6 +23,8 @@ _MOST_ROUNDS = 64
 _USUAL_NOISE_US = 30e3
 """How far apart members notice one moment, for inputs with too few moments to show it."""
 _SAME_POLL_US = 1e3
+_POLL_NOISE_US = 20e3
+"""Two watchdogs that look 40 ms apart may see every end 40 ms apart, which fits well and is still wrong."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class _Moments(NamedTuple):
     moment: np.ndarray
     clock: np.ndarray
     time_us: np.ndarray
+    least_noise_us: float = 0.0
+    """How far off a time is, even where all of them fit together."""
 
 
 def align_clocks(timed: TimedTasks, steps: Steps) -> Clocks:
@@ -117,7 +121,7 @@ def _completions(timed: TimedTasks, clock: np.ndarray, together: np.ndarray) -> 
     completed_us = timed.column("completed_us", np.nan)
     again = np.abs(np.diff(completed_us, append=np.nan)) < _SAME_POLL_US
     rows = np.flatnonzero(together & np.isfinite(completed_us) & ~again)
-    return _Moments(timed.operation[rows], clock[timed.rank[rows]], completed_us[rows])
+    return _Moments(timed.operation[rows], clock[timed.rank[rows]], completed_us[rows], _POLL_NOISE_US)
 
 
 def _refine(
@@ -200,7 +204,9 @@ def _solve(moments: _Moments, size: int) -> tuple[np.ndarray, float]:
     clocks = np.count_nonzero(np.isfinite(offset_us))
     spare = np.count_nonzero(linked) - count - clocks + 1
     noise_us = np.sqrt(np.sum(misfit_us[np.isfinite(kept_us)] ** 2) / spare) if spare > 2 else _USUAL_NOISE_US
-    return offset_us, float(3 * noise_us * np.sqrt(clocks / np.count_nonzero(linked)))
+    return offset_us, float(
+        3 * max(noise_us, moments.least_noise_us) * np.sqrt(clocks / np.count_nonzero(linked))
+    )
 
 
 def _means(keys: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
