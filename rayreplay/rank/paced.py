@@ -132,6 +132,7 @@ class _PacedRepetition:
             self._clock.set_back(awaited_us, stream)
             backend.mark(events.clock_set, stream)
             heapq.heappush(self._waits, (awaited_us, row, events.clock_set))
+        self._note_position()
 
     def _spend_until(self, own_us: float) -> None:
         while (length_us := min(own_us - self._spent_us, _LONGEST_GAP_US)) >= _SHORTEST_GAP_US:

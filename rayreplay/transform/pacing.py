@@ -9,6 +9,7 @@ from rayreplay.columns.relations import group_rows
 from rayreplay.columns.tables import array
 from rayreplay.errors import InputError
 from rayreplay.findings import name_ranks
+from rayreplay.model.job import TASKS
 from rayreplay.model.plan import GAPS_INCLUDE_TRANSFERS, PACE, Plan
 from rayreplay.profiling.gaps import Recording
 from rayreplay.transform import editing
@@ -35,7 +36,7 @@ def with_pace(plan: Plan) -> Plan:
     part_of_task = np.full(len(plan.tasks), -1)
     part_of_task[timed.rows] = part
     picked = pa.array(part_of_task, mask=part_of_task < 0)
-    tasks = plan.tasks
+    tasks = plan.tasks.select(TASKS.names)
     for field in PACE:
         tasks = tasks.append_column(field, pa.array(by_part[field.name], from_pandas=True).take(picked))
     return _with_notes(dataclasses.replace(plan, tasks=tasks), recording)

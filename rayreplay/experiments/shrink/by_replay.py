@@ -14,6 +14,7 @@ from rayreplay.experiments.trials import Trial, TrialResult, TrialRunner
 from rayreplay.model.options import Options
 from rayreplay.model.plan import Plan
 from rayreplay.results.schema import FAULTY
+from rayreplay.transform.pacing import with_pace
 from rayreplay.transform.subset import subset
 from rayreplay.units import plural
 
@@ -43,7 +44,9 @@ def shrink_by_replay(read: Plan, options: Options, tries: int) -> Smallest:
         runner.progress.say(f"Keeping: {replays.latest.message}")
         candidates.search(candidates.whole, replays.fails, replays.likely_calls, runner.progress.say)
         runner.progress.say("Replaying the result once more, on new ranks")
-        again = runner.run(Trial(build_plan(candidates.job(candidates.best)), final))
+        smallest = build_plan(candidates.job(candidates.best))
+        # The written command will work out the pace anew, from the times of the calls that are left.
+        again = runner.run(Trial(with_pace(smallest) if options.mode == "paced" else smallest, final))
         reproduced = again.status == replays.latest.status
     if replays.latest is None:
         assert runner.failure is not None

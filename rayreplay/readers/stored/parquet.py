@@ -18,7 +18,7 @@ from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
 from rayreplay.model.events import PROCESS_EVENTS, WARN_SOURCE
-from rayreplay.model.job import COMMUNICATORS, RANKS, Job
+from rayreplay.model.job import COMMUNICATORS, RANKS, TASKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
 from rayreplay.readers.sources import Source
@@ -61,7 +61,7 @@ def write(job: Job, file: BinaryIO) -> None:
         size_known=job.size_known,
         tables=base64.b64encode(zlib.compress(json.dumps(tables).encode())).decode(),
     )
-    table = job.tasks.drop_columns(["operation", "call"])
+    table = job.tasks.select(TASKS.names).drop_columns(["operation", "call"])
     if job.queued is not None:
         table = table.append_column("task", job.queued)
     table = table.replace_schema_metadata({_KEY: json.dumps(msgspec.to_builtins(metadata))})
