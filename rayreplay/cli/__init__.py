@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-from rayreplay.cli.common import print_json
-from rayreplay.errors import InputError, RayReplayError
-from rayreplay.units import printable
+from rayreplay.cli.failures import reported
 
 _COMMANDS_BY_TASK = {
     "Read what a job left (needs no GPU)": ("check", "profile", "convert"),
@@ -39,20 +37,14 @@ class _Commands(click.Group):
             leave_pandas_unloaded()
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with reported(as_json=False):  # `--help` imports every command
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        as_json = "--json" in ctx.args  # read here, since the command's own parsing may be what fails
-        try:
+        # `--json` is looked for here, since the command's own parsing may be what fails.
+        with reported(as_json="--json" in ctx.args):
             return super().invoke(ctx)
-        except click.UsageError as error:
-            if as_json:
-                print_json({"error": error.format_message()})
-            raise
-        except (RayReplayError, KeyboardInterrupt) as error:
-            message = str(error) or "interrupted"
-            if as_json:
-                print_json({"error": message})
-            click.echo(f"rayreplay: {printable(message)}", err=True)
-            ctx.exit(2 if isinstance(error, InputError) else 3)
 
 
 @click.group(cls=_Commands, context_settings={"max_content_width": 110})

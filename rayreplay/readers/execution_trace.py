@@ -104,7 +104,7 @@ def _read_nodes(source: Source) -> tuple[RankTrace, list[_Group]]:
                     if name in MESSAGES
                     else trace.annotations
                 )
-                kept.append(_event(line, node))
+                trace.add(kept, _event(line, node))
     return trace, groups
 
 

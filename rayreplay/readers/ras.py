@@ -14,7 +14,6 @@ from rayreplay.readers.events import event_table
 from rayreplay.readers.events.prefixes import Message, ParsedEvent
 from rayreplay.readers.fragments import Format, Fragment, events_only
 from rayreplay.readers.sources import Source
-from rayreplay.units import format_size
 
 _RESULTS = {
     1: "unhandled cuda error",
@@ -34,11 +33,7 @@ def recognises(head: bytes) -> bool:
 
 def parse(source: Source) -> Fragment[None]:
     """An event's `line` is the line on which its report begins."""
-    with source.open() as stream:
-        data = stream.read(limits.MAX_DUMP_BYTES + 1)
-    if len(data) > limits.MAX_DUMP_BYTES:
-        raise InputError(f"{source.name} is larger than the limit of {format_size(limits.MAX_DUMP_BYTES)}")
-    text = data.decode(errors="replace")
+    text = source.whole(limits.MAX_REPORT_BYTES).decode(errors="replace")
     events: list[ParsedEvent] = []
     start, end, line = 0, 0, 1
     while found := _NOT_SPACE.search(text, end):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding, Location
 from rayreplay.model.logs import ParsedLogs
-from rayreplay.readers import execution_trace, flight_recorder, kineto, ras, rccl_recorder, text
+from rayreplay.readers import archives, execution_trace, flight_recorder, kineto, ras, rccl_recorder, text
 from rayreplay.readers.copies import find_copies, fingerprint, is_newest_first
 from rayreplay.readers.events import shows_a_job
 from rayreplay.readers.fragments import Format, Fragment, merge, parse
@@ -32,6 +32,8 @@ FORMATS: list[Format[Any]] = [
 ]
 _WHOLE_JOBS = (parquet.FORMAT, log_reader.FORMAT)
 _PREVIEWS_AT_ONCE = 256
+_ARCHIVE_DEPTH = 2
+"""Enough for a zip archive that holds a tar archive from each host."""
 _FILE_S = 1e-3
 """About the work of previewing and then parsing even a small file."""
 
@@ -44,6 +46,7 @@ class _Preview(NamedTuple):
     format: int | None
     """An index into `FORMATS`. None for text that shows no job, and for a file that is refused."""
     refusal: str | None
+    archive: bool
     empty: bool
     fingerprint: int | None
     newest_first: bool
@@ -62,8 +65,11 @@ def read(
     try:
         with workers or Workers() as workers:
             previews = _preview_all(sources, workers)
+            previews, unpacked = _with_files_of_archives(previews, workers)
+            sources, used = [*unpacked, *previews], {source.name: source for source in unpacked}
+            unread = [one.name for one, preview in previews.items() if _is_archive_of_logs(one, preview)]
             chosen = _choose(previews)
-            used = {source.name: source for files in chosen.values() for source in files}
+            used |= {source.name: source for files in chosen.values() for source in files}
             for format, files in chosen.items():
                 copies |= find_copies({file: previews[file].fingerprint for file in files})
                 files = list(format.select([file for file in files if file not in copies]))
@@ -85,6 +91,7 @@ def read(
     broken = {source.name: source.broken for source in sources if source.broken and source not in copies}
     findings = [_broken_archive(name, cause, used=name in used) for name, cause in broken.items()]
     findings += [_copies_left_out(copies)] if copies else []
+    findings += [_archives_left_out(unread)] if unread else []
     return dataclasses.replace(logs, findings=(*findings, *logs.findings))
 
 
@@ -103,6 +110,47 @@ def _copies_left_out(copies: dict[Source, Source]) -> Finding:
     pairs = [f"{copy.name} repeats {original.name}" for copy, original in copies.items()]
     message = f"Left out {plural(len(copies), 'file')} with nothing new: {first_few(pairs, 3)}."
     return Finding(rule="copied-files", kind="assumed", severity="note", message=message)
+
+
+def _archives_left_out(names: list[str]) -> Finding:
+    message = (
+        f"Did not read {first_few(names, 3)}, since an archive beside other files is often a copy of them. "
+        "To read one, name it."
+    )
+    return Finding(rule="unread-archives", kind="assumed", severity="note", message=message)
+
+
+def _is_archive_of_logs(source: Source, preview: _Preview) -> bool:
+    return preview.archive and (source.named or bool(archives.SUFFIX.search(source.name)))
+
+
+def _with_files_of_archives(
+    previews: dict[Source, _Preview], workers: Workers
+) -> tuple[dict[Source, _Preview], list[Source]]:
+    """The previews with each archive replaced by its files, and those archives.
+
+    An archive that was only found, in a folder or in another archive, is read if nothing else shows a job.
+    """
+    unpacked: list[Source] = []
+    for _ in range(_ARCHIVE_DEPTH):
+        shows_job = any(preview.format is not None for preview in previews.values())
+        files: dict[Source, list[Source]] = {}
+        for source, preview in previews.items():
+            if _is_archive_of_logs(source, preview) and (source.named or not shows_job):
+                workers.show("Unpacking archives", 0, None)
+                files[source] = archives.unpack(source, _may_be_read)
+                if source.named and not files[source]:
+                    raise with_breaks(InputError(f"{source.name} holds no files"), [source])
+        if not any(files.values()):
+            break
+        unpacked += files
+        known = previews | _preview_all(list(chain.from_iterable(files.values())), workers)
+        previews = {file: known[file] for source in previews for file in files.get(source, [source])}
+    return previews, unpacked
+
+
+def _may_be_read(head: bytes) -> bool:
+    return not text.is_binary(head) or any(format.recognises(head) for format in FORMATS)
 
 
 def _preview_all(sources: list[Source], workers: Workers) -> dict[Source, _Preview]:
@@ -135,6 +183,7 @@ def _preview(source: Source) -> _Preview:
     return _Preview(
         format=next((index for index, known in enumerate(FORMATS) if known is format), None),
         refusal=refusal,
+        archive=archives.is_archive(head),
         empty=not head,
         fingerprint=fingerprint(head),
         newest_first=format is text.FORMAT and is_newest_first(head),
@@ -188,6 +237,7 @@ def _archive_fault(source: Source, head: bytes) -> str | None:
     """Why a file cannot be read, if it is empty, broken from the start, or an archive of several files."""
     if not head:
         return describe_break(source.name, source.broken) if source.broken else f"{source.name} is empty"
-    if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\x00", b"ustar "):
-        return f"{source.name} is a tar or zip archive: unpack it, and name the folder"
+    if archives.is_archive(head):
+        cause = f"is damaged ({source.broken})" if source.broken else "was not read"
+        return f"{source.name} is a tar or zip archive that {cause}: unpack it, and name the folder"
     return None

@@ -8,8 +8,10 @@ import lzma
 import os
 import re
 import sys
+import tarfile
 import tempfile
 import weakref
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -25,6 +27,8 @@ from rayreplay.filesystem import FilePath
 from rayreplay.units import format_size
 
 HEAD_BYTES = 64 << 10
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+"""What reading a damaged archive raises."""
 
 _USUAL_EXPANSION = 10
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
@@ -34,6 +38,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
 _COMPRESSED = re.compile(b"|".join(_DECOMPRESSORS))
+_PICKLE_CONTAINERS = b"]})(\x85\x86\x87"
+"""The opcodes that begin a list, a dict or a tuple. A few such bytes are parts of numbers or names."""
 _NUMBER = re.compile(r"(\d+)")
 _WILDCARD = re.compile(r"[*?[]")
 _ROTATED = re.compile(
@@ -47,6 +53,16 @@ _RAY_JOB_ADVICE = (
 )
 
 
+@dataclass(frozen=True)
+class KeptFile:
+    """A file from a tar or zip archive, which is kept in memory."""
+
+    content: bytes = b""
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+
 @dataclass(eq=False)
 class Source:
     """One input file. It can be opened any number of times, and pickled for another process to read.
@@ -55,7 +71,7 @@ class Source:
     """
 
     name: str
-    _file: FilePath
+    _file: FilePath | KeptFile
     named: bool = True
     """False for a file found in a folder or by a glob, which may have nothing to do with the job."""
     broken: str | None = None
@@ -83,27 +99,70 @@ class Source:
             raise InputError(f"cannot read {self.name}: {error.strerror or error}") from None
         if size > limits.MAX_FILE_BYTES:
             raw.close()
-            raise _too_large(self.name, limits.MAX_FILE_BYTES)
+            raise too_large(self.name, limits.MAX_FILE_BYTES)
         self.size, self.seekable = size, not _COMPRESSED.match(magic)
         if self.seekable:
             return raw
-        decompressor = next(found for pattern, found in _DECOMPRESSORS.items() if re.match(pattern, magic))
-        return io.BufferedReader(_Decompressed(self, raw, decompressor(raw), size))
+        # A kept file has passed its archive's limits, and may have been compressed better since.
+        used = (lambda: limits.MAX_FILE_BYTES) if isinstance(self._file, KeptFile) else raw.tell
+        return io.BufferedReader(_Decompressed(self, raw, _decompressor(magic)(raw), used))
+
+    def decompressed(self, raw: Any) -> BinaryIO:
+        """Like `open`, for a stream that can be read only once. It must have `peek`."""
+        try:
+            decompressor = _decompressor(raw.peek(10)[:10])
+        except DAMAGE as error:
+            self.broken = str(error) or "it is cut short"
+            return io.BytesIO()
+        return io.BufferedReader(_Decompressed(self, raw, decompressor(raw), lambda: limits.MAX_FILE_BYTES))
+
+    def keep(self, content: bytes) -> None:
+        """From now on, this is what the file holds."""
+        self._file = KeptFile(content)
 
     def head(self) -> bytes:
         """The first `HEAD_BYTES` of the decompressed file."""
         with self.open() as stream:
             return stream.read(HEAD_BYTES)
 
+    def whole(self, limit: int) -> bytes:
+        """A pickle or JSON that is parsed at once. It is refused as soon as it is seen to be too large."""
+        blocks, size, containers = [], 0, 0
+        with self.open() as stream:
+            while block := stream.read(1 << 20):
+                blocks.append(block)
+                if (size := size + len(block)) > limit:
+                    raise too_large(self.name, limit)
+                if blocks[1:]:  # Most files end within one block, which is too small to matter.
+                    starts = _PICKLE_CONTAINERS if blocks[0].startswith(b"\x80") else b"[{"
+                    containers += len(block) - len(block.translate(None, starts))
+                if containers > limits.MAX_CONTAINERS:
+                    limit = limits.MAX_CONTAINERS
+                    raise InputError(f"{self.name} holds more than the limit of {limit:,} lists and objects")
+        return b"".join(blocks)
+
+
+def _decompressor(magic: bytes) -> Callable[[BinaryIO], Any]:
+    return next((one for pattern, one in _DECOMPRESSORS.items() if re.match(pattern, magic)), lambda raw: raw)
+
+
+def allowed_bytes(compressed_bytes: int) -> int:
+    """How much may come out of so many bytes."""
+    return min(
+        max(limits.SMALL_ARCHIVE_BYTES, compressed_bytes * limits.MAX_EXPANSION), limits.MAX_FILE_BYTES
+    )
+
 
 class _Decompressed(io.RawIOBase):
-    """Limits the decompressed size. At a damaged place it ends the stream and sets `Source.broken`."""
+    """Limits the decompressed size. At a damaged place it ends the stream and sets `Source.broken`.
 
-    def __init__(self, source: Source, raw: BinaryIO, stream: Any, compressed_bytes: int) -> None:
-        self._source, self._raw, self._stream = source, raw, stream
-        allowed = max(limits.SMALL_ARCHIVE_BYTES, compressed_bytes * limits.MAX_EXPANSION)
-        self._limit = min(allowed, limits.MAX_FILE_BYTES)
-        self._delivered = 0
+    `used` says how many compressed bytes have been read. The limit follows that and not the file's size, so
+    that endless repeats are refused near their start.
+    """
+
+    def __init__(self, source: Source, raw: BinaryIO, stream: Any, used: Callable[[], int]) -> None:
+        self._source, self._raw, self._stream, self._used = source, raw, stream, used
+        self._delivered = self._limit = 0
         self._ended = False
 
     def readable(self) -> bool:
@@ -117,12 +176,16 @@ class _Decompressed(io.RawIOBase):
             # so ask it for only 8 KiB at a time.
             is_arrow = isinstance(self._stream, pa.NativeFile)
             data = self._stream.read1(min(len(buffer), 8192) if is_arrow else len(buffer))
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            self._source.broken, self._ended = str(error), True
+        except DAMAGE as error:
+            self._source.broken, self._ended = str(error) or "it is cut short", True
             return 0
         self._delivered += len(data)
         if self._delivered > self._limit:
-            raise _too_large(f"{self._source.name}, decompressed,", self._limit)
+            self._limit = allowed_bytes(self._used())
+        if self._delivered > self._limit:
+            advice = f"It is also over {limits.MAX_EXPANSION} times its compressed size. Decompress it first"
+            what = f"{self._source.name}, decompressed,"
+            raise too_large(what, self._limit, advice if self._limit < limits.MAX_FILE_BYTES else "")
         buffer[: len(data)] = data
         return len(data)
 
@@ -155,8 +218,8 @@ def in_batches(sources: Sequence[Source], size: int, files: int) -> list[list[So
     return batches
 
 
-def _too_large(what: str, limit: int) -> InputError:
-    return InputError(f"{what} is larger than the limit of {format_size(limit)}")
+def too_large(what: str, limit: int, advice: str = "") -> InputError:
+    return InputError(f"{what} is larger than the limit of {format_size(limit)}{advice and '. '}{advice}")
 
 
 def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
@@ -214,7 +277,7 @@ def _copy_pipe(name: str, pipe: BinaryIO) -> Source:
         while block := pipe.read(1 << 20):
             copy.write(block)
             if copy.tell() > limits.MAX_FILE_BYTES:
-                raise _too_large(name, limits.MAX_FILE_BYTES)
+                raise too_large(name, limits.MAX_FILE_BYTES)
         copy.flush()
     except OSError as error:
         raise InputError(f"cannot copy {name} to a temporary file: {error.strerror}") from None
@@ -243,6 +306,11 @@ def _local(name: str) -> list[Source]:
     if not files:
         raise InputError(f"{name} holds no files")
     return [Source(file, here / file, named=False) for file in sorted(files, key=_natural)]
+
+
+def as_in_a_folder(sources: Iterable[Source]) -> list[Source]:
+    """The files of an archive, in the order that they would have once it is unpacked."""
+    return _oldest_first(sorted(sources, key=lambda source: _natural(source.name)))
 
 
 def _natural(name: str) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 import rayreplay
 from rayreplay.columns.intervals import Intervals
-from rayreplay.profiling.gaps import own_gaps
+from rayreplay.profiling.gaps import Recording
 from tests.jobs.clocked import Clocked
 
 LARGE = 1 << 20
@@ -58,20 +58,16 @@ def test_a_gap_leaves_out_only_the_time_in_which_the_gpu_did_nothing_else():
     # A computes for 3 of its 10. B is hidden behind computing, so C does not wait for it.
     times = {"start_us": [0.5, 12.5, 20.5], "recorded_us": [10.0, 4, 1], "overlapped_us": [3.0, 4, 0]}
     columns = {"rank": [0] * 3, "func": ["AllReduce"] * 3, "count": [1, 2, 3], "datatype": [7] * 3}
-    gaps = own_gaps(rayreplay.load(pa.table(columns | times))._plan)
-    assert gaps.gap_us.tolist() == [0, 5, 8]
-    assert gaps.waits_for.tolist() == [-1, 0, -1]
-    assert gaps.after_us.tolist() == [0, 2, 0]
+    assert Recording(rayreplay.load(pa.table(columns | times))._plan).gap_us.tolist() == [0, 5, 8]
 
 
 @pytest.mark.parametrize("basis", ["device", "durations", "enqueue"])
 def test_a_victims_gaps_leave_out_its_wait(basis):
     job = Clocked(tensor=2, data=2, late={3: 0.5}, steps=12)
-    plan = job.plan(basis)
-    gaps = own_gaps(plan)
-    later = gaps.steps.of_call[plan.tasks["call"].to_numpy()] >= len(gaps.steps) - 8
-    own_us = np.bincount(plan.tasks["rank"].to_numpy()[later], gaps.gap_us[later]) / 8
-    transfers_us = 10 * job.transfer_us * gaps.includes_transfers
+    recording = Recording(job.plan(basis))
+    later = recording.step >= len(recording.steps) - 8
+    own_us = np.bincount(recording.timed.rank[later], recording.gap_us[later]) / 8
+    transfers_us = 10 * job.transfer_us * (basis == "enqueue")
     assert own_us - transfers_us == pytest.approx([1e6, 1e6, 1e6, 1e6 + job.healthy_step_us / 2], rel=0.02)
 
 

@@ -208,7 +208,7 @@ def test_a_log_may_start_after_pages_of_other_output(tmp_path):
         (bytes(5000), "input is a binary file|no NCCL or RCCL calls"),
         (b"hello\n", "no NCCL or RCCL calls in .*input.*NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL"),
         (b"\x1f\x8b\x08", "truncated or corrupt archive"),
-        (b"PK\x03\x04" + call().encode(), "unpack it"),
+        (b"PK\x03\x04" + call().encode(), "input holds no files .*truncated or corrupt archive"),
     ],
     ids=["missing", "empty", "binary", "zeros", "text", "stub of an archive", "zip"],
 )

@@ -14,7 +14,6 @@ from rayreplay.readers.flight_recorder.plain_pickle import load_plain
 from rayreplay.readers.pytorch.fields import Malformed, Time, Whole, checked, integer, integers, library, text
 from rayreplay.readers.pytorch.model import RankFile, compact
 from rayreplay.readers.sources import Source
-from rayreplay.units import format_size
 
 _RANK_AT_END = re.compile(r"([0-9]{1,9})(?:\.[A-Za-z][A-Za-z0-9]*)*$")
 _RANK_BY_WORD = re.compile(r"(?<!local_)rank[_-]?([0-9]{1,9})[^/]*$")
@@ -133,10 +132,7 @@ class Dump(RankFile):
 
 def load_dump(source: Source) -> tuple[Dump, list[Entry]]:
     """The dump, still without calls or summaries, and its entries in the order in which they were made."""
-    with source.open() as stream:
-        data = stream.read(limits.MAX_DUMP_BYTES + 1)
-    if len(data) > limits.MAX_DUMP_BYTES:
-        raise Malformed(f"it is larger than the limit of {format_size(limits.MAX_DUMP_BYTES)}")
+    data = source.whole(limits.MAX_DUMP_BYTES)
     content = load_plain(data) if data.startswith(b"\x80") else _load_json(data)
     top = checked(content, _DumpFields, "its top level")
     if top.pg_config is None:

@@ -39,7 +39,7 @@ def load_plain(data: bytes) -> Any:
     """Dicts, lists, strings, numbers, booleans and None. Tuples become lists, as in JSON."""
     try:
         return _PlainUnpickler(io.BytesIO(_checked_copy(data))).load()
-    except Malformed:
+    except (Malformed, MemoryError):
         raise
     except Exception as error:  # The unpickler documents no complete list of what bad data raises.
         raise Malformed("the pickle is cut short or damaged") from error

@@ -14,6 +14,7 @@ from msgspec import Struct
 from rayreplay import limits
 from rayreplay.readers.pytorch.fields import Malformed, Time, checked, integer
 from rayreplay.readers.sources import Source
+from rayreplay.units import format_size
 
 MESSAGES = {"c10d::send": "send", "c10d::recv_": "recv"}
 """The operators through which a program asks any backend for a message, and the function of each."""
@@ -68,6 +69,15 @@ class RankTrace:
     host: str | None = None
     size_known: bool = True
     """False if `world_size` is only a lower bound."""
+    kept: int = 0
+    """How many events it holds."""
+
+    def add(self, events: list[TraceEvent], event: TraceEvent) -> None:
+        """Append the event to one of the lists above."""
+        self.kept += 1
+        if self.kept > limits.MAX_TRACE_EVENTS:
+            raise Malformed(f"it has more than the limit of {limits.MAX_TRACE_EVENTS:,} communication events")
+        events.append(event)
 
     def described(self) -> list[TraceEvent]:
         """One event for each call, although its metadata is on the CPU event and on each of its kernels."""
@@ -96,15 +106,15 @@ def read_profile(source: Source) -> RankTrace:
 
 
 class GuardedJson:
-    """Streams JSON to the parser, with invalid UTF-8 replaced and the depth of nesting limited.
+    """Streams JSON to the parser, with invalid UTF-8 replaced, and with limits on nesting and on an event.
 
     Kernel names are not always valid UTF-8. The parser's memory grows with the square of the depth:
-    60 KB of brackets would take gigabytes.
+    60 KB of brackets would take gigabytes. Its time grows with the square of a string's length.
     """
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = codecs.EncodedFile(stream, "utf-8", errors="replace")
-        self._depth = self._quotes = 0
+        self._depth = self._quotes = self._event_bytes = 0
         self._escape = self._tail = b""
         self.base_time_ns = 0
         self.host: str | None = None
@@ -113,7 +123,7 @@ class GuardedJson:
         import ijson  # Only this format needs it.
 
         try:
-            yield from ijson.items(self, prefix)
+            yield from ijson.items(self, prefix, buf_size=1 << 18)
         except (ijson.JSONError, ArithmeticError, ValueError) as error:
             raise Malformed("the JSON is cut short or damaged") from error
 
@@ -128,6 +138,7 @@ class GuardedJson:
         plain = (self._escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" * plain.endswith(b"\\")
         marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
+        self._event_bytes += len(data)
         if len(marks):
             quotes = self._quotes + np.cumsum(marks == ord('"'))
             steps = np.isin(marks, list(b"[{")).astype(np.int64) - np.isin(marks, list(b"]}"))
@@ -135,6 +146,12 @@ class GuardedJson:
             if depths.max() > limits.MAX_JSON_DEPTH:
                 raise Malformed(f"the JSON is damaged, or nested more than {limits.MAX_JSON_DEPTH} deep")
             self._depth, self._quotes = int(depths[-1]), int(quotes[-1])
+            # An event ends where a bracket leads back into the top level's list of events.
+            if ((steps < 0) & (quotes % 2 == 0) & (depths <= 2)).any():
+                self._event_bytes = 0
+        if self._event_bytes > limits.MAX_EVENT_BYTES:
+            limit = format_size(limits.MAX_EVENT_BYTES)
+            raise Malformed(f"one event or value in it is larger than the limit of {limit}")
         return data
 
 
@@ -169,12 +186,12 @@ def _keep(profile: RankTrace, line: int, raw: Any) -> None:
         args=args,
     )
     if kernel:
-        profile.kernels[event.external_id].append(event)
+        profile.add(profile.kernels[event.external_id], event)
     elif described:
-        profile.calls.append(event)
+        profile.add(profile.calls, event)
     elif name in MESSAGES:
-        profile.messages.append(event)
+        profile.add(profile.messages, event)
     elif category == "gpu_user_annotation":
-        profile.spans[event.external_id].append(event)
+        profile.add(profile.spans[event.external_id], event)
     else:
-        profile.annotations.append(event)
+        profile.add(profile.annotations, event)

@@ -56,6 +56,8 @@ def decoding(origin: str) -> Iterator[None]:
     """Report stored JSON that is not as it was written."""
     try:
         yield
+    except MemoryError:  # Arrow's is one of `_DECODING_ERRORS` too
+        raise
     except msgspec.ValidationError as error:
         raise InputError(f"{origin} is damaged: {error!s:.200}") from error
     except _DECODING_ERRORS as error:

@@ -13,21 +13,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreplay import limits
 from rayreplay.columns.tables import array, make_table, replace
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
-from rayreplay.limits import MAX_PARQUET_ROWS, MAX_RANKS
 from rayreplay.model.events import PROCESS_EVENTS, WARN_SOURCE
 from rayreplay.model.job import COMMUNICATORS, RANKS, TASKS, Job
 from rayreplay.model.logs import HANDLES, LOSSES, PROCESSES, ParsedLogs
 from rayreplay.readers.fragments import Format, Fragment
-from rayreplay.readers.sources import Source
+from rayreplay.readers.sources import Source, too_large
 from rayreplay.readers.stored import converted, job_tables
 from rayreplay.readers.stored.cells import ESSENTIAL, check_names
 from rayreplay.readers.stored.table import checked_tasks, from_table, to_logs
 
 _KEY = b"rayreplay.trace"
-_MAX_TABLES_BYTES = 1 << 31
 
 
 class _Metadata(msgspec.Struct):
@@ -92,7 +91,7 @@ def parse(source: Source) -> Fragment[ParsedLogs]:
             logs = _with_metadata(_calls(table, source.name), metadata)
         if metadata.tables is not None:
             no_calls_in = None if len(table) else source.name
-            rows = _unpacked(metadata.tables) | {"ranks": metadata.ranks}
+            rows = _unpacked(metadata.tables, source.name) | {"ranks": metadata.ranks}
             fields = job_tables.from_rows(rows, size_known=metadata.size_known, no_calls_in=no_calls_in)
             logs = dataclasses.replace(logs, events=PROCESS_EVENTS.empty_table(), stored=fields)
         return Fragment(format=FORMAT, calls=logs)
@@ -106,8 +105,10 @@ def _calls(table: pa.Table, origin: str) -> ParsedLogs:
     return dataclasses.replace(logs, calls=replace(logs.calls, task=queued))
 
 
-def _unpacked(text: str) -> dict[str, job_tables.Rows]:
-    content = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_TABLES_BYTES)
+def _unpacked(text: str, origin: str) -> dict[str, job_tables.Rows]:
+    content = zlib.decompressobj().decompress(base64.b64decode(text), limits.MAX_METADATA_BYTES + 1)
+    if len(content) > limits.MAX_METADATA_BYTES:
+        raise too_large(f"the metadata of {origin}", limits.MAX_METADATA_BYTES)
     return msgspec.convert(json.loads(content), dict[str, job_tables.Rows])
 
 
@@ -120,8 +121,8 @@ def holds_calls(source: Source) -> bool:
 def _read_table(source: Source) -> pa.Table:
     with _opened(source) as file:
         check_names(file.schema_arrow.names, source.name)
-        if (rows := file.metadata.num_rows) > MAX_PARQUET_ROWS:
-            raise InputError(f"{source.name} has {rows:,} rows: the limit is {MAX_PARQUET_ROWS:,}")
+        if (rows := file.metadata.num_rows) > limits.MAX_PARQUET_ROWS:
+            raise InputError(f"{source.name} has {rows:,} rows: the limit is {limits.MAX_PARQUET_ROWS:,}")
         table = file.read()
         table.validate(full=True)
     return table
@@ -135,8 +136,14 @@ def _opened(source: Source) -> Iterator[Any]:
         # Parquet is read from its end, which a compressed stream cannot seek to.
         content = stream if stream.seekable() else pa.BufferReader(stream.read())
         try:
-            yield pq.ParquetFile(content, page_checksum_verification=True)
+            yield pq.ParquetFile(
+                content, page_checksum_verification=True, thrift_string_size_limit=limits.MAX_METADATA_BYTES
+            )
+        except MemoryError:  # Arrow's is an `ArrowException` too
+            raise
         except (pa.ArrowException, OSError, ValueError) as error:
+            if "bad_alloc" in str(error):  # Arrow passes some on as text
+                raise MemoryError from error
             raise InputError(f"{source.name} is damaged or cut short: {error}") from error
 
 
@@ -144,7 +151,7 @@ def _with_metadata(logs: ParsedLogs, metadata: _Metadata) -> ParsedLogs:
     """Add what rows cannot show: ranks and members without calls, damage, warnings and findings."""
     ranks = pa.Table.from_pylist(metadata.ranks, RANKS)
     communicators = pa.Table.from_pylist(metadata.communicators, COMMUNICATORS)
-    if len(ranks) > MAX_RANKS:
+    if len(ranks) > limits.MAX_RANKS:
         raise ValueError(f"{len(ranks):,} ranks")
     logged = ranks.filter(ranks["logged"])
     process_of = {rank: process for process, rank in enumerate(logged["rank"].to_pylist())}
