@@ -192,19 +192,25 @@ def watchdog_lines(job: LargeJob) -> Iterator[str]:
     for rank in range(job.ranks):
         yield f"{rank // GPUS_PER_HOST}: [rank{rank}]: starting at step 0\n"
     for rank in range(job.ranks):
-        if rank != job.culprit:
-            start = f"{rank // GPUS_PER_HOST}: [rank{rank}]:[E314 09:41:07.{rank:09d} ProcessGroupNCCL.cpp"
-            group = f"[PG ID 0 PG GUID 0(default_pg) Rank {rank}]"
-            caught = (
-                f"[Rank {rank}] Watchdog caught collective operation timeout: {work} ran for "
-                f"{600_000 + rank % 97} milliseconds before timing out.\n"
-            )
-            yield f"{start}:629] {caught}"
+        start = f"{rank // GPUS_PER_HOST}: [rank{rank}]:[E314 09:41:07.{rank:09d} ProcessGroupNCCL.cpp"
+        group = f"[PG ID 0 PG GUID 0(default_pg) Rank {rank}]"
+        if rank == job.culprit:
             yield (
-                f"{start}:2168] {group}  failure detected by watchdog at work sequence id: 900 PG status: "
-                "last enqueued work: 900, last completed work: 899\n"
+                f"{start}:1914] {group} Received a dump signal due to a collective timeout from rank 0 and "
+                "we will try our best to dump the debug info. Last enqueued NCCL work: 899, last completed "
+                "NCCL work: 899.\n"
             )
-            yield f"{start}:1895] {group} Process group watchdog thread terminated with exception: {caught}"
+            continue
+        caught = (
+            f"[Rank {rank}] Watchdog caught collective operation timeout: {work} ran for "
+            f"{600_000 + rank % 97} milliseconds before timing out.\n"
+        )
+        yield f"{start}:629] {caught}"
+        yield (
+            f"{start}:2168] {group}  failure detected by watchdog at work sequence id: 900 PG status: "
+            "last enqueued work: 900, last completed work: 899\n"
+        )
+        yield f"{start}:1895] {group} Process group watchdog thread terminated with exception: {caught}"
 
 
 def program_lines(job: LargeJob, size: int) -> Iterator[str]:
