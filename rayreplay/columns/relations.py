@@ -64,12 +64,25 @@ def number_keys(keys: Iterable[_Key], known: dict[_Key, int]) -> np.ndarray:
 
 def number(*columns: np.ndarray) -> np.ndarray:
     """Numbers the distinct rows of integer columns from 0, by first appearance."""
-    numbers, _ = encode(pa.array(columns[0]))
-    for column in columns[1:]:
-        if len(column) and column.min() != column.max():
-            codes, distinct = encode(pa.array(column))
-            numbers, _ = encode(pa.array(numbers.astype(np.int64) * len(distinct) + codes))
-    return numbers
+    if not len(columns[0]):
+        return np.zeros(0, np.int32)
+    # Hashing is the slow part. So the columns become the digits of one key, for as long as that fits.
+    key, span = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        low = column.min()
+        if (width := int(column.max()) - int(low) + 1) == 1:
+            continue
+        if width >= 2**32:
+            column, values = encode(pa.array(column))
+            low, width = 0, len(values)
+        if span * width >= 2**63:
+            codes, values = encode(pa.array(key))
+            key, span = codes.astype(np.int64), len(values)
+        key *= width
+        key += column.astype(np.int64, copy=False)
+        key -= np.array(low).astype(np.int64)
+        span *= width
+    return encode(pa.array(key))[0]
 
 
 def group_rows(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -21,10 +21,8 @@ _POINTER = r"(?:0x[0-9a-f]{1,16}|\(nil\))"
 _SMALL = r"\d{1,9}"
 # A regular COLL line is exactly as the libraries print it, so its values can be picked by counting words.
 # That is much faster than extracting them with a pattern.
-_FRONT = (
-    rf"^NCCL INFO [A-Za-z][\w-]*: opCount [0-9a-f]{{1,15}} sendbuff {_POINTER} recvbuff {_POINTER} "
-    rf"(?:acc {_POINTER} )?count \d{{1,18}} d"
-)
+_NAME = r"^NCCL INFO (?P<name>[A-Za-z][\w-]*): opCount $"
+_FEWEST_WORDS = 22
 _BACK = (
     rf"^datatype {_SMALL} op \d{{1,10}} root {_SMALL} comm {_POINTER} \[nranks={_SMALL}\] stream {_POINTER}"
     rf"(?: task {_SMALL} globalrank {_SMALL})? ?\n"
@@ -57,10 +55,19 @@ def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray,
         """The words that end at some gaps, without their first `skip` and last `drop` characters."""
         return segments.slices(gaps[gap - 1] + 1 + skip, gaps[gap] - drop)
 
-    which = np.flatnonzero(matches(segments.text, _FRONT))
-    front = np.searchsorted(gaps, segments.starts[which])  # the gap after `NCCL`
-    has_acc = segments.bytes[gaps[front + 8] + 1] == ord("a")
+    which, has_acc = _with_keywords(segments)
+    front = segments.first_gap[which]
     count = front + 10 + 2 * has_acc  # the gap after the value of `count`
+    start, starts = encode(segments.slices(segments.starts[which], gaps[front + 3] + 1))
+    named = pc.extract_regex(starts, _NAME)
+    op_count, is_number = _numbers(pc.binary_replace_slice(word(front + 4), 0, 0, "0x"), 15)
+    elements, is_count = _numbers(word(count), 18, decimal=True)
+    sendbuff, is_sendbuff = _buffers(segments, front + 6)
+    recvbuff, is_recvbuff = _buffers(segments, front + 8)
+    kept = np.asarray(named.is_valid())[start] & is_number & is_count & is_sendbuff & is_recvbuff
+    bias = has_acc.copy()
+    acc, is_acc = _buffers(segments, front[has_acc] + 10)
+    bias[has_acc], kept[has_acc] = acc != 0, kept[has_acc] & is_acc
     # What follows the count repeats from line to line, so it is parsed once for each distinct text.
     back, backs = encode(segments.slices(gaps[count] + 1, segments.ends[which]))
     regular = matches(backs, _BACK)
@@ -70,18 +77,17 @@ def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray,
     task, comm_rank = np.full((2, len(at)), -1, np.int32)
     task[has_task], comm_rank[has_task] = _small(word(at[has_task] + 13)), _small(word(at[has_task] + 15))
 
-    kept = regular[back]
-    which, front, has_acc, count, back = (column[kept] for column in (which, front, has_acc, count, back))
-    parsed = (np.cumsum(regular) - 1)[back]  # each line's index in `at`
-    bias = has_acc.copy()
-    bias[has_acc] = _pointers(word(front[has_acc] + 10)) != 0
-    return which, CallArguments(
-        name=_name_codes(word(front + 2, drop=1), names),
-        op_count=_hexadecimal(word(front + 4)).astype(np.int64),
-        sendbuff=_pointers(word(front + 6)),
-        recvbuff=_pointers(word(front + 8)),
-        bias=bias,
-        count=_integers(word(count)),
+    kept &= regular[back]
+    rows = slice(None) if kept.all() else np.flatnonzero(kept)
+    parsed = (np.cumsum(regular) - 1)[back[rows]]  # each line's index in `at`
+    name, used = encode(pa.array(start[rows]))
+    return which[rows], CallArguments(
+        name=number_keys(named.field("name").take(used).to_pylist(), names)[name],
+        op_count=op_count[rows].view(np.int64),
+        sendbuff=sendbuff[rows],
+        recvbuff=recvbuff[rows],
+        bias=bias[rows],
+        count=elements[rows].view(np.int64),
         datatype=_small(word(at + 2))[parsed],
         op=_small(word(at + 4))[parsed],
         root=_small(word(at + 6))[parsed],
@@ -91,6 +97,51 @@ def read_regular(segments: Segments, names: dict[str, int]) -> tuple[np.ndarray,
         task=task[parsed],
         comm_rank=comm_rank[parsed],
     )
+
+
+def _with_keywords(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    """The records that have `sendbuff`, `recvbuff` and `count` where a COLL line does, and which have `acc`.
+
+    Comparing a few bytes at known places is four times as fast as matching a pattern.
+    """
+    gaps, which = segments.gaps, np.flatnonzero(segments.starts_record)
+    which = which[segments.first_gap[which] + _FEWEST_WORDS <= len(gaps)]
+    which = which[gaps[segments.first_gap[which] + _FEWEST_WORDS - 1] < segments.ends[which]]
+    front = segments.first_gap[which]
+    has_acc = segments.have(gaps[front + 8] + 1, b"acc ")
+    count = gaps[front + 8 + 2 * has_acc]
+    fits = segments.have(count + 1, b"coun") & segments.have(count + 5, b"t ")
+    for place, keyword in (4, b"sendbuff"), (6, b"recvbuff"):
+        start = gaps[front + place] + 1
+        fits &= segments.have(start, keyword) & (gaps[front + place + 1] == start + len(keyword))
+    return which[fits], has_acc[fits]
+
+
+def _numbers(text: pa.Array, digits: int, *, decimal: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Words as numbers, and which of them are numbers. Unless `decimal`, each word starts with `0x`."""
+    lengths = np.asarray(pc.binary_length(text)) - 2 * (not decimal)
+    valid = (lengths > 0) & (lengths <= digits)
+    if decimal:
+        valid &= np.asarray(pc.ascii_is_decimal(text))
+    values = np.zeros(len(text), np.uint64)
+    try:
+        if valid.all():
+            return np.asarray(text.cast(pa.uint64())), valid
+        values[valid] = np.asarray(text.filter(valid).cast(pa.uint64()))
+    except pa.ArrowInvalid:  # which does not say what word it was
+        valid &= matches(text, "^0x[0-9a-fA-F]+$")
+        values[valid] = np.asarray(text.filter(valid).cast(pa.uint64()))
+    return values, valid
+
+
+def _buffers(segments: Segments, gap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The addresses that end at some gaps, and which of those words are addresses or `(nil)`."""
+    start, end = segments.gaps[gap - 1] + 1, segments.gaps[gap]
+    given = segments.have(start, b"0x")
+    values, valid = _numbers(segments.slices(start, np.where(given, end, start)), 16)
+    nil = start[~given]
+    valid[~given] = segments.have(nil, b"(nil") & segments.have(nil + 4, b") ")
+    return values, valid
 
 
 def read_extracted(found: pa.StructArray, names: dict[str, int]) -> CallArguments:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreplay.columns.arrays import marked
 from rayreplay.columns.relations import encode, group_rows, number_keys, tuples
 from rayreplay.readers.text.fields import decimal
 from rayreplay.readers.text.records import Prefixes
@@ -20,7 +21,7 @@ _LEAD = rf"^(?:(?P<stamp>.*(?:{_STAMP}))|.*[^\w.-]|)"
 _USUAL = rf"{_LEAD}{_WHO} (?:{_DEVICE} )?$"
 # WARN lines and trace or patched builds add a function or a file: `node1:41:41 [0] init.cc:80 NCCL WARN`.
 _UNUSUAL = rf"{_LEAD}{_WHO}\s+(?:{_DEVICE}\s*(?:[^:]|::|:\d* )*)?$"
-_LAUNCHER_ENDS = np.frombuffer(b":])>|Z", np.uint8)
+_ENDS_LABEL = marked(np.frombuffer(b":])>|Z", np.uint8), 256)
 _LONGEST = 400
 _SHORTEST_TIMESTAMP = len("1798198809")
 
@@ -44,16 +45,16 @@ def read_prefixes(segments: Segments, which: np.ndarray) -> tuple[Prefixes, list
     start = np.where(prefixed, segments.starts[which - 1], end)
     # Usually the last word or two, `node1:41:41 [0] `, are all that is needed. They repeat from line to
     # line, so each distinct one is parsed once.
-    gap = np.searchsorted(segments.gaps, end) - 2 - (segments.bytes[end - 2] == ord("]"))
+    gap = segments.first_gap[which] - 2 - (segments.bytes[end - 2] == ord("]"))
     word = np.clip(np.where(gap < 0, 0, segments.gaps[np.maximum(gap, 0)] + 1), start, end)
     tail, tails = encode(segments.slices(word, end))
     names = {NOBODY: 0}
-    values = _parse(tails, _USUAL, names)[:, tail]
+    values = _parse(tails, _USUAL, names).take(tail, axis=1)
     unusual = np.flatnonzero((values[0] == 0) & prefixed)
     if len(unusual):
         head, heads = encode(pc.utf8_slice_codeunits(segments.take(which[unusual] - 1), -_LONGEST))
         values[:, unusual] = _parse(heads, _UNUSUAL, names)[:, head]
-    labelled = (word == start) | np.isin(segments.bytes[word - 2], _LAUNCHER_ENDS)
+    labelled = (word == start) | _ENDS_LABEL[segments.bytes[word - 2]]
     labelled[unusual] = segments.bytes[start[unusual]] != ord(" ")
     process, tid, device = values
     prefixes = Prefixes(

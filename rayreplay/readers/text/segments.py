@@ -52,10 +52,8 @@ class Segments:
         self.bytes = np.frombuffer(chunk, np.uint8)
         self.gaps = np.flatnonzero(self.bytes <= ord(" "))
         """Where the white space is: what lies between two gaps is a word."""
-        is_break = self.bytes == ord("\n")
-        if b"\x00" in chunk:
-            is_break |= self.bytes == 0
-        breaks = np.flatnonzero(is_break) + 1
+        space = self.bytes.take(self.gaps)
+        breaks = self.gaps[np.flatnonzero((space == ord("\n")) | (space == 0))] + 1
         # A cut is twice its offset, plus 1 if a record starts there. So sorting the cuts keeps their kind.
         cuts = np.concatenate([[0], breaks * 2, self._record_starts(chunk) * 2 + 1])
         cuts.sort(kind="stable")
@@ -71,6 +69,15 @@ class Segments:
         self.prefixed = self.starts_record & ~np.roll(ends_line | (last_byte == 0), 1)
         """Whether the segment before is this record's prefix."""
         self.text = self._strings(cuts >> 1)
+        self.first_gap = np.zeros(len(self.starts), np.int64)
+        """For a segment that starts a record, the index in `gaps` of the space after `NCCL`."""
+        self.first_gap[self.starts_record] = np.searchsorted(self.gaps, self.starts[self.starts_record])
+
+    def have(self, offsets: np.ndarray, text: bytes) -> np.ndarray:
+        """Whether a text of 2, 4 or 8 bytes stands at each offset. None may be nearer to the end than that."""
+        size = len(text)
+        words = np.ndarray(max(len(self.bytes) - size + 1, 0), f"<u{size}", self.bytes, strides=(1,))
+        return np.asarray(words[offsets] == words.dtype.type(int.from_bytes(text, "little")))
 
     def _record_starts(self, chunk: bytes) -> np.ndarray:
         """The offsets of `NCCL INFO` and its like, found by comparing four bytes at a time."""
