@@ -2,7 +2,7 @@
 
 import os
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from rayreplay.diagnose.plan import build_plan, verdict_on
 from rayreplay.errors import InputError
 from rayreplay.findings import Finding
 from rayreplay.identify import Runs
+from rayreplay.match.loops import NeedsAllCalls
 from rayreplay.model.job import Job
 from rayreplay.model.logs import ParsedLogs, detail_of_times
 from rayreplay.model.plan import Plan
@@ -30,12 +31,30 @@ class Trace:
     """A job's calls, matched across its ranks. `rayreplay.load` makes one."""
 
     def __init__(
-        self, plan: Plan, inputs: tuple[str, ...] = (), job: Job | None = None, run: int | None = None
+        self,
+        plan: Plan,
+        inputs: tuple[str, ...] = (),
+        job: Job | None = None,
+        run: int | None = None,
+        unabridged: Callable[[], ParsedLogs] | None = None,
     ) -> None:
-        self._plan = plan
+        self._summary = plan
+        """Enough for the verdict and the totals. It is abridged until someone asks for `_plan`."""
         self._job = job
         self._run = run
         self._inputs = inputs
+        self._unabridged = unabridged
+
+    @property
+    def _plan(self) -> Plan:
+        self._read_all_calls()
+        return self._summary
+
+    def _read_all_calls(self) -> None:
+        if self._unabridged:
+            with progress_bar() as show:
+                whole = _trace_of_run(self._unabridged(), self._inputs, self._run, show)
+            self._summary, self._job, self._unabridged = whole._summary, whole._job, None
 
     @property
     def tasks(self) -> pa.Table:
@@ -45,7 +64,7 @@ class Trace:
     @property
     def communicators(self) -> pa.Table:
         """A row for each communicator that has a call."""
-        return self._plan.communicators
+        return self._summary.communicators
 
     @property
     def group_calls(self) -> pa.Table:
@@ -55,22 +74,22 @@ class Trace:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """What is wrong or was assumed, root causes first."""
-        return Findings(self._plan.findings)
+        return Findings(self._summary.findings)
 
     @property
     def verdict(self) -> Verdict:
         """How the run ended, who is at fault, and what to do."""
-        return self._plan.verdict
+        return self._summary.verdict
 
     @property
     def runs(self) -> tuple[Verdict, ...]:
         """The verdict on each run in the input. A job that was restarted twice has three."""
-        return self._plan.runs
+        return self._summary.runs
 
     @property
     def events(self) -> pa.Table:
         """A row for each thing that the run printed besides its calls, such as an error or a timeout."""
-        return self._plan.events
+        return self._summary.events
 
     def save(self, file: Path, *, force: bool = False) -> None:
         """Write `NAME.parquet` or `NAME.log` as `rayreplay convert` does. `force` replaces an existing file.
@@ -80,11 +99,12 @@ class Trace:
         # Imported here because `check` does not need it.
         from rayreplay.api.convert import write_job
 
+        self._read_all_calls()
         job = self._job or Runs(from_table(self.tasks)).job(None)
         write_job(job, pathlib.Path(file), self._inputs, force=force)
 
     def __repr__(self) -> str:
-        return f"<Trace: {headline(self._plan)}; {plural(len(self.findings), 'finding')}>"
+        return f"<Trace: {headline(self._summary)}; {plural(len(self.findings), 'finding')}>"
 
     def _repr_html_(self) -> str:
         # Imported here because `check` does not need it.
@@ -109,7 +129,8 @@ def load(
     """
     inputs = input_paths(source, more)
     with progress_bar() as show:
-        return _trace_of_run(read_source(source, inputs, workers_at(address, show)), inputs, run, show)
+        workers = workers_at(address, show)
+        return _trace_of_run(read_source(source, inputs, workers, abridge=True), inputs, run, show)
 
 
 def input_paths(source: Path | Iterable[Path] | pa.Table, more: tuple[Path, ...]) -> tuple[str, ...]:
@@ -129,10 +150,15 @@ def input_paths(source: Path | Iterable[Path] | pa.Table, more: tuple[Path, ...]
 
 
 def read_source(
-    source: object, paths: tuple[str, ...], workers: Workers, *, for_times: bool = False
+    source: object,
+    paths: tuple[str, ...],
+    workers: Workers,
+    *,
+    for_times: bool = False,
+    abridge: bool = False,
 ) -> ParsedLogs:
     """`paths` is what `input_paths` gave."""
-    return read(paths, workers, for_times=for_times) if paths else _read_table(source)
+    return read(paths, workers, for_times=for_times, abridge=abridge) if paths else _read_table(source)
 
 
 def _trace_of_run(
@@ -140,7 +166,9 @@ def _trace_of_run(
 ) -> Trace:
     """One run, by default the last. Its plan has a verdict on each of the others too."""
     show("Finding ranks and communicators", 0, None)
-    runs = Runs(logs)
+    runs, unabridged = Runs(logs), logs.unabridged
+    if unabridged and len(runs) > 1:  # the list of runs counts their calls
+        return _trace_of_run(unabridged(), inputs, run, show)
     chosen = len(runs) if run is None else run
     others = {number: verdict_on(runs.job(number)) for number in range(1, len(runs) + 1) if number != chosen}
     job = runs.job(run)
@@ -149,7 +177,11 @@ def _trace_of_run(
     timed_job = runs.job(run, for_times=True) if better_times else job
     del logs, runs  # they would add to the peak memory
     show("Matching and diagnosing", 0, None)
-    plan = build_plan(job)
+    try:
+        plan = build_plan(job)
+    except NeedsAllCalls:
+        assert unabridged
+        return _trace_of_run(unabridged(), inputs, run, show)
     if detail_of_times(timed_job.tasks):
         # Imported here because most logs have no times.
         from rayreplay.report.profile_findings import straggler_note
@@ -159,7 +191,7 @@ def _trace_of_run(
         plan = replace(plan, findings=(*plan.findings[:first_note], *note, *plan.findings[first_note:]))
     numbered = sorted((others | {chosen: plan.verdict}).items())
     verdicts = tuple(replace(verdict, run=number) for number, verdict in numbered)
-    return Trace(replace(plan, verdict=verdicts[chosen - 1], runs=verdicts), inputs, job, run)
+    return Trace(replace(plan, verdict=verdicts[chosen - 1], runs=verdicts), inputs, job, run, unabridged)
 
 
 def _read_table(source: object) -> ParsedLogs:

@@ -55,7 +55,8 @@ def command(
 
     if html:
         check_not_an_input(html, inputs)
-    plan = load(inputs, run=run, address=address)._plan
+    trace = load(inputs, run=run, address=address)
+    plan = trace._plan if verbose else trace._summary
     if html:
         # Imported here because Jinja is slow to import.
         from rayreplay.report.check_page import render_page

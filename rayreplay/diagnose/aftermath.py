@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from rayreplay.columns.tables import array
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.findings import Finding
+from rayreplay.match.loops import NeedsAllCalls
 from rayreplay.model.events import EventKind as Kind
 from rayreplay.model.job import Job
 from rayreplay.units import plural
@@ -40,10 +41,16 @@ def without_aftermath(facts: EventFacts) -> Job:
             late[rows] |= (file[rows] == code_of[own_file]) & (line[rows] > end)
     if not late.any() or late.all():
         return job
+    # If the first call after the cut is late, so may be some of those that were left out.
+    if job.weights is not None and (job.weights.fill_null(1).to_numpy()[late | np.roll(late, -1)] > 1).any():
+        raise NeedsAllCalls
     message = f"Left out: {plural(int(late.sum()), 'call')} that ranks logged after the job had failed."
     note = Finding(rule="calls-after-failure", kind="assumed", severity="note", message=message)
-    queued = None if job.queued is None else job.queued.filter(~late)
-    return replace(job, tasks=job.tasks.filter(~late), queued=queued, findings=(*job.findings, note))
+    queued, weights = (
+        None if column is None else column.filter(~late) for column in (job.queued, job.weights)
+    )
+    tasks, findings = job.tasks.filter(~late), (*job.findings, note)
+    return replace(job, tasks=tasks, queued=queued, weights=weights, findings=findings)
 
 
 def _last_lines(facts: EventFacts) -> dict[tuple[int, str | None], int]:

@@ -17,16 +17,17 @@ from rayreplay.diagnose.verdict import as_finding, as_hypothesis, reach_verdict
 from rayreplay.findings import Finding, FindingKind, Severity, without_repeats
 from rayreplay.match import match
 from rayreplay.match.describe import describe
+from rayreplay.match.loops import call_weights, check_loops
 from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import Order, order_calls
 from rayreplay.model.job import Job
-from rayreplay.model.plan import Plan
+from rayreplay.model.plan import Plan, Weights
 from rayreplay.model.verdict import Verdict
 
 
 def build_plan(job: Job) -> Plan:
     """Match the tasks across ranks, order them in group calls, and say what is wrong."""
-    tasks, outline, verdict, findings = _match_and_diagnose(job)
+    tasks, outline, weights, verdict, findings = _match_and_diagnose(job)
     return Plan(
         tasks=tasks,
         communicators=job.communicators,
@@ -36,6 +37,7 @@ def build_plan(job: Job) -> Plan:
         events=job.events,
         verdict=verdict,
         runs=(verdict,),
+        weights=weights,
     )
 
 
@@ -47,7 +49,9 @@ def verdict_on(job: Job) -> Verdict:
 def _diagnose(job: Job) -> tuple[JobFacts, Verdict, list[Finding]]:
     events = EventFacts(job)
     job = without_aftermath(events)
-    calls = JobFacts(match(job))
+    matching = match(job)
+    check_loops(matching)
+    calls = JobFacts(matching)
     on_calls = order_call_faults(calls, apply_rules("check", calls)) if len(job.tasks) else []
     on_calls += [as_hypothesis(finding) for finding in job.findings if finding.severity == "error"]
     ranked = rank_hypotheses(events, on_calls, apply_rules("check_events", events))
@@ -57,8 +61,8 @@ def _diagnose(job: Job) -> tuple[JobFacts, Verdict, list[Finding]]:
     return calls, reach_verdict(events, calls, ranked), findings
 
 
-def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, Verdict, list[Finding]]:
-    """The tasks with their group, operation and call; each call's `step` and `skipped`; and the diagnosis.
+def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, Weights | None, Verdict, list[Finding]]:
+    """The tasks with their group, operation and call; each call's `step` and `skipped`; and the rest.
 
     The matching's arrays are freed on return, before `describe` makes its own. That lowers the peak memory.
     """
@@ -75,7 +79,8 @@ def _match_and_diagnose(job: Job) -> tuple[pa.Table, pa.Table, Verdict, list[Fin
     tasks = replace(rows.job.tasks, group=group, operation=operations.of_row, call=order.call)
     skipped = _reasons_to_skip(matching, order, ties)
     outline = pa.table({"call": np.arange(len(order.step)), "step": order.step, "skipped": skipped})
-    return tasks, outline, verdict, findings
+    weights = None if job.weights is None else Weights(rows.weights, call_weights(rows.weights, order.call))
+    return tasks, outline, weights, verdict, findings
 
 
 def _reasons_to_skip(matching: Matching, order: Order, ties: np.ndarray) -> pa.Array:

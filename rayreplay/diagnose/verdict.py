@@ -143,7 +143,8 @@ def _assumed_ranks(facts: EventFacts, culprits: list[int]) -> list[str]:
 def _examined(facts: EventFacts, job: Job) -> tuple[str, ...]:
     parts = []
     if len(job.tasks):
-        parts.append(f"{plural(len(job.tasks), 'call')} of {plural(len(job.tasks['rank'].unique()), 'rank')}")
+        calls = len(job.tasks) if job.weights is None else job.weights.fill_null(1).sum().as_py()
+        parts.append(f"{plural(calls, 'call')} of {plural(len(job.tasks['rank'].unique()), 'rank')}")
     if files := len(job.events["file"].unique()):
         ranks = f" from {plural(len(facts.spoke), 'rank')}" if facts.spoke else ""
         parts.append(f"errors, timeouts and exits in {plural(files, 'file')} with output{ranks}")

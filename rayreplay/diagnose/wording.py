@@ -10,6 +10,7 @@ from rayreplay.columns.tables import array, text_in
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 from rayreplay.diagnose.repetition import Outlier
 from rayreplay.findings import Finding, Location, name_ranks, rank_ranges
+from rayreplay.match.loops import call_weights
 from rayreplay.match.matching import Matching
 from rayreplay.model.events import LIBRARY_WARNING, WARN_SOURCE
 from rayreplay.units import first_few, plural
@@ -68,7 +69,10 @@ class Wording:
 
     def place(self, row: int) -> str:
         """`collective 9 on communicator 0 (ranks 0-3)`, counting from 1."""
-        number = self.operations.position[self.operations.of_row[row]] + 1
+        earlier = slice(self.rows.rank_starts[self.rows.rank[row]], row)
+        queue = self.operations.flows.queue_of_row
+        left_out = (self.rows.weights[earlier][queue[earlier] == queue[row]] - 1).sum()
+        number = self.operations.position[self.operations.of_row[row]] + left_out + 1
         return f"{'message' if self.rows.p2p[row] else 'collective'} {number:,} on {self.communicator(row)}"
 
     def call_at(self, row: int) -> str:
@@ -102,7 +106,8 @@ class Wording:
 
     def group_calls(self, tasks: np.ndarray) -> str:
         """`3 group calls`, given a mask of their tasks."""
-        return plural(len(distinct(self.order.call[tasks])), "group call")
+        weights = call_weights(self.rows.weights, self.order.call)
+        return plural(int(weights[distinct(self.order.call[tasks])].sum()), "group call")
 
     def examples(self, tasks: np.ndarray) -> list[int]:
         """A row from each of the first few group calls that have a task in this mask."""

@@ -54,6 +54,7 @@ def make_job(
         communicators=listed,
         ranks=ranks,
         queued=calls["task"].combine_chunks() if calls["task"].null_count < len(calls) else None,
+        weights=calls["weight"].combine_chunks() if calls["weight"].null_count < len(calls) else None,
         losses=pa.Table.from_pylist(losses, RANK_LOSSES),
         size_known=numbering.size_known,
         findings=(*_reader_findings(logs, run, numbering), *findings, *_unknown_members(listed, numbering)),

@@ -92,6 +92,13 @@ class TaskColumns:
         return text_in(self.job.tasks, "state", *states) if self.has_states else np.zeros(self.size, bool)
 
     @cached_property
+    def weights(self) -> np.ndarray:
+        """How many logged calls it stands for: one, unless the job is abridged."""
+        if self.job.weights is None:
+            return np.broadcast_to(1, self.size)
+        return np.asarray(self.job.weights.fill_null(1))
+
+    @cached_property
     def op_count(self) -> np.ndarray:
         return array(self.job.tasks, "op_count")
 

@@ -116,6 +116,8 @@ class Job:
     ranks: pa.Table
     queued: pa.Array | None = None
     """RCCL's `task` for each row of `tasks`: how many calls of its group were queued before it."""
+    weights: pa.Array | None = None
+    """If `tasks` is abridged, how many calls each row stands for. Outside the loop it is null, for one."""
     losses: pa.Table = field(default_factory=RANK_LOSSES.empty_table)
     events: pa.Table = field(default_factory=EVENTS.empty_table)
     findings: tuple[Finding, ...] = ()

@@ -1,6 +1,6 @@
 """`ParsedLogs`: the whole input as tables, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,7 @@ CALLS = pa.schema(
         pa.field("group", pa.int64()),  # where groups are known exactly: equal within one, else distinct
         pa.field("task", pa.int32()),  # RCCL's `task`
         pa.field("tid", pa.int64()),
+        pa.field("weight", pa.int64()),  # within a loop of an abridged input: how many calls it stands for
     ]
 )
 """Replayable calls. Each process's rows are in the order in which it made them."""
@@ -139,6 +140,8 @@ class ParsedLogs:
     """If `calls` is empty, a message for the user: why that is, and how to capture some."""
     stored: Mapping[str, Any] = field(default_factory=dict)
     """From a converted file: fields of its `Job`, such as `events` and `hosts`, that need no identifying."""
+    unabridged: "Callable[[], ParsedLogs] | None" = field(default=None, compare=False)
+    """If `calls` is abridged, this gives the same input with all of them."""
 
     def __post_init__(self) -> None:
         # Later stages read only the indices, so `["AllReduce"]` as a dictionary would mean function 0.

@@ -1,7 +1,9 @@
 """A `Plan`: a job's tasks in group calls, with what is wrong."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from rayreplay.columns.tables import CODE, TEXT
@@ -50,6 +52,13 @@ GAPS_INCLUDE_TRANSFERS = "gaps-include-transfers"
 """The rule of the finding that a paced plan has if its input gives no durations."""
 
 
+class Weights(NamedTuple):
+    """For each row of two tables, how many it stands for."""
+
+    tasks: np.ndarray
+    group_calls: np.ndarray
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """A job's tasks in group calls, in an order that cannot deadlock.
@@ -70,3 +79,5 @@ class Plan:
     """The verdict on each run in the input, this one included."""
     left_out: int = 0
     """Group calls that cannot be replayed and have no row here, because the plan was resized."""
+    weights: Weights | None = None
+    """Only in an abridged plan, which is for reports and is never replayed."""

@@ -30,6 +30,8 @@ class Fragment(Generic[_Calls]):
     format: "Format[_Calls]"
     calls: _Calls
     """The calls in the reader's own form, such as a decoded dump. Only `format.combine` looks inside."""
+    abridged: _Calls | None = None
+    """The same without most iterations of a long loop, if the reader has found one."""
     events: pa.Table = field(default_factory=cache(EVENTS.empty_table))
     broken: Mapping[str, str] = field(default_factory=dict)
     """By file name, why decompression stopped early. Only the process that parsed the file has seen that."""
@@ -96,6 +98,15 @@ def merge(fragments: Sequence[Fragment[Any]], *, for_times: bool = False) -> Par
     # Each format's events are together now. Put them back in the order of the files.
     files = pa.concat_tables(fragment.events for fragment in fragments)["file"].unique()
     return replace(logs, events=logs.events.take(pc.sort_indices(pc.index_in(logs.events["file"], files))))
+
+
+def merge_abridged(fragments: Sequence[Fragment[Any]]) -> ParsedLogs | None:
+    """Like `merge`, if the input is one fragment that can be abridged."""
+    if fragments[1:] or fragments[0].abridged is None:
+        return None
+    logs = merge([replace(fragments[0], calls=fragments[0].abridged)])
+    # The other findings are about calls, of which the iterations that were left out may have more.
+    return logs if all(finding.rule == "ambiguous-split" for finding in logs.findings) else None
 
 
 def _calls_once(by_format: dict[str, ParsedLogs], for_times: bool) -> list[ParsedLogs]:

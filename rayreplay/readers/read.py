@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from rayreplay.model.logs import ParsedLogs
 from rayreplay.readers import archives, execution_trace, flight_recorder, kineto, ras, rccl_recorder, text
 from rayreplay.readers.copies import find_copies, fingerprint, is_newest_first
 from rayreplay.readers.events import shows_a_job
-from rayreplay.readers.fragments import Format, Fragment, merge, parse
+from rayreplay.readers.fragments import Format, Fragment, merge, merge_abridged, parse
 from rayreplay.readers.sources import Source, describe_break, expand, with_breaks
 from rayreplay.readers.stored import log_reader, parquet
 from rayreplay.readers.workers import Workers
@@ -55,9 +56,16 @@ class _Preview(NamedTuple):
 
 
 def read(
-    inputs: Sequence[str | os.PathLike[str]], workers: Workers | None = None, *, for_times: bool = False
+    inputs: Sequence[str | os.PathLike[str]],
+    workers: Workers | None = None,
+    *,
+    for_times: bool = False,
+    abridge: bool = False,
 ) -> ParsedLogs:
-    """Read files, folders, globs, URIs or `-`, in any formats. They must show a distributed job."""
+    """Read files, folders, globs, URIs or `-`, in any formats. They must show a distributed job.
+
+    With `abridge`, the result may lack most iterations of a long loop, and then has `unabridged`.
+    """
     sources = expand(inputs)
     used: dict[str, Source] = {}
     copies: dict[Source, Source] = {}
@@ -83,7 +91,8 @@ def read(
         for name, cause in (item for fragment in fragments for item in fragment.broken.items()):
             used[name].broken = cause
         workers.show("Joining the files", 0, None)
-        logs = merge(fragments, for_times=for_times)
+        abridged = merge_abridged(fragments) if abridge else None
+        logs = abridged or merge(fragments, for_times=for_times)
         if not (len(logs.calls) or len(logs.processes) or logs.stored or shows_a_job(logs.events)):
             raise InputError(logs.why_no_calls or f"nothing in {next(iter(used))} is from a distributed job")
     except InputError as error:
@@ -92,6 +101,12 @@ def read(
     findings = [_broken_archive(name, cause, used=name in used) for name, cause in broken.items()]
     findings += [_copies_left_out(copies)] if copies else []
     findings += [_archives_left_out(unread)] if unread else []
+    unabridged = partial(_merge_after, findings, fragments) if abridged else None
+    return dataclasses.replace(logs, findings=(*findings, *logs.findings), unabridged=unabridged)
+
+
+def _merge_after(findings: list[Finding], fragments: list[Fragment[Any]]) -> ParsedLogs:
+    logs = merge(fragments)
     return dataclasses.replace(logs, findings=(*findings, *logs.findings))
 
 
@@ -155,7 +170,7 @@ def _may_be_read(head: bytes) -> bool:
 
 def _preview_all(sources: list[Source], workers: Workers) -> dict[Source, _Preview]:
     batches = workers.map(
-        _preview_each,
+        partial(_preview_each, alone=len(sources) == 1),
         [sources[start : start + _PREVIEWS_AT_ONCE] for start in range(0, len(sources), _PREVIEWS_AT_ONCE)],
         stage="Opening files",
         work_s=len(sources) * _FILE_S,
@@ -167,18 +182,19 @@ def _preview_all(sources: list[Source], workers: Workers) -> dict[Source, _Previ
     return previews
 
 
-def _preview_each(sources: list[Source]) -> list[_Preview]:
-    return list(map(_preview, sources))
+def _preview_each(sources: list[Source], *, alone: bool) -> list[_Preview]:
+    """A text file that is `alone` in the input is read in any case, so it is not searched first."""
+    return [_preview(source, alone=alone) for source in sources]
 
 
-def _preview(source: Source) -> _Preview:
+def _preview(source: Source, *, alone: bool) -> _Preview:
     head = source.head()
     refusal = _archive_fault(source, head)
     format = None if refusal else next((format for format in FORMATS if format.recognises(head)), None)
     if not refusal and not format:
         if text.is_binary(head):
             refusal = f"{source.name} is a binary file in no format that rayreplay reads"
-        elif source.named or text.holds_records(source):
+        elif source.named or alone or text.holds_records(source):
             format = text.FORMAT
     return _Preview(
         format=next((index for index, known in enumerate(FORMATS) if known is format), None),

@@ -12,7 +12,7 @@ from rayreplay.collectives import FACTS, Func
 from rayreplay.columns.grouped import group_by
 from rayreplay.columns.tables import array
 from rayreplay.findings import name_ranks, rank_ranges
-from rayreplay.model.plan import Plan
+from rayreplay.model.plan import Plan, Weights
 from rayreplay.report.findings import file_and_line, print_paragraph
 from rayreplay.report.text_table import TextTable, column, one_line
 from rayreplay.units import first_few, format_size, plural
@@ -26,13 +26,20 @@ def summary_json(plan: Plan) -> dict[str, Any]:
     return {**_counts(plan), "findings": [finding.to_dict() for finding in plan.findings]}
 
 
+def _weights(plan: Plan) -> Weights:
+    return plan.weights or Weights(
+        *(np.broadcast_to(1, len(rows)) for rows in (plan.tasks, plan.group_calls))
+    )
+
+
 def _counts(plan: Plan) -> dict[str, int]:
+    tasks, calls = _weights(plan)
     return {
         "ranks": int(array(plan.ranks, "logged").sum()),
         "communicators": len(plan.communicators),
-        "tasks": len(plan.tasks),
-        "group_calls": len(plan.group_calls),
-        "skipped": len(plan.group_calls) - plan.group_calls["skipped"].null_count,
+        "tasks": int(tasks.sum()),
+        "group_calls": int(calls.sum()),
+        "skipped": int(calls[np.asarray(plan.group_calls["skipped"].is_valid())].sum()),
     }
 
 
@@ -117,7 +124,8 @@ def _communicators(plan: Plan, verbose: bool) -> TextTable:
     """A row for each communicator or, where there are many, for each size."""
     comms = array(plan.communicators, "comm")
     sizes = array(plan.communicators, "nranks")
-    tasks = np.bincount(np.searchsorted(comms, array(plan.tasks, "comm")), minlength=len(comms))
+    comm = np.searchsorted(comms, array(plan.tasks, "comm"))
+    tasks = np.bincount(comm, _weights(plan).tasks, minlength=len(comms)).astype(np.int64)
     if verbose or len(comms) <= _MAX_COMMUNICATORS:
         rows = [
             [str(row["comm"]), f"{row['nranks']:,}", f"{number:,}", _members(row["ranks"]), row["name"] or ""]
@@ -148,10 +156,11 @@ def _members(ranks: list[int | None]) -> str:
 def _traffic(plan: Plan) -> TextTable:
     """A row for each kind of group call, with sizes as nccl-tests counts them."""
     names, sizes = plan.group_calls["name"], array(plan.group_calls, "size_bytes")
-    by_name = {name: sizes[pc.equal(names, name).to_numpy()] for name in names.unique().to_pylist()}
-    totals = {name: own.sum(dtype=float) for name, own in by_name.items()}
+    by_name = {name: pc.equal(names, name).to_numpy() for name in names.unique().to_pylist()}
+    weights = _weights(plan).group_calls
+    totals = {name: sizes[own].astype(float) @ weights[own] for name, own in by_name.items()}
     rows = []
     for name in sorted(by_name, key=lambda name: (totals[name], name), reverse=True):
-        own = by_name[name]
-        rows.append([name, f"{len(own):,}", *map(format_size, (own.min(), own.max(), totals[name]))])
+        own, calls = sizes[by_name[name]], weights[by_name[name]].sum()
+        rows.append([name, f"{calls:,}", *map(format_size, (own.min(), own.max(), totals[name]))])
     return _table(["traffic", "group calls", "smallest", "largest", "total"], ["traffic"], rows)

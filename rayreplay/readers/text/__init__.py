@@ -32,6 +32,7 @@ from rayreplay.readers.text.handles import (
 )
 from rayreplay.readers.text.inits import read_inits
 from rayreplay.readers.text.lines import HOLE, LogFiles, encoding, mentions
+from rayreplay.readers.text.loops import abridge
 from rayreplay.readers.text.messages import MessageKind, MessageTable
 from rayreplay.readers.text.naming import name_communicators
 from rayreplay.readers.text.owners import first_values, process_edges, with_processes
@@ -54,7 +55,9 @@ def recognises(head: bytes) -> bool:
 
 def holds_records(source: Source) -> bool:
     """Whether a file has a line of a distributed job anywhere, or a traceback, which may be one worker's."""
-    if mentions(source, "NCCL INFO", "NCCL WARN", "NCCL CALL", "CCL version", "opCount", "\n[rank"):
+    if mentions(
+        source, "NCCL INFO", "NCCL WARN", "NCCL CALL", "CCL version", "opCount", "\n[rank", ": [rank"
+    ):
         return True
     try:
         events = parse(source).events
@@ -83,13 +86,15 @@ def parse_run(sources: Sequence[Source], workers: Workers) -> Fragment[Scan]:
     """Reads files end to end, so that a thousand small ones cost little more than one large one."""
     scan, events = scan_files(sources, workers)
     broken = {file.name: file.broken for file in scan.files if file.broken}
-    return Fragment(format=FORMAT, calls=scan, events=events, broken=broken)
+    abridged = abridge(scan)
+    calls = scan if abridged else scan.unpacked()
+    return Fragment(format=FORMAT, calls=calls, abridged=abridged, events=events, broken=broken)
 
 
 def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     """Works out processes, communicators, groups and damage from the records of all files."""
     scan = join_scans(fragment.calls for fragment in fragments) if fragments[1:] else fragments[0].calls
-    processes, records, messages = assign_processes(without_repeated_setup(scan))
+    processes, records, messages = assign_processes(without_repeated_setup(scan.unpacked()))
     findings = screening.ReaderFindings(processes)
 
     inits, invalid_inits = read_inits(messages)
@@ -138,12 +143,16 @@ def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     events = with_processes(events, edges, processes, process_row, scan.timestamps)
     rows = np.arange(len(process_rows))
     printed = {name: first_values(events, name, rows) for name in ("label", "rank")}
+    call_rows = tables.call_table(calls, handle_row, messages, scan.timestamps, files)
+    if scan.weights is not None:
+        weights = scan.weights[np.searchsorted(scan.calls.position, calls.position)]
+        call_rows = replace(call_rows, weight=weights)
     return ParsedLogs(
         processes=replace(process_rows, **printed),
         handles=handle_rows,
         losses=loss_table(damage, calls, handles, process_row, handle_row, files),
         events=events,
-        calls=tables.call_table(calls, handle_row, messages, scan.timestamps, files),
+        calls=call_rows,
         findings=(*torn, *findings.found),
         why_no_calls="" if len(calls) else _why_no_calls(files, messages, [*findings.found, *torn]),
     )

@@ -16,6 +16,7 @@ from rayreplay.readers.text import fields, messages
 from rayreplay.readers.text.init_lines import InitLines
 from rayreplay.readers.text.lines import CUT, HOLE, Chunk, LogFile
 from rayreplay.readers.text.messages import MessageKind, MessageTexts
+from rayreplay.readers.text.packing import PackedCallsBuilder, PackedChunk, pack, unpack
 from rayreplay.readers.text.prefixes import NOBODY, PrintedName, read_prefixes
 from rayreplay.readers.text.records import CallArguments, CallRecords, LogRecords, MessageRecords
 from rayreplay.readers.text.segments import Segments, matches, plain, split_lines
@@ -32,6 +33,10 @@ class Scan:
     """The records in a stretch of text: a chunk, a file or the whole input."""
 
     calls: CallRecords
+    packed: list[PackedChunk]
+    """Until this is empty, `calls` has only the distinct calls, and these are their lines."""
+    weights: np.ndarray | None = None
+    """If `calls` is abridged, its `weight` column."""
     messages: MessageRecords
     timestamps: Timestamps
     printed_names: list[PrintedName]
@@ -43,14 +48,17 @@ class Scan:
     lines: int
     """These two are the length of the stretch, which is where the next one starts."""
 
+    def unpacked(self) -> "Scan":
+        return replace(self, calls=unpack(self.calls, self.packed), packed=[]) if self.packed else self
+
 
 def join_scans(parts: Iterable[Scan]) -> Scan:
-    """Consecutive stretches as one. Each part numbers its own lines, names and texts from 0."""
+    """Consecutive stretches as one, packed. Each part numbers its own lines, names and texts from 0."""
     printed_names = {NOBODY: 0}
     function_names: dict[str, int] = {}
     strings: list[pa.Array] = []
     init_lines, texts = ColumnsBuilder(InitLines), 0
-    calls, others = ColumnsBuilder(CallRecords), ColumnsBuilder(MessageRecords)
+    calls, others = PackedCallsBuilder(), ColumnsBuilder(MessageRecords)
     timestamps = ColumnsBuilder(Timestamps)
     files: list[LogFile] = []
     positions = lines = 0
@@ -58,9 +66,10 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
         process = number_keys(part.printed_names, printed_names)
         text = np.append(np.arange(len(part.texts.strings)) + texts, -1).astype(np.int32)
         name = number_keys(part.function_names, function_names)
-        part_calls = replace(part.calls, name=name[part.calls.name], ending=text[part.calls.ending])
+        own, own_packed = (part.calls, part.packed) if part.packed else pack(part.calls)
+        own = replace(own, process=process[own.process], name=name[own.name], ending=text[own.ending])
         part_messages = replace(part.messages, text=text[part.messages.text])
-        calls.append(_moved(part_calls, positions, lines, process))
+        calls.append(own, own_packed, positions, lines)
         others.append(_moved(part_messages, positions, lines, process))
         timestamps.append(replace(part.timestamps, position=part.timestamps.position + positions))
         strings.append(part.texts.strings)
@@ -72,9 +81,10 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
     # Equal texts from different parts get one number.
     text, distinct = encode(pa.concat_arrays(strings))
     first, text = first_rows(text, len(distinct)), np.append(text, -1).astype(np.int32)
-    all_calls, all_others = calls.finish(), others.finish()
+    (all_calls, packed), all_others = calls.finish(), others.finish()
     return Scan(
         calls=replace(all_calls, ending=text[all_calls.ending]),
+        packed=packed,
         messages=replace(all_others, text=text[all_others.text]),
         timestamps=timestamps.finish(),
         printed_names=list(printed_names),
@@ -153,6 +163,7 @@ class _ChunkScanner:
             self._read_irregular(self._irregular)
         return Scan(
             calls=_in_order(self._calls),
+            packed=[],
             messages=_in_order(self._messages),
             timestamps=self._timestamps,
             printed_names=self._printed_names,

@@ -74,7 +74,7 @@ class Segments:
         self.first_gap[self.starts_record] = np.searchsorted(self.gaps, self.starts[self.starts_record])
 
     def have(self, offsets: np.ndarray, text: bytes) -> np.ndarray:
-        """Whether a text of 2, 4 or 8 bytes stands at each offset. None may be nearer to the end than that."""
+        """Whether a text of 2, 4 or 8 bytes stands at each offset. The chunk must go on for that long."""
         size = len(text)
         words = np.ndarray(max(len(self.bytes) - size + 1, 0), f"<u{size}", self.bytes, strides=(1,))
         return np.asarray(words[offsets] == words.dtype.type(int.from_bytes(text, "little")))
