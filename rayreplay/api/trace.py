@@ -166,6 +166,7 @@ def _trace_of_run(
 ) -> Trace:
     """One run, by default the last. Its plan has a verdict on each of the others too."""
     show("Finding ranks and communicators", 0, None)
+    pa.default_memory_pool().release_unused()  # Python's own objects cannot reuse what the arrays have freed
     runs, unabridged = Runs(logs), logs.unabridged
     if unabridged and len(runs) > 1:  # the list of runs counts their calls
         return _trace_of_run(unabridged(), inputs, run, show)
@@ -176,6 +177,7 @@ def _trace_of_run(
     better_times = not detail_of_times(job.tasks) and detail_of_times(logs.calls)
     timed_job = runs.job(run, for_times=True) if better_times else job
     del logs, runs  # they would add to the peak memory
+    pa.default_memory_pool().release_unused()
     show("Matching and diagnosing", 0, None)
     try:
         plan = build_plan(job)

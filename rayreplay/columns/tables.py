@@ -43,6 +43,14 @@ def text_in(table: pa.Table, name: str, *texts: str) -> np.ndarray:
     return pc.is_in(table[name].cast(pa.string()), pa.array(texts, pa.string())).to_numpy()
 
 
+def to_list(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """`to_pylist` for a column whose values repeat. Equal values are one object, which saves memory."""
+    whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    encoded = whole.dictionary_encode()
+    values = np.array([*encoded.dictionary.to_pylist(), None], object)
+    return list(values[encoded.indices.fill_null(-1).to_numpy()].tolist())
+
+
 def list_values(table: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     """A column of lists as its values end to end, and each row's length. A null has length 0."""
     column = table[name].combine_chunks()

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from rayreplay.columns.relations import encode, group_rows
 from rayreplay.columns.tables import text_in
 from rayreplay.model.events import EventKind
 
@@ -62,6 +63,12 @@ class Timeline:
     def of(self, *kinds: EventKind) -> list[Event]:
         """The events of these kinds, in the order of the input."""
         return sorted((event for kind in kinds for event in self._of_kind(kind)), key=_row)
+
+    def once_per_host(self, kind: EventKind) -> list[Event]:
+        """Like `of`, with only the first of a host's equal lines. It suits kinds that all ranks print."""
+        rows = np.flatnonzero(text_in(self._table, "kind", kind.value))
+        columns = (self._table[name].take(rows).combine_chunks().fill_null("") for name in ("host", "text"))
+        return self.at(rows[group_rows(*(encode(column)[0] for column in columns))[1]].tolist())
 
     def has(self, *kinds: EventKind) -> bool:
         return any(kind.value in self._kinds for kind in kinds)

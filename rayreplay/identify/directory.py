@@ -8,8 +8,8 @@ Each step below follows one such link, and only where it leads to a single answe
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 from rayreplay.columns.grouped import group_by
@@ -22,11 +22,12 @@ _Value = TypeVar("_Value", bound=Hashable)
 
 def sole_values(pairs: Iterable[tuple[_Key | None, _Value | None]]) -> dict[_Key, _Value]:
     """The keys that occur with exactly one value. Pairs with a None are left out."""
-    values: dict[_Key, set[_Value]] = defaultdict(set)
+    values: dict[_Key, _Value] = {}
+    varying = set()
     for key, value in pairs:
-        if key is not None and value is not None:
-            values[key].add(value)
-    return {key: next(iter(own)) for key, own in values.items() if len(own) == 1}
+        if key is not None and value is not None and values.setdefault(key, value) != value:
+            varying.add(key)
+    return {key: value for key, value in values.items() if key not in varying} if varying else values
 
 
 class Directory:
@@ -41,6 +42,8 @@ class Directory:
         """By rank, the hosts that follow only from the layout."""
         self._local = [subject for subject in subjects if subject.on_its_host]
         self._has_launchers = any(subject.source in LAUNCHERS for subject in subjects)
+        self._has_ras = any(subject.source == "ras" for subject in subjects)
+        self._has_tasks = any(subject.tasks or subject.label for subject in subjects)
         self._name_hosts()
 
     def host_of_rank(self) -> dict[int, str]:
@@ -50,10 +53,14 @@ class Directory:
         """Follow links until they give nothing new. `size` is the job's number of ranks, if known."""
         unknown = None
         while unknown != (unknown := sum((one.host is None) + (one.rank is None) for one in self.subjects)):
+            if not (unknown or self._has_ras):
+                return
             self._follow_pids()
             self._follow_launchers()
-            self._follow_ras(size)
-            self._follow_tasks()
+            if self._has_ras:
+                self._follow_ras(size)
+            if self._has_tasks:
+                self._follow_tasks()
             self._follow_files()
             self._fill("host", self.subjects, lambda subject: subject.rank)
 
@@ -83,11 +90,13 @@ class Directory:
 
     def _fill(self, name: str, subjects: list[Subject], key: Callable[[Subject], Hashable | None]) -> None:
         """Give subjects the `host` or `rank` on which all others with the same key agree."""
-        keys = list(map(key, subjects))
-        known = sole_values(zip(keys, (getattr(subject, name) for subject in subjects), strict=True))
-        for own, subject in zip(keys, subjects, strict=True):
-            if getattr(subject, name) is None:
-                setattr(subject, name, known.get(own))
+        values = list(map(attrgetter(name), subjects))
+        if 0 < values.count(None) < len(values):
+            keys = list(map(key, subjects))
+            known = sole_values(zip(keys, values, strict=True))
+            for own, value, subject in zip(keys, values, subjects, strict=True):
+                if value is None:
+                    setattr(subject, name, known.get(own))
 
     def _name_hosts(self) -> None:
         """Give each host the name that NCCL prints for it, wherever the input shows that name."""
@@ -187,7 +196,9 @@ class Directory:
 
     def _follow_files(self) -> None:
         """Where each host or each rank has a file of its own, a file stands for its host or rank."""
-        files = group_by(self._local, lambda subject: subject.file or "")
+        unplaced = any(one.host is None or one.rank is None for one in self._local)
+        useful = unplaced and any(one.rank is not None for one in self._local)
+        files = group_by(self._local if useful else (), lambda subject: subject.file or "")
         ranks = {file: {one.rank for one in own} - {None} for file, own in files.items()}
         hosts = {file: {one.host for one in own} - {None} for file, own in files.items()}
         with_ranks = [file for file in files if ranks[file]]

@@ -28,7 +28,7 @@ class EventEvidence:
     """The events of one attempt. First they help to number its ranks, and then the numbers place them."""
 
     def __init__(self, logs: ParsedLogs, rows: np.ndarray, logged_ranks: list[LoggedRank]) -> None:
-        events = logs.events.take(rows)
+        events = logs.events.take(rows) if len(rows) < len(logs.events) else logs.events
         own = logs.processes.take(events["process"])
         self._logs = logs
         self._events = tables.replace(events, **{n: pc.coalesce(events[n], own[n]) for n in ("host", "pid")})
@@ -203,10 +203,10 @@ class EventEvidence:
         columns = [field_column(self._events, name) for name in ("group", "group_name", "group_rank")]
         _, named = distinct([pa.chunked_array([self._subject_of]), *columns])
         members: dict[str, list[tuple[int | None, int | None]]] = defaultdict(list)
-        whole: dict[str, list[int | None]] = {}
+        whole: dict[str, range] = {}
         for subject, group, description, group_rank in named:
             if group and description == "default_pg":
-                whole[group] = list(range(size))
+                whole[group] = range(size)
             elif group:
                 members[group].append((as_rank(group_rank), self._subjects[subject].rank))
         sizes = {}
@@ -214,7 +214,7 @@ class EventEvidence:
             if subject.ras_member:
                 comm, sizes[comm], comm_rank = subject.ras_member
                 members[comm].append((comm_rank, subject.rank))
-        rows = [{"name": name, "ranks": ranks, "complete": size_known} for name, ranks in whole.items()]
+        rows = [{"name": name, "ranks": [*ranks], "complete": size_known} for name, ranks in whole.items()]
         for name in sorted(members.keys() - whole.keys()):
             known = sole_values(members[name])
             length = sizes.get(name, max(known, default=-1) + 1)

@@ -4,13 +4,16 @@ A handle is one rank's `ncclComm_t`. The log shows each rank's pointer; which ha
 and which belong to one rank, is what this package works out.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreplay import limits
-from rayreplay.columns.tables import array
+from rayreplay.columns.arrays import occurrence
+from rayreplay.columns.relations import encode, number
+from rayreplay.columns.tables import array, replace, to_list
 from rayreplay.errors import InputError
 from rayreplay.model.logs import ParsedLogs
 from rayreplay.units import printable
@@ -88,14 +91,14 @@ class Communicator:
 def read_handles(logs: ParsedLogs) -> list[CommHandle]:
     """The input's handles, checked against the limits."""
     table = logs.handles
+    table = replace(table, identity=_unique_identities(table))
     stored = ("process", "nranks", "identity", "comm_rank", "rank", "parent", "name", "device", "bus_id")
-    columns = [table[name].to_pylist() for name in (*stored, "file", "line")]
+    columns = [to_list(table[name]) for name in (*stored, "file", "line")]
     calls = np.bincount(array(logs.calls, "handle"), minlength=len(table)).tolist()
     has_list = table["members"].is_valid().to_pylist()
     handles = [CommHandle(*row) for row in zip(range(len(table)), *columns, calls, has_list, strict=True)]
     for handle in handles:
         _check(handle)
-    _make_identities_unique(handles)
     return handles
 
 
@@ -122,15 +125,14 @@ def _check(handle: CommHandle) -> None:
         raise error_at(handle, f"rank {handle.rank:,} is outside the limits, 0 and {most - 1:,}")
 
 
-def _make_identities_unique(handles: list[CommHandle]) -> None:
+def _unique_identities(handles: pa.Table) -> pa.ChunkedArray:
     """With NCCL_COMM_ID set, every communicator of every run prints the same commId.
 
     So count repeats: the second `rank 0 nranks 8` with an id goes with the second `rank 1 nranks 8`.
     """
-    seen: Counter[tuple[str, int, int | None, int | None]] = Counter()
-    for handle in handles:
-        if handle.identity is not None:
-            member = (handle.identity, handle.nranks, handle.comm_rank, handle.rank)
-            known = handle.comm_rank is not None or handle.rank is not None
-            handle.identity = f"{handle.identity}/{handle.nranks}/{seen[member] if known else 0}"
-            seen[member] += 1
+    identity, nranks = handles["identity"], handles["nranks"]
+    comm_rank, rank = array(handles, "comm_rank"), array(handles, "rank")
+    code, _ = encode(identity.fill_null("").combine_chunks())
+    repeat = occurrence(number(code, array(handles, "nranks"), comm_rank, rank))
+    repeat[(comm_rank < 0) & (rank < 0)] = 0
+    return pc.binary_join_element_wise(identity, nranks.cast("string"), pa.array(repeat).cast("string"), "/")

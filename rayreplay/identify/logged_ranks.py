@@ -5,6 +5,7 @@ Most processes are one rank. One that called `ncclCommInitAll`, as nccl-tests do
 
 import re
 from collections import Counter
+from functools import lru_cache
 
 from rayreplay import limits
 from rayreplay.columns.grouped import group_by
@@ -39,11 +40,15 @@ def find_logged_ranks(logs: ParsedLogs, handles: list[CommHandle], sequences: Se
 
 
 def _launch_order(logged: LoggedRank) -> tuple[object, ...]:
-    # Numbers inside a host's name count as numbers, so that node9 comes before node10.
-    host = re.sub(r"\d+", lambda digits: digits[0].zfill(20), logged.host or "")
     first = logged.handles[0]
     tie_breaks = (first.bus_id or "", first.comm_rank or 0, first.file or "")
-    return host, logged.device or 0, logged.pid or 0, *tie_breaks
+    return _sortable(logged.host or ""), logged.device or 0, logged.pid or 0, *tie_breaks
+
+
+@lru_cache(maxsize=64)
+def _sortable(host: str) -> str:
+    """Numbers inside a host's name count as numbers, so that node9 comes before node10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), host)
 
 
 def _split_by_gpu(handles: list[CommHandle], sequences: Sequences) -> list[list[CommHandle]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay.columns.relations import group_rows
-from rayreplay.columns.tables import text_in
+from rayreplay.columns.tables import text_in, to_list
 from rayreplay.limits import MAX_RANKS
 from rayreplay.model.events import EventKind
 
@@ -62,7 +62,7 @@ def distinct(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, list[tuple[Any
     """A number for each row that is equal where the values are, and the values for each number."""
     codes = (column.combine_chunks().dictionary_encode().indices.fill_null(-1) for column in columns)
     numbers, first = group_rows(*(code.to_numpy() + 1 for code in codes))
-    return numbers, list(zip(*(column.take(first).to_pylist() for column in columns), strict=True))
+    return numbers, list(zip(*(to_list(column.take(first)) for column in columns), strict=True))
 
 
 def as_rank(text: str | None) -> int | None:

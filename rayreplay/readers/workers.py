@@ -186,6 +186,7 @@ class _WorkerProcess:
 def serve() -> None:
     """Runs each function that arrives on standard input, until the parent closes that or dies."""
     gc.freeze()  # so that the search for cycles leaves the modules alone
+    gc.set_threshold(100_000)  # parsing makes many objects and few cycles
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
     with suppress(EOFError, BrokenPipeError):
         while True:

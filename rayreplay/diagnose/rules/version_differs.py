@@ -13,5 +13,6 @@ from rayreplay.model.events import EventKind as Kind
 
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
-    for name, hosts_by_version in values_by_name(facts.of(Kind.VERSION), "version").items():
+    versions = facts.timeline.once_per_host(Kind.VERSION)
+    for name, hosts_by_version in values_by_name(versions, "version").items():
         yield from difference(f"The version of {name}", hosts_by_version)

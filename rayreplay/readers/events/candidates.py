@@ -33,10 +33,10 @@ _FLOOD_LINES = 2000
 _FIRST_KEPT = 4
 _REPEATABLE = r"NCCL WARN|\] via |GPU Direct RDMA|\.cpp:\d+\] |Assertion `|NVRM: |amdgpu "
 _SETUP = (
-    r"^[^[]*:\d+ \[\d+\] NCCL INFO \w* ?comm 0x\w+ rank \d+ n[rR]anks "
+    r"^(?: *\d+: )?[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] NCCL INFO \w* ?comm 0x\w+ rank \d+ n[rR]anks "
     r"[^[]*(?:Init START|Init COMPLETE| localRank [\w ]*)$"
 )
-"""Without a timestamp in brackets before it. `profile` lines up clocks by the lines that have one."""
+"""Without a timestamp. `profile` lines up clocks by the lines that have one."""
 _DISTINCTIONS = [
     r"[\] ](?P<process>[\w.-]+:\d+):\d+ \[|^(?P<at_start>[\w.-]+:\d+):\d+ \[",
     r"(?P<group>GUID \w+\(|\[Rank \d+\])",
@@ -179,19 +179,21 @@ def _thin(text: pa.Array, printer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _needless_setup(text: pa.Array, printer: np.ndarray) -> np.ndarray:
     """The rows that only show a process setting up further communicators, which the text reader keeps anyway.
 
-    What stays shows when each process began, its place on its host, and how its last set-up ended. One line
+    What stays shows when each process last completed a set-up, and how far it got with the next. One line
     also stays for each size of communicator and each number of nodes.
     """
     rows = np.flatnonzero(_matches(text, _SETUP))
     text = text.take(rows)
     starts, completes = (np.asarray(pc.ends_with(text, phase)) for phase in ("START", "COMPLETE"))
     process = number(printer[rows], encode(pc.list_element(pc.split_pattern(text, " [", max_splits=1), 0))[0])
-    is_first = previous_rows(pair(process, 2 * completes + starts)) < 0
-    is_last = previous_rows(pair(process, completes)[::-1])[::-1] < 0
-    last_line = previous_rows(process[::-1])[::-1] < 0
+
+    def is_last(among: np.ndarray) -> np.ndarray:
+        return among & (previous_rows(pair(process, among)[::-1])[::-1] < 0)
+
+    needed = is_last(completes) | is_last(completes | starts) | is_last(np.ones(len(rows), bool))
     sizes = pc.list_element(pc.split_pattern(text.view(pa.binary()), "anks ", max_splits=1), 1)
     new_size = previous_rows(encode(pc.binary_slice(sizes, 0, len("131072 nNodes 16384 ")))[0]) < 0
-    return rows[~(np.where(completes, is_last, is_first) | last_line | new_size)]
+    return rows[~(needed | new_size)]
 
 
 def _without_numbers(text: pa.Array) -> np.ndarray:

@@ -100,19 +100,24 @@ def read_init_lines(texts: Sequence[str | None]) -> InitLines:
 
 def _parse(text: str) -> tuple[Any, ...]:
     if found := _INFO.search(text):
-        function, pointer, rank, nranks, middle, ending = found.groups("")
-        phase, values = _PHASES.get(ending, Phase.END), dict(_VALUE.findall(middle))
-    elif (found := _CALLED.search(text)) and found[2].count(",") + 1 == len(_ARGUMENTS[found[1]]):
-        phase, function = Phase.CALL, found[1]
-        values = dict(zip(_ARGUMENTS[function], map(str.strip, found[2].split(",")), strict=True))
+        *handle, ending = found.groups("")
+        return _PHASES.get(ending, Phase.END), *_printed_values(*handle)
+    if (found := _CALLED.search(text)) and found[2].count(",") + 1 == len(_ARGUMENTS[found[1]]):
+        values = dict(zip(_ARGUMENTS[found[1]], map(str.strip, found[2].split(",")), strict=True))
         pointer, rank, nranks = values["comm"], values.get("rank", "-1"), values["nranks"]
-        if not (address(pointer) and _NUMBER.fullmatch(rank) and _NUMBER.fullmatch(nranks)):
-            return _NO_LINE
-    else:
-        return _NO_LINE
+        if address(pointer) and _NUMBER.fullmatch(rank) and _NUMBER.fullmatch(nranks):
+            return Phase.CALL, *_values(found[1], pointer, rank, nranks, values)
+    return _NO_LINE
+
+
+@lru_cache(maxsize=1024)  # a COMPLETE line repeats its START line
+def _printed_values(function: str, pointer: str, rank: str, nranks: str, others: str) -> tuple[Any, ...]:
+    return _values(function, pointer, rank, nranks, dict(_VALUE.findall(others)))
+
+
+def _values(function: str, pointer: str, rank: str, nranks: str, values: dict[str, str]) -> tuple[Any, ...]:
     device = values.get("cudaDev", "")
     return (
-        phase,
         _creator(function),
         address(pointer),
         _fitted(rank),

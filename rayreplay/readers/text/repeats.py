@@ -22,9 +22,10 @@ from rayreplay.columns.arrays import (
     marked,
     previous_rows,
     runs,
+    scramble,
     sort_order,
 )
-from rayreplay.columns.relations import group_rows, number
+from rayreplay.columns.relations import encode, group_rows, number
 from rayreplay.readers.text.messages import MessageKind
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
 from rayreplay.readers.text.scan import Scan
@@ -38,11 +39,17 @@ def without_repeated_setup(scan: Scan) -> Scan:
     """
     calls, others = scan.calls, scan.messages
     lifecycle = np.flatnonzero((others.kind == MessageKind.LIFECYCLE) & (others.process > 0))
-    again = lifecycle[previous_rows(number(others.process[lifecycle], others.text[lifecycle])) >= 0]
+    # Comparing what the lines say is quicker than comparing their texts, and usually finds no two alike.
+    inits, text = scan.texts.init_lines, others.text[lifecycle]
+    said = _number_by_hash(others.process[lifecycle], inits.pointer[text], inits.phase[text])
+    if said.max(initial=-1) + 1 == len(said):
+        return scan
+    text = encode(scan.texts.strings)[0][others.text]
+    again = lifecycle[previous_rows(number(others.process[lifecycle], text[lifecycle])) >= 0]
     if not len(again):
         return scan
     whole = np.flatnonzero(others.kind != MessageKind.WARNING)  # only some warnings are kept
-    said = number(others.process[whole], others.text[whole])
+    said = number(others.process[whole], text[whole])
     order = np.argsort(np.append(others.position[whole], calls.position), kind="stable")
     line = np.append(said, len(said) + _line_numbers(calls))[order]
     row = np.append(whole, np.full(len(calls), -1))[order]
@@ -66,7 +73,7 @@ def find_repeated_lines(calls: ResolvedCalls) -> np.ndarray:
     totals = _Totals(calls)
     if not (impossible.any() or totals.surplus.any()):
         return copies
-    line = number(_line_numbers(calls), calls.handle)
+    line = _line_numbers(calls, calls.handle)
     if impossible.any() and np.array_equal(line[0::2], line[1::2]):  # every line was written twice
         return np.arange(len(calls)) % 2 == 1
     for stretch, _ in _stretches_around(line, impossible):
@@ -87,11 +94,20 @@ def find_repeated_lines(calls: ResolvedCalls) -> np.ndarray:
     return copies
 
 
-def _line_numbers(calls: CallRecords) -> np.ndarray:
+def _line_numbers(calls: CallRecords, *more: np.ndarray) -> np.ndarray:
     """A number that is equal for equal lines."""
     who = calls.process, calls.tid, calls.pointer, calls.comm_rank, calls.stream, calls.op_count, calls.task
     what = calls.name, calls.sendbuff, calls.recvbuff, calls.count, calls.datatype, calls.op, calls.root
-    return number(*who, *what)
+    return _number_by_hash(*who, *what, *more)
+
+
+def _number_by_hash(*columns: np.ndarray) -> np.ndarray:
+    """Like `number`, in no special order. Where nearly all rows differ, it needs far less memory."""
+    mixed = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        if len(column) and column.min() != column.max():
+            mixed = scramble(mixed + column.astype(np.uint64))
+    return np.unique(mixed, return_inverse=True)[1]
 
 
 def _check_counters(calls: ResolvedCalls) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreplay import limits
-from rayreplay.columns.arrays import first_rows, sort_order
+from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.relations import ColumnsBuilder, encode, number_keys
 from rayreplay.readers.events.candidates import Candidates, find_candidates
 from rayreplay.readers.text import fields, messages
@@ -78,18 +78,15 @@ def join_scans(parts: Iterable[Scan]) -> Scan:
         files += part.files
         positions += part.positions
         lines += part.lines
-    # Equal texts from different parts get one number.
-    text, distinct = encode(pa.concat_arrays(strings))
-    first, text = first_rows(text, len(distinct)), np.append(text, -1).astype(np.int32)
-    (all_calls, packed), all_others = calls.finish(), others.finish()
+    all_calls, packed = calls.finish()
     return Scan(
-        calls=replace(all_calls, ending=text[all_calls.ending]),
+        calls=all_calls,
         packed=packed,
-        messages=replace(all_others, text=text[all_others.text]),
+        messages=others.finish(),
         timestamps=timestamps.finish(),
         printed_names=list(printed_names),
         function_names=list(function_names),
-        texts=MessageTexts(distinct, init_lines.finish().take(first)),
+        texts=MessageTexts(pa.concat_arrays(strings), init_lines.finish()),
         files=files,
         positions=positions,
         lines=lines,
