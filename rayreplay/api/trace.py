@@ -176,6 +176,7 @@ def _trace_of_run(
     # The calls may have come from a log without timestamps, although the profiles beside it have times.
     better_times = not detail_of_times(job.tasks) and detail_of_times(logs.calls)
     timed_job = runs.job(run, for_times=True) if better_times else job
+    runs.close()
     del logs, runs  # they would add to the peak memory
     pa.default_memory_pool().release_unused()
     show("Matching and diagnosing", 0, None)

@@ -7,8 +7,9 @@ graph that may have a cycle. What every check needs is written out here, in a fe
 
 import numpy as np
 
-from rayreplay.columns.arrays import distinct, first_rows, marked, runs
+from rayreplay.columns.arrays import distinct, first_rows, marked, runs, spread
 
+_WIDE_LEVEL = 200
 _FEW_NODES = 256
 """Up to this size, a table of all paths takes a few milliseconds: far less than importing SciPy."""
 
@@ -84,8 +85,8 @@ def _adjacency(size: int, before: np.ndarray, after: np.ndarray) -> tuple[np.nda
 def _longest_chains(size: int, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The number of edges in the longest path to each node, and which nodes lie on or behind a cycle.
 
-    This is Kahn's topological sort, which SciPy lacks. It is a plain loop because a job's graph is about as
-    deep as it is large, so a NumPy call for each level would cost far more. The loop indexes memory views
+    This is Kahn's topological sort, which SciPy lacks. A small job's graph is about as deep as it is large,
+    so a NumPy call for each level would cost far more than a plain loop. The loop indexes memory views
     (`.data`), which give Python integers several times faster than arrays do.
     """
     offsets, followers = _adjacency(size, before, after)
@@ -94,6 +95,14 @@ def _longest_chains(size: int, before: np.ndarray, after: np.ndarray) -> tuple[n
     ready, depth = np.flatnonzero(unvisited_edges == 0).tolist(), 0
     while ready:
         previous, ready, depth = ready, [], depth + 1
+        if len(previous) > _WIDE_LEVEL:
+            nodes = np.array(previous)
+            node_of_edge, nth = spread(offsets[nodes + 1] - offsets[nodes])
+            others = followers[offsets[nodes][node_of_edge] + nth]
+            np.subtract.at(unvisited_edges, others, 1)
+            others = distinct(others[unvisited_edges[others] == 0])
+            levels[others], ready = depth, others.tolist()
+            continue
         for node in previous:
             for other in follower[offset[node] : offset[node + 1]]:
                 unvisited[other] -= 1

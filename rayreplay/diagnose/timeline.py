@@ -66,6 +66,8 @@ class Timeline:
 
     def once_per_host(self, kind: EventKind) -> list[Event]:
         """Like `of`, with only the first of a host's equal lines. It suits kinds that all ranks print."""
+        if not self.has(kind):
+            return []
         rows = np.flatnonzero(text_in(self._table, "kind", kind.value))
         columns = (self._table[name].take(rows).combine_chunks().fill_null("") for name in ("host", "text"))
         return self.at(rows[group_rows(*(encode(column)[0] for column in columns))[1]].tolist())

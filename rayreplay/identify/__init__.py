@@ -55,6 +55,11 @@ class Runs:
     def __len__(self) -> int:
         return len(self._attempts)
 
+    def close(self) -> None:
+        """Frees the ranks and their handles, which refer to each other."""
+        for logged in self._everyone:
+            logged.handles.clear()
+
     def job(self, run: int | None = None, *, for_times: bool = False) -> Job:
         """Run number `run`, from 1, or the last one."""
         if run is not None and not 1 <= run <= len(self):

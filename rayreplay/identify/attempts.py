@@ -68,7 +68,9 @@ def find_attempts(logs: ParsedLogs, runs: list[list[LoggedRank]], last_work: np.
         run_of[[logged.process for logged in logged_ranks]] = run
     events = logs.events
     number = run_of[array(events, "process")]
-    lines = _process_starts(logs.processes, run_of, last_work) + _lines(events, np.flatnonzero(number < 0))
+    lines = _lines(events, np.flatnonzero(number < 0))
+    if lines:  # otherwise every event has its run already
+        lines[:0] = _process_starts(logs.processes, run_of, last_work)
     for run, attempt in enumerate(attempts):
         times = array(events, "time_us", np.nan)[number == run]
         attempt.first_us = np.fmin.reduce(times, initial=np.inf)

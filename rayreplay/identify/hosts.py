@@ -20,7 +20,7 @@ class HostNames:
     """`node1.cluster.local`, `node1-ib0`, `192.0.2.1` and `ip-192-0-2-1` may all mean `node1`."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.known = {_short(name) for name in names}
+        self.known = set(map(_short, set(names)))
         self._meanings: dict[str, set[str]] = defaultdict(set)
 
     def add_alias(self, alias: str, host: str) -> None:
@@ -29,6 +29,8 @@ class HostNames:
 
     def resolve(self, name: str) -> str:
         """The host's name. An address stays as it is if it is unknown, or if several hosts have it."""
+        if name in self.known and not self._meanings:  # the usual case
+            return name
         short = _short(name)
         spelled = _ADDRESS_IN_NAME.match(name)
         for alias in (short, ".".join(spelled.groups()) if spelled else None):

@@ -90,9 +90,8 @@ def _in_place(calls: pa.Table, comm_rank: np.ndarray) -> np.ndarray:
 def _communicators(called: list[Communicator], numbering: Numbering) -> pa.Table:
     sizes = [communicator.nranks for communicator in called]
     check_total_members(sum(sizes))
-    members = [pa.array([numbering.members(found)], COMMUNICATORS.field("ranks").type) for found in called]
     names = [next((h.name for _, h in sorted(found.handles.items()) if h.name), None) for found in called]
-    ranks = pa.concat_arrays(members) if members else []
+    ranks = pa.array(map(numbering.members, called), COMMUNICATORS.field("ranks").type, size=len(called))
     columns = {"comm": np.arange(len(called)), "nranks": sizes, "ranks": ranks, "name": names}
     return make_table(COMMUNICATORS, columns)
 

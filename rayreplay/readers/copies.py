@@ -16,7 +16,7 @@ _ONE_PROCESS = re.compile(rb":\d+:\d+ \[\d+\] NCCL INFO [^\n]*comm 0x[0-9a-f]{7}
 """A host, a pid and a communicator's address, which no other process prints."""
 
 _CALL = re.compile(rb":(\d+):\d+ \[\d+\] NCCL INFO (\w+): opCount ([0-9a-f]+) .*? comm (0x[0-9a-f]+)")
-_INIT = re.compile(rb":(\d+):\d+ \[\d+\] NCCL INFO \w* ?comm (0x[0-9a-f]+) rank .*? - Init (START|COMPLETE)")
+_INIT = re.compile(rb":(\d+):\d+ \[\d+\] NCCL INFO \w* ?comm (0x[0-9a-f]+) rank .* - Init (START|COMPLETE)")
 _TIME = re.compile(rb"(?m)^[^\n]{0,40}?(?:\d{4}-\d\d-\d\d[ T]|\b[IWEF]\d{3,4} )(\d\d:\d\d:\d\d)")
 
 

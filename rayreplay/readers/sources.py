@@ -225,7 +225,7 @@ def too_large(what: str, limit: int, advice: str = "") -> InputError:
 def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
     """The files behind the inputs, each once: in the order given, and by name within a folder or glob."""
     sources: dict[str, Source] = {}
-    real_folder = cache(os.path.realpath)
+    real_folder = cache(_real_folder)
     for name in (os.fspath(path) for path in inputs):
         if name == "-":
             if name not in sources:
@@ -234,16 +234,26 @@ def expand(inputs: Sequence[str | os.PathLike[str]]) -> list[Source]:
             sources.update((source.name, source) for source in _remote(name))
         else:
             for source in _local(name):
-                sources.setdefault(_real_path(source.name, real_folder), source)
+                sources.setdefault(_real_path(source, real_folder), source)
     if not sources:
         raise InputError("no input was given: name a log, a folder, a glob, or - for standard input")
     return _oldest_first(list(sources.values()))
 
 
-def _real_path(path: str, real_folder: Callable[[str], str]) -> str:
-    """`os.path.realpath`, without looking the same folders up for each of 100,000 files."""
-    folder, _, name = path.rpartition("/")
-    return f"{real_folder(folder)}/{name}" if folder and not os.path.islink(path) else os.path.realpath(path)
+def _real_folder(folder: str) -> tuple[str, set[str] | None]:
+    """The folder's real path, and the names of the symbolic links in it if it can be listed."""
+    try:
+        with os.scandir(folder) as entries:
+            return os.path.realpath(folder), {entry.name for entry in entries if entry.is_symlink()}
+    except OSError:
+        return folder, None
+
+
+def _real_path(source: Source, real_folder: Callable[[str], tuple[str, set[str] | None]]) -> str:
+    """`os.path.realpath`, without a system call for each of a folder's 100,000 files."""
+    folder, _, name = source.name.rpartition("/")
+    real, links = (folder, None) if source.named else real_folder(folder)
+    return os.path.realpath(source.name) if links is None or name in links else f"{real}/{name}"
 
 
 def _oldest_first(sources: list[Source]) -> list[Source]:

@@ -20,9 +20,10 @@ _MEANT_TO_DIFFER = ("_HOSTID", "_FILE", "_ADDR", "_COMM_ID")
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     # These hosts' logs are whole from before the settings are read until after.
-    started = by_host(facts.of(Kind.VERSION))
-    whole = {host: lines[0] for host, lines in by_host(facts.of(Kind.TRANSPORT)).items() if host in started}
-    for name, hosts_by_value in values_by_name(facts.of(Kind.SETTING), "value").items():
+    once = facts.timeline.once_per_host
+    started = by_host(once(Kind.VERSION))
+    whole = {host: lines[0] for host, lines in by_host(once(Kind.TRANSPORT)).items() if host in started}
+    for name, hosts_by_value in values_by_name(once(Kind.SETTING), "value").items():
         if name.endswith(_MEANT_TO_DIFFER):
             continue
         has_it = set().union(*hosts_by_value.values())

@@ -86,6 +86,7 @@ def parse_run(sources: Sequence[Source], workers: Workers) -> Fragment[Scan]:
     """Reads files end to end, so that a thousand small ones cost little more than one large one."""
     scan, events = scan_files(sources, workers)
     broken = {file.name: file.broken for file in scan.files if file.broken}
+    pa.default_memory_pool().release_unused()  # the parts have left gaps that are too small for whole columns
     abridged = abridge(scan)
     calls = scan if abridged else scan.unpacked()
     return Fragment(format=FORMAT, calls=calls, abridged=abridged, events=events, broken=broken)
@@ -94,6 +95,7 @@ def parse_run(sources: Sequence[Source], workers: Workers) -> Fragment[Scan]:
 def combine(fragments: Sequence[Fragment[Scan]]) -> ParsedLogs:
     """Works out processes, communicators, groups and damage from the records of all files."""
     scan = join_scans(fragment.calls for fragment in fragments) if fragments[1:] else fragments[0].calls
+    pa.default_memory_pool().release_unused()
     processes, records, messages = assign_processes(without_repeated_setup(scan.unpacked()))
     findings = screening.ReaderFindings(processes)
 

@@ -17,18 +17,20 @@ from rayreplay.collectives import P2P, Func
 from rayreplay.columns.arrays import (
     changes,
     common_length,
+    distinct,
     first_rows,
     largest,
     marked,
     previous_rows,
     runs,
-    scramble,
     sort_order,
 )
 from rayreplay.columns.relations import encode, group_rows, number
 from rayreplay.readers.text.messages import MessageKind
 from rayreplay.readers.text.records import CallRecords, ResolvedCalls
 from rayreplay.readers.text.scan import Scan
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def without_repeated_setup(scan: Scan) -> Scan:
@@ -106,7 +108,11 @@ def _number_by_hash(*columns: np.ndarray) -> np.ndarray:
     mixed = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         if len(column) and column.min() != column.max():
-            mixed = scramble(mixed + column.astype(np.uint64))
+            mixed += column.astype(np.uint64, copy=False)
+            mixed *= _ODD
+            mixed ^= mixed >> np.uint64(32)
+    if len(distinct(mixed)) == len(mixed):
+        return np.arange(len(mixed))
     return np.unique(mixed, return_inverse=True)[1]
 
 
