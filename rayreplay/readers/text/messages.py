@@ -99,7 +99,7 @@ class LogMessage(NamedTuple):
 
 @dataclass(frozen=True)
 class MessageTexts:
-    """Each chunk's distinct texts. A large job has a million Init lines, so they are not kept as Python strings."""
+    """Each chunk's distinct texts. A large job has a million Init lines: too many for Python strings."""
 
     strings: pa.Array
     init_lines: InitLines
