@@ -1,5 +1,6 @@
 """Paced mode on the cpu backend, with ranks as threads. A busy machine only lengthens the times asserted."""
 
+import dataclasses
 import time
 
 import numpy as np
@@ -7,10 +8,14 @@ import pytest
 
 import rayreplay
 from rayreplay import transform
+from rayreplay.columns.tables import replace
+from rayreplay.experiments.selection import apply_options
+from rayreplay.model.options import Options
 from rayreplay.rank import paced, schedule
 from rayreplay.rank.contract import Settings, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
 from tests.clusters import eventually
+from tests.jobs import generate, task_table
 from tests.jobs.profiles import Ran, profile_table
 from tests.threads import Ranks
 
@@ -113,3 +118,19 @@ def test_a_call_that_hangs_is_named_and_the_rows_before_it_are_kept(before_each_
     ranks.stop()
     assert isinstance(ranks.futures[0].exception(30), Stopped)
     assert rows + ranks.runners[0].drain()["call"].to_pylist() == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_times_however_wrong_make_a_sound_job_hang(monkeypatch, seed):
+    """The times are random, so ranks wait for calls at places where the job cannot have."""
+    monkeypatch.setattr(schedule, "WINDOW_STEPS", 5)
+    random = np.random.default_rng(seed)
+    plan = rayreplay.load(task_table(generate(seed, data=2, pipeline=2)))._plan
+    at_us = 1.8e15 + np.cumsum(random.exponential(300, len(plan.tasks)))
+    on_gpu = {"start_us": at_us, "recorded_us": random.exponential(300, len(at_us))}
+    tasks = replace(plan.tasks, time_us=at_us, **(on_gpu if seed % 2 else {}))
+    plan = apply_options(dataclasses.replace(plan, tasks=tasks), Options(mode="paced", max_bytes=256))
+    rows = Ranks(plan).run(mode="paced", warmup=0)
+    assert {(row["call"], row["wrong"]) for row in rows} == {
+        (call, 0) for call in range(len(plan.group_calls))
+    }
