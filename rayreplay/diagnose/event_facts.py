@@ -99,13 +99,20 @@ class EventFacts:
         hosts = (self.host_of[rank] for rank in sorted(ranks) if rank < self.nranks)
         return list(dict.fromkeys(filter(None, hosts)))
 
-    def who(self, ranks: Collection[int], hosts: Collection[str] = ()) -> str:
-        """`Rank 3 (host n2)` to start a sentence. Without ranks, `A process on host n2`."""
+    def who(self, ranks: Collection[int], hosts: Collection[str] = (), event: Event | None = None) -> str:
+        """`Rank 3 (host n2)` to start a sentence.
+
+        Without ranks it is `A process on host n2`, or `Local rank 1 on host n2` if the event gives that.
+        """
         hosts = list(dict.fromkeys([*self.hosts_of(ranks), *hosts]))
         where = f"host{'s' * (len(hosts) > 1)} {first_few(hosts, 3)}"
         if ranks:
             return name_ranks(ranks).capitalize() + (f" ({where})" if hosts else "")
-        return f"A process on {where}" if hosts else "A process"
+        local_rank = event.number("local_rank") if event else None
+        launcher, _, task = (event.label or "" if event else "").partition(":")
+        process = f"A process of task {task}" if launcher in ("task", "mpi") else "A process"
+        process = process if local_rank is None else f"Local rank {local_rank}"
+        return f"{process} on {where}" if hosts else process
 
     def output_goes_on(self, rank: int) -> bool:
         """Whether the rank's host is heard from after the failure, so that its silence is not a cut log."""

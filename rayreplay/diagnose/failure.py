@@ -22,7 +22,11 @@ _OTHER_KINDS = (
 )
 _START_KINDS = (Kind.VERSION, Kind.INIT_START, Kind.INIT_COMPLETE, Kind.LAUNCH, Kind.RENDEZVOUS)
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_LOCAL_RESULTS = ("unhandled", "invalid", "internal")
+"""How the names start of NCCL's results that a rank can have by itself, as `unhandled cuda error` does."""
+_SCHEDULERS = ("slurm", "scheduler", "kubernetes", "ray")
 
+_STOP_SPREADS_LINES = 200
 _STOP_SPREADS_US = 5e6
 """Workers may die of a scheduler's signal, and their peers complain, this long before a stop is printed."""
 _KERNEL_SLACK_US = 600e6
@@ -87,7 +91,7 @@ class Failure:
             by_watchdog = signal_of(event) == "SIGABRT" and "loader" not in event.fields
             if event.kind == Kind.CRASH and (by_watchdog or signal_of(event) in _STOP_SIGNALS):
                 continue
-            had_waited = earlier and self._timeline.before(earlier, event)
+            had_waited = earlier and self._timeline.before(earlier, event) and not _explains(event, earlier)
             if _is_reported_late(event) or not (had_waited or self.timeout.precedes(event)):
                 found.append(event)
         return found
@@ -150,7 +154,7 @@ class Failure:
 
     def _timeouts(self) -> list[Event]:
         """A dump signal shows a timeout too, unless an error of another kind set it off."""
-        timeouts = self.of(Kind.TIMEOUT, Kind.STORE_WAIT, Kind.WATCHDOG_STUCK)
+        timeouts = self.of(Kind.TIMEOUT, Kind.STORE_WAIT, Kind.WATCHDOG_STUCK, Kind.DESYNC)
         first = self.first_error
         return [first, *timeouts] if first and first.kind == Kind.DUMP_SIGNAL else timeouts
 
@@ -176,6 +180,9 @@ class Failure:
             )
         if self._stop.precedes(event):
             return True
+        if event.kind == Kind.EXCEPTION and "loader" in event.fields and not self._failed_before_stop:
+            # The scheduler's signal reaches a DataLoader's workers too.
+            return event.file == stop.file and (stop.line or 0) - (event.line or 0) < _STOP_SPREADS_LINES
         if event.kind not in (*POINTER_KINDS, Kind.COMM_ERROR, Kind.PROGRESS, Kind.STORE_LOST):
             return event.file != stop.file and event.kind == Kind.EXCEPTION and is_symptom(event)
         if self._failed_before_stop:
@@ -217,9 +224,15 @@ def _shows_failure(event: Event) -> bool:
     return event.kind not in (Kind.STORE_LOST, Kind.RENDEZVOUS_ERROR) or event.fields.get("fatal") != "no"
 
 
+def _explains(event: Event, error: Event) -> bool:
+    """Whether the event is the `Last error:` of a call that failed on this rank, and not for a peer."""
+    is_local = error.kind == Kind.COMM_ERROR and error.fields.get("error", "").startswith(_LOCAL_RESULTS)
+    return is_local and "quoted" in event.fields
+
+
 def _is_reported_late(event: Event) -> bool:
     """Schedulers report a kill for memory when the job ends, and the kernel has a log of its own."""
-    by_scheduler = event.source in ("slurm", "kubernetes", "ray") and event.kind == Kind.OUT_OF_MEMORY
+    by_scheduler = event.source in _SCHEDULERS and event.kind == Kind.OUT_OF_MEMORY
     return by_scheduler or event.source == "kernel" or event.kind == Kind.NODE_FAILURE
 
 

@@ -108,6 +108,7 @@ def _checked(facts: EventFacts, found: Hypothesis) -> Hypothesis:
     if found.weight < Weight.ABSENCE or not found.culprits:
         return found
     excused = {event.rank for event in failure.of(Kind.TIMEOUT)}
+    excused.update(row.rank for row in facts.progress if row.source == "setup")
     if failure.first_error is not failure.timeout.first:
         excused.update(failure.victims, (event.rank for event in facts.of(Kind.WORKER_SIGNALLED)))
     if culprits := [rank for rank in found.culprits if rank not in excused]:

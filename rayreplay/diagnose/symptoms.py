@@ -31,4 +31,4 @@ def is_symptom(event: Event) -> bool:
     if event.kind == Kind.STORE_LOST:
         return event.fields.get("fatal") != "no"
     about_another = "secondary" in event.fields or event.fields.get("problem") == "shared_memory_attach"
-    return about_another or event.kind in (*WAITING_KINDS, *POINTER_KINDS)
+    return about_another or event.kind in (*WAITING_KINDS, *POINTER_KINDS, Kind.DESYNC)

@@ -8,7 +8,7 @@ from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
 from rayreplay.diagnose.timeline import Event
-from rayreplay.diagnose.who_waits import waits_in_calls, waits_in_events
+from rayreplay.diagnose.who_waits import waits_in_calls, waits_in_dumps, waits_in_events
 from rayreplay.diagnose.wording import Wording
 from rayreplay.findings import Finding, Location, name_ranks
 from rayreplay.model.events import EventKind as Kind
@@ -46,6 +46,8 @@ def reach_verdict(facts: EventFacts, calls: JobFacts, ranked: list[Hypothesis]) 
     if not (culprits or hosts) and (action == "drain" or first.cause == "stalled"):
         action, advice = ADVICE["unknown"]
     in_calls = waits_in_calls(calls, waiting) if first.row >= 0 else []
+    if calls.rows.has_states and not in_calls:
+        in_calls = waits_in_dumps(calls, waiting, culprits or suspects)
     first_error = facts.failure.first_error
     return Verdict(
         outcome="failed",

@@ -28,11 +28,35 @@ def waits_in_calls(calls: JobFacts, waiting: set[int]) -> list[Wait]:
     ]
 
 
+def waits_in_dumps(calls: JobFacts, waiting: set[int], at_fault: list[int]) -> list[Wait]:
+    """A rank is in its first unfinished call, and waits for the members that have not got there.
+
+    If all have, it waits for those of them that are culprits or suspects.
+    """
+    rows, operations, entered = calls.rows, calls.operations, calls.entered_calls
+    tasks = np.flatnonzero(entered & np.isin(rows.rank, list(waiting)))
+    waits = []
+    for operation in np.unique(operations.of_row[tasks])[:_MOST_PLACES].tolist():
+        own = operations.rows(operation)
+        late = {*rows.ranks_of(own[~entered[own] & ~rows.completed[own]]), *operations.lacking(operation)}
+        if operations.partial[operation]:
+            members = rows.job.communicators["ranks"][int(rows.comm[own[0]])].as_py()
+            late.update(set(rows.absent_ranks).intersection(members))
+        waits.append(
+            Wait(
+                ranks=tuple(sorted(waiting.intersection(rows.ranks_of(own[entered[own]])))),
+                waits_for=tuple(sorted(late or set(at_fault).intersection(rows.ranks_of(own)))),
+                place=calls.words.call_at(int(own[0])),
+            )
+        )
+    return waits
+
+
 def waits_in_events(facts: EventFacts, culprits: list[int], waiting: set[int]) -> list[Wait]:
     """A timeout names no peer. Ranks wait for a culprit if it is in their group, or if all wait there."""
     rows = [row for row in facts.progress if row.unfinished and row.event and row.rank in waiting]
     places = group_by(rows, _place)
-    return [
+    waits = [
         Wait(
             ranks=tuple(sorted({row.rank for row in own})),
             waits_for=tuple(
@@ -42,6 +66,9 @@ def waits_in_events(facts: EventFacts, culprits: list[int], waiting: set[int]) -
         )
         for place, own in list(places.items())[:_MOST_PLACES]
     ]
+    # A rank may time out in several groups. One where it is known for whom it waits says enough.
+    explained = {rank for wait in waits if wait.waits_for for rank in wait.ranks}
+    return [wait for wait in waits if wait.waits_for or not explained.issuperset(wait.ranks)]
 
 
 def _place(row: RankProgress) -> str:

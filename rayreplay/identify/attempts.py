@@ -103,6 +103,7 @@ def _restarted_silently(events: pa.Table) -> bool:
 
     A torchrun that gives up prints its summary right after `failed (exitcode: -9)`. So it has restarted if
     there is no summary, although the output goes on for a second, or for longer than a summary would be.
+    If it had all the ranks, nobody else prints, and a few lines that start no traceback are enough.
     """
     ends = text_in(events, "kind", "worker_exit", "worker_signalled", "stop", "node_failure")
     reports = [row | {"fields": dict(row["fields"] or ())} for row in events.filter(ends).to_pylist()]
@@ -111,8 +112,12 @@ def _restarted_silently(events: pa.Table) -> bool:
     ):
         return False
     failed_us = [row["time_us"] or np.inf for row in reports if row["kind"] == "worker_exit"]
+    workers = {(row["label"], row["fields"].get("launcher_pid"), row["pid"]) for row in reports}
+    has_all_ranks = len(failed_us) == 1 and array(events, "rank").max(initial=-1) < len(workers) > 1
     return bool(failed_us) and any(
-        int(row["fields"]["lines_after"]) > _SUMMARY_LINES or (row["time_us"] or 0) > max(failed_us) + 1e6
+        int(row["fields"]["lines_after"]) > _SUMMARY_LINES
+        or (row["time_us"] or 0) > max(failed_us) + 1e6
+        or (has_all_ranks and "traceback_after" in row["fields"])
         for row in reports
         if "lines_after" in row["fields"]
     )

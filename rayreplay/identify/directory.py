@@ -70,7 +70,8 @@ class Directory:
         local_ranks = sole_values((subject.rank, subject.local_rank) for subject in self.subjects)
         sizes = block_sizes(host_of, local_ranks, size)
         end = size or least_size + (-least_size % sizes[0] if len(sizes) == 1 else 0)
-        self.assumed_hosts = hosts_by_layout(host_of, sizes, end)
+        beside_workers = {rank: host for rank, host in self._launched_ranks().items() if rank not in host_of}
+        self.assumed_hosts = beside_workers | hosts_by_layout(host_of, sizes, end)
         # If one host's worth of ranks is left, and one host has no rank, they belong together.
         left = [rank for rank in range(end) if rank not in host_of and rank not in self.assumed_hosts]
         hosts = {subject.host for subject in self._local if subject.host} | named_by_others
@@ -87,6 +88,18 @@ class Directory:
         if len(sizes) == 1 or len(host_of) == size:  # then all the ranks of each host are known
             self._pair_last_processes(host_of, end)
             self.resolve(size)
+
+    def _launched_ranks(self) -> dict[int, str]:
+        """If rank 5 is local rank 1 of a torchrun that reports four workers, its host has ranks 4 to 7."""
+        reported = (one for one in self._local if one.source == "torchrun" and one.host and one.pid)
+        placed: list[tuple[int, str | None]] = []
+        for host, own in group_by(reported, lambda one: one.host).items():
+            ranked = [(one.rank, one.local_rank) for one in own if one.rank is not None]
+            firsts = {rank - local_rank for rank, local_rank in ranked if local_rank is not None}
+            if len(firsts) == 1 and (first := firsts.pop()) >= 0:
+                end = max(first + len({one.pid for one in own}), *(rank + 1 for rank, _ in ranked))
+                placed += [(rank, host) for rank in range(first, end)]
+        return sole_values(placed)
 
     def _fill(self, name: str, subjects: list[Subject], key: Callable[[Subject], Hashable | None]) -> None:
         """Give subjects the `host` or `rank` on which all others with the same key agree."""

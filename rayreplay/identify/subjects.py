@@ -15,9 +15,9 @@ from rayreplay.columns.tables import text_in, to_list
 from rayreplay.limits import MAX_RANKS
 from rayreplay.model.events import EventKind
 
-LAUNCHERS = ("torchrun", "deepspeed")
+LAUNCHERS = ("torchrun", "deepspeed", "lightning")
 """Sources that run on a worker's host and start several workers there."""
-_ONLOOKERS = ("slurm", "mpi", "ray", "kubernetes", "kernel", "ras")
+_ONLOOKERS = ("slurm", "scheduler", "mpi", "ray", "kubernetes", "kernel", "ras")
 
 
 @dataclass(eq=False, slots=True)

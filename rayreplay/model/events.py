@@ -18,6 +18,7 @@ no is `yes` or `no`, and a list of ranks or tasks is written like `0-3,7`. Some 
     repeat              `yes` where an error that was logged before is printed again, as after `what():`
     folded              Ray left out this many more lines like it, which other processes may have printed
     lines_after         how many lines follow, if it is an exception or exit and its file's last event
+    traceback_after     `no` if none of those lines starts a traceback
     clock               `no_year` if the year of `time_us` was taken from other lines, or else is 2000
     uptime              `dmesg`'s seconds since boot. They give no `time_us`
 """
@@ -189,7 +190,8 @@ EVENTS = pa.schema(
 """A row for each event, in the order of the input. A value is null where the input does not show it.
 
 `source` is the software that printed the line: `nccl` (RCCL too), `nccl_warn`, `pytorch`, `python`, `runtime`
-(C++, CUDA, ROCm, the shell), `torchrun`, `slurm`, `mpi`, `deepspeed`, `ray`, `kubernetes`, `kernel` or `ras`.
+(C++, CUDA, ROCm, the shell), `torchrun`, `slurm`, `scheduler` (PBS, LSF), `mpi`, `deepspeed`,
+`lightning`, `ray`, `kubernetes`, `kernel` or `ras`.
 
 `label` is what a launcher put in front of the line:
 

@@ -94,7 +94,9 @@ def read(
         abridged = merge_abridged(fragments) if abridge else None
         logs = abridged or merge(fragments, for_times=for_times)
         if not (len(logs.calls) or len(logs.processes) or logs.stored or shows_a_job(logs.events)):
-            raise InputError(logs.why_no_calls or f"nothing in {next(iter(used))} is from a distributed job")
+            hint = "For a verdict, give the job's standard error too: this input shows no distributed job."
+            cause = logs.why_no_calls and f"{logs.why_no_calls}\n{hint}"
+            raise InputError(cause or f"nothing in {next(iter(used))} is from a distributed job")
     except InputError as error:
         raise with_breaks(error, used.values()) from None
     broken = {source.name: source.broken for source in sources if source.broken and source not in copies}

@@ -131,8 +131,9 @@ def recurring_hosts(plan: Plan) -> list[str]:
     sentences = []
     for host, runs in sorted(runs_of.items(), key=lambda item: -len(item[1]))[:_MAX_HOSTS]:
         if len(runs) > 1:
-            software = all(run.action == "fix_job" for run in runs)
-            advice = "Each was a software fault." if software else "Run the job without it."
+            others = sum(run.action != "fix_job" for run in runs)
+            software = "All but one were software faults." if others else "Each was a software fault."
+            advice = "Run the job without it." if others > 1 else software
             numbers = rank_ranges(run.run for run in runs)
             sentences.append(f"{host} keeps coming up: it is at fault in runs {numbers}. {advice}")
     return sentences

@@ -14,6 +14,7 @@ from rayreplay.diagnose.advice import KEEP_THE_HOST
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
 from rayreplay.diagnose.local_errors import blame, local_errors, quote
+from rayreplay.diagnose.symptoms import is_symptom
 from rayreplay.diagnose.timeline import Event
 from rayreplay.model.events import EventKind as Kind
 
@@ -27,6 +28,9 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     if hardware:
         found = blame(facts, hardware, "gpu_error", _had_error)
         yield replace(found, action="drain", advice=_DRAIN)
+    if not errors and (linked := [each for each in facts.failure.of(Kind.GPU_ERROR) if is_symptom(each)]):
+        message = f"A GPU or its link failed, and only its peers report it: {quote(linked[0])}."
+        yield Hypothesis("crashed", message, cause="gpu_error", events=[event.row for event in linked])
     broken = {event.host for event in hardware}
     rest = [event for event in errors if event.host not in broken and not (hardware and event.host is None)]
     if rest and None not in broken:

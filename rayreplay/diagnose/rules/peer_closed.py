@@ -7,13 +7,16 @@ Only the first such line counts. Victims close their connections too, when they 
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.advice import KEEP_THE_HOST
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
 from rayreplay.diagnose.timeline import Event
+from rayreplay.model.events import WARN_SOURCE
 from rayreplay.model.events import EventKind as Kind
 
-_ENDED_EARLY = f"Make all ranks run the same number of steps, even if their data is uneven. {KEEP_THE_HOST}"
+_ADD_STANDARD_ERROR = (
+    "The input has only the library's own errors. Add the job's standard error: it shows whether a process "
+    "there crashed, the host went down, or the job was cancelled."
+)
 
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
@@ -29,8 +32,12 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     # Of hosts that are named at about the same time, those whose ranks all say they are victims are cleared.
     named = {event.peer for event in firsts.values() if not facts.timeline.before(first, event)}
     hosts = [host for host in named if not _has_only_victims(facts, host)]
-    if len(hosts) == 1 and not _another_host_is_silent(facts, hosts[0]):
-        yield _blame(facts, hosts[0], [event for event in closed if event.peer == hosts[0]])
+    if len(hosts) != 1 or _another_host_is_silent(facts, hosts[0]):
+        return
+    naming = [event for event in closed if event.peer == hosts[0]]
+    # Gloo connects all pairs of ranks, and a rank that times out closes its connections too.
+    if first.fields.get("backend") != "gloo" or len({event.rank for event in naming}) > 1:
+        yield _blame(facts, hosts[0], naming)
 
 
 def _has_only_victims(facts: EventFacts, host: str) -> bool:
@@ -56,15 +63,18 @@ def _blame(facts: EventFacts, host: str, closed: list[Event]) -> Hypothesis:
     alive = signalled.union(failure.victims, (event.rank for event in failure.of(Kind.DUMP_SIGNAL)))
     left = [rank for rank in facts.ranks_on(host) if rank not in alive]
     if not any(event.host == host for event in failure.errors):
-        found.message = f"Host {host} closed its connections and printed nothing more."
-        found.assumed = [f"The input holds all the output of {host}."] * (host in facts.heard_hosts)
         found.cause, found.suspects = "node_lost", left
-        if host not in facts.heard_hosts:
-            found.message = f"Host {host} closed its connections first, and the input has no output from it."
-            found.action = "investigate"
-            found.advice = (
-                f"Check the output of {host} too. If it has no error, see whether the host went down."
-            )
+        if host in facts.heard_hosts:
+            found.message = f"Host {host} closed its connections and printed nothing more."
+            found.assumed = [f"The input holds all the output of {host}."]
+            if all(event.source == WARN_SOURCE for event in failure.errors):
+                found.cause, found.action, found.advice = "unknown", "investigate", _ADD_STANDARD_ERROR
+            return found
+        found.message = f"Host {host} closed its connections first, and no line is known to be from it."
+        found.action = "investigate"
+        found.advice = f"Check the output of {host} too. If it has no error, see whether the host went down."
+        if not left and len(silent := [rank for rank in facts.not_waiting if rank not in alive]) == 1:
+            found.cause, found.details = "killed", [f"Only rank {silent[0]} is not seen to outlive it."]
         return found
     found.cause = "killed"
     if len(left) == 1 and facts.job.size_known and None not in facts.host_of:
@@ -73,10 +83,4 @@ def _blame(facts: EventFacts, host: str, closed: list[Event]) -> Hypothesis:
         found.suspects = left
     found.message = f"{facts.who(found.culprits, [host])} left the job first, and printed no error."
     found.advice = "Find how the process ended: see its exit status, and `dmesg` on that host."
-    exits = {
-        event.rank for event in facts.of(Kind.WORKER_EXIT) if event.host == host and "summary" in event.fields
-    }
-    if left and exits and exits.isdisjoint(left):
-        found.cause, found.action, found.advice = "stalled", "fix_job", _ENDED_EARLY
-        found.details.append("Its launcher does not list it as failed, so it exited with status 0.")
     return found

@@ -19,6 +19,10 @@ from rayreplay.diagnose.timeline import Event
 from rayreplay.model.events import EventKind as Kind
 
 _DISAGREEMENTS = ("version_mismatch", "duplicate_rank", "nranks_mismatch")
+_FIND_THE_GPUS = (
+    "Check CUDA_VISIBLE_DEVICES and what the job asks the scheduler for. Drain the host if `nvidia-smi` or "
+    "`rocm-smi` fails there too."
+)
 _ADVICE = {
     "duplicate_gpu": "Give each rank its own GPU: check LOCAL_RANK, set_device and CUDA_VISIBLE_DEVICES.",
     "shared_memory": "Enlarge or empty /dev/shm on that host. In a container, raise --shm-size.",
@@ -26,6 +30,7 @@ _ADVICE = {
     "duplicate_rank": "Give each process a rank of its own.",
     "nranks_mismatch": "Give all processes the same world size.",
     "no_interface": "Set NCCL_SOCKET_IFNAME to an interface that this host has.",
+    "no_gloo_interface": "Set GLOO_SOCKET_IFNAME to an interface that this host has.",
     "no_network": "Check NCCL_NET, NCCL_IB_HCA and the network plugin on that host.",
     "memory_registration": "Raise the limit on locked memory, with `ulimit -l unlimited`.",
     "port_in_use": "Choose another MASTER_PORT, or end the process that holds this one.",
@@ -42,6 +47,8 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
         else:
             found = blame(facts, alike, "setup", lambda event: f"failed in set-up: {quote(event)}")
         advice = f"{_ADVICE[problem]} {KEEP_THE_HOST}" if problem in _ADVICE else ""
+        if problem == "no_gpu":
+            found.action, advice = "investigate", _FIND_THE_GPUS
         yield replace(found, kind="setup", advice=advice)
 
 

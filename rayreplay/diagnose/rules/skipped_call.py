@@ -4,7 +4,7 @@
     rank 3:     AllReduce             AllGather
 
 The library pairs rank 3's AllGather with the others' Broadcast. If most ranks lack the call, it is an
-`extra-call` instead.
+`extra-call` instead, and if half of them do, all are suspects.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ import numpy as np
 from rayreplay.diagnose.common import conflict
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
-from rayreplay.diagnose.wording import LATER_CALLS_MATCH, verb
+from rayreplay.diagnose.wording import LATER_CALLS_MATCH, NO_MAJORITY, verb
 
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
@@ -26,7 +26,12 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
             message = f"{words.who(lacking)} {claim}. {LATER_CALLS_MATCH}"
             following = [_next_call(facts, operation, rank) for rank in lacking[: MOST_LINES // 2]]
             shown = [row for row in following if row is not None] + tasks[:MOST_LINES]
-            yield conflict(facts, "missing", message, [operation], shown=shown, culprits=lacking)
+            if len(tasks) == len(lacking) > 1:
+                suspects = lacking + facts.rows.ranks_of(tasks)
+                message += f" {NO_MAJORITY}"
+                yield conflict(facts, "missing", message, [operation], shown=shown, suspects=suspects)
+            else:
+                yield conflict(facts, "missing", message, [operation], shown=shown, culprits=lacking)
 
 
 def _next_call(facts: JobFacts, operation: int, rank: int) -> int | None:

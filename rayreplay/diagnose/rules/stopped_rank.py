@@ -58,6 +58,8 @@ def _entangled(facts: JobFacts, operation: int, ranks: list[int]) -> Hypothesis:
     if facts.rows.has_states:
         entered = facts.operations.holding(facts.stops.unfinished_rows(ranks))
         suspects.update(facts.rows.ranks_of(entered[facts.operations.of_row] & facts.stops.unfinished))
+        if facts.doubts.about("missing", [operation], tie=True):
+            suspects.update(makers)
     elif len(ranks) > len(makers):
         found.message += f" {_too_many(makers)}"
         suspects.update(makers)

@@ -50,6 +50,8 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
         found.kind = "crashed"
         found.message = f"The job failed, and its first error does not show the cause: {quote(first)}."
         found.advice = f"{_FIND_THE_START} With NCCL_DEBUG=WARN the library says which peer it lost."
+        if first.kind == Kind.STORE_LOST and first.peer:
+            found.advice = f"Look first at the output of {first.peer}, whose store went away. {found.advice}"
     if failure.beginning_lost:
         found.details.append("The input seems to begin after the first error.")
         found.advice = _FIND_THE_START

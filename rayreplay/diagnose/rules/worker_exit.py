@@ -50,7 +50,7 @@ def _is_killed_for_memory(facts: EventFacts) -> bool:
 def _killed(facts: EventFacts, exits: list[Event], signal: str) -> Hypothesis:
     ranks = {event.rank for event in exits if event.rank is not None}
     hosts = sorted({event.host for event in exits if event.host})
-    message = f"{facts.who(ranks, hosts)} {'were' if len(ranks) > 1 else 'was'} killed by {signal}."
+    message = f"{facts.who(ranks, hosts, exits[0])} {'were' if len(ranks) > 1 else 'was'} killed by {signal}."
     found = Hypothesis("crashed", message, cause="killed", events=[event.row for event in exits])
     if signal in ("SIGKILL", "SIGTERM") and len(hosts) > 1 and len(ranks) != len(hosts):
         return found  # a scheduler that cleans up kills all the workers of many hosts
@@ -64,7 +64,9 @@ def _killed(facts: EventFacts, exits: list[Event], signal: str) -> Hypothesis:
 def _shows_no_victim(facts: EventFacts, exits: list[Event]) -> bool:
     """Whether a victim's error would have been seen and put down to its rank, and only one worker is left."""
     failure = facts.failure
-    if failure.beginning_lost or any(event.rank is None and is_symptom(event) for event in failure.errors):
+    if failure.beginning_lost or failure.first_error is failure.timeout.first:
+        return False
+    if any(event.rank is None and is_symptom(event) for event in failure.errors):
         return False
     return len({event.rank for event in exits}) == 1 and exits[0].rank is not None
 

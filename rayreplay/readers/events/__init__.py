@@ -62,6 +62,8 @@ class EventReader:
             lines_after = self._last_lines.get(self._file, 0) - last.line
             if last.kind in _MAY_END_THE_OUTPUT and "summary" not in last.fields and lines_after > 2:
                 last.fields["lines_after"] = str(lines_after)
+                if not self._messages.has_traceback_after(last.line):
+                    last.fields["traceback_after"] = "no"
         self._keep(len(self._messages.events))
         self._forget_repeats()
         self._messages = MessageReader()

@@ -67,6 +67,8 @@ class ExceptionReader:
         self._open: dict[tuple[object, ...], _Traceback] = {}
         self._latest: dict[tuple[object, ...], ParsedEvent] = {}
         self._thrown: dict[str | None, ParsedEvent] = {}
+        self.last_header = -1
+        """The line of the latest `Traceback (most recent call last)`."""
 
     def expect(self, message: Message, fields: dict[str, str]) -> None:
         """Gives fields to the next traceback in a message's stream."""
@@ -84,6 +86,7 @@ class ExceptionReader:
                 state.fields = _only(state.earlier, "fatal")
             state = self._open[stream] = state or _Traceback(message.line)
             state.unfinished += 1
+            self.last_header = message.line
             state.interleaved |= state.unfinished > 1
             state.line, state.outermost, state.has_header = message.line, None, True
         elif FRAME_SIGN in text and (frame := _FRAME.search(text)):

@@ -1,6 +1,7 @@
 """From the messages of one file to its events. Some events take several lines."""
 
 import re
+from dataclasses import replace
 
 from rayreplay.model.events import WARN_SOURCE, EventKind
 from rayreplay.readers.events import patterns
@@ -30,10 +31,15 @@ class MessageReader:
         self._exceptions, self._ras = ExceptionReader(self.events), RasReader(self.events)
         self._continued: dict[tuple[str | None, str], tuple[ParsedEvent, int]] = {}
         """By label and source, the latest event and its latest line."""
+        self._of_torchrun: dict[str | None, Message] = {}
+        """By label, torchrun's latest message."""
         self._root_cause_next: set[str | None] = set()
         self._errors: dict[str | None, ParsedEvent] = {}
         self._quoting: dict[tuple[str | None, int | None], ParsedEvent | None] = {}
         """The streams whose latest line was `Last error:`, each with the error that it belongs to."""
+
+    def has_traceback_after(self, line: int) -> bool:
+        return self._exceptions.last_header > line
 
     def read(self, message: Message) -> None:
         before = len(self.events)
@@ -93,6 +99,10 @@ class MessageReader:
         if not match or not (kind := match[0].kind):
             return
         pattern, fields = match
+        if pattern.source == "torchrun":
+            previous, self._of_torchrun[message.label] = self._of_torchrun.get(message.label), message
+            if previous and replace(previous, line=previous.line + 1) == message:  # it was shipped twice
+                return
         if isinstance(pattern, Continuation):
             self._continue(message, pattern, fields)
             return

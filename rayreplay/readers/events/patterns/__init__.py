@@ -15,6 +15,8 @@ WARN = nccl.WARN
 OTHER = [
     *launchers.TORCHRUN,
     *launchers.SLURM,
+    *launchers.OTHER_SCHEDULERS,
+    *launchers.LIGHTNING,
     *launchers.MPI,
     *launchers.DEEPSPEED,
     *launchers.RAY,

@@ -20,12 +20,12 @@ TORCHRUN = printed_by(
             r"failed \(exitcode: (?P<exit_code>-?\d+)\) local_rank: (?P<local_rank>\d+) \(pid: "
             r"(?P<pid>\d+)\)",
             "failed (exitcode: -9) local_rank: 1 (pid: 2494) of binary: /usr/bin/python3"),
-    Pattern(Kind.WORKER_EXIT, r"^ *time      : (?P<time>\S+)", "  time      : 2026-12-25_16:20:25",
+    Pattern(Kind.WORKER_EXIT, r"\btime      : (?P<time>[\d_:-]+)", "  time      : 2026-12-25_16:20:25",
             summary="other"),
-    Continuation(Kind.WORKER_EXIT, rf"^ *host      : (?P<host>{HOST})", "  host      : node1"),
-    Continuation(Kind.WORKER_EXIT, r"^ *rank      : (?P<rank>\d+) \(local_rank: (?P<local_rank>\d+)\)",
+    Continuation(Kind.WORKER_EXIT, rf"\bhost      : (?P<host>{HOST})", "  host      : node1"),
+    Continuation(Kind.WORKER_EXIT, r"\brank      : (?P<rank>\d+) \(local_rank: (?P<local_rank>\d+)\)",
                  "  rank      : 5 (local_rank: 1)"),
-    Continuation(Kind.WORKER_EXIT, r"^ *exitcode  : (?P<exit_code>-?\d+) \(pid: (?P<pid>\d+)\)",
+    Continuation(Kind.WORKER_EXIT, r"\bexitcode  : (?P<exit_code>-?\d+) \(pid: (?P<pid>\d+)\)",
                  "  exitcode  : -9 (pid: 2494)  (SIGKILL)"),
     Pattern(Kind.STOP, r"Received (?P<signal>[\w.]+) death signal",
             "Received 15 death signal, shutting down workers", reason="signal"),
@@ -88,6 +88,26 @@ SLURM = printed_by(
     Pattern(Kind.STOP, r"srun: Terminating (?:StepId=|job step )", "srun: Terminating StepId=7.0",
             reason="task_failure"),
     Pattern(Kind.STOP, r"srun: sending Ctrl-C to ", "srun: sending Ctrl-C to StepId=7.0", reason="interrupt"),
+)
+
+OTHER_SCHEDULERS = printed_by(
+    "scheduler",
+    Pattern(Kind.STOP, r"PBS: job killed: walltime ", "=>> PBS: job killed: walltime 62 exceeded limit 60",
+            reason="time_limit"),
+    Pattern(Kind.STOP, r"TERM_RUNLIMIT: job killed", "TERM_RUNLIMIT: job killed after reaching LSF run time",
+            reason="time_limit"),
+    Pattern(Kind.STOP, r"TERM_(?:OWNER|ADMIN): job killed by ", "TERM_OWNER: job killed by owner.",
+            reason="cancelled"),
+    Pattern(Kind.OUT_OF_MEMORY, r"TERM_MEMLIMIT: job killed", "TERM_MEMLIMIT: job killed after reaching LSF",
+            memory="host"),
+)
+
+LIGHTNING = printed_by(
+    "lightning",
+    Pattern(Kind.WORKER_EXIT,
+            r"\[rank: (?P<rank>\d+)\] Child process with PID (?P<pid>\d+) terminated with code "
+            r"(?P<exit_code>-?\d+)",
+            "[rank: 2] Child process with PID 77 terminated with code -9. Forcefully terminating all other"),
 )
 
 MPI = printed_by(

@@ -20,7 +20,12 @@ _GLOO_PEER = r"\[(?P<peer>[\w.:]+)\]:(?P<peer_port>\d+)"
 # fmt: off
 MESSAGES = printed_by(
     "pytorch",
+    # A rank that reads the size of an object from the wrong call gets garbage.
+    Pattern(Kind.SIZE_MISMATCH, r"Tried to allocate more than 1EB memory",
+            "CUDA out of memory. Tried to allocate more than 1EB memory."),
     # Memory and the GPU come first, since the watchdog wraps these in its own words.
+    Pattern(Kind.OUT_OF_MEMORY, r"BLAS_STATUS_ALLOC_FAILED",
+            "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", memory="gpu"),
     Pattern(Kind.OUT_OF_MEMORY, r"(?:CUDA|HIP)(?: [Ee]rror:)? out of memory",
             "CUDA out of memory. Tried to allocate 64.00 GiB.", memory="gpu"),
     Pattern(Kind.SETUP_ERROR, r"(?:CUDA|HIP) error: invalid device ordinal",
@@ -89,8 +94,16 @@ MESSAGES = printed_by(
             "- [0, 1, 2] joined but didn't finish collective #5 (count from 1)", state="waiting"),
     Pattern(Kind.DESYNC, r"Ranks? (?P<group_ranks>\d[\d, ]*) failed to pass monitoredBarrier",
             "[Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 30000 ms", state="absent"),
-    Pattern(Kind.SIZE_MISMATCH, r"Detected mismatch between collectives on ranks",
-            "Detected mismatch between collectives on ranks. Rank 1 is running collective: Collective"),
+    Pattern(Kind.SIZE_MISMATCH,
+            r"Detected mismatch between collectives on ranks(?:\. Rank \d+ is running collective: "
+            r"CollectiveFingerPrint\((?P<call>SequenceNumber=\d+, ?OpType=\w+(?:, TensorShape=\[.*?\])?))?",
+            "Detected mismatch between collectives on ranks. Rank 1 is running collective: "
+            "CollectiveFingerPrint(SequenceNumber=5, OpType=ALLREDUCE, TensorShape=[8], TensorDtypes=Float"),
+    Pattern(Kind.SIZE_MISMATCH, r"DDP expects same model across all ranks",
+            "DDP expects same model across all ranks, but Rank 0 has 9 params, while rank 3 has"),
+    Pattern(Kind.SIZE_MISMATCH, r" of the same param in process 0",
+            "[1]: params[0] in this process with sizes [8] appears not to match sizes of the same param in "
+            "process 0."),
     # The store
     Pattern(Kind.STORE_WAIT,
             r"\[(?P<group_rank>\d+)\] is setting up NCCL communicator and retrieving ncclUniqueId from "
@@ -158,6 +171,13 @@ EXCEPTIONS = printed_by(
             reason="signal", signal="SIGTERM"),
     Pattern(Kind.CRASH, rf"DataLoader worker \(pid \d+\) is killed by signal: {SIGNAL_WORDS}",
             "RuntimeError: DataLoader worker (pid 77) is killed by signal: Killed.", loader="yes"),
+    Pattern(Kind.EXCEPTION,
+            r"(?:DataLoader worker \(pid\(s\) [\d, ]+\)|Pin memory thread) exited unexpectedly",
+            "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly", loader="yes"),
+    Pattern(Kind.SETUP_ERROR,
+            r"(?:no GPUs found!|No (?:CUDA|HIP) GPUs are available|CUDA unknown error - this may be due to|"
+            r"Unexpected error from (?:cuda|hip)GetDeviceCount|Found no NVIDIA driver)",
+            "RuntimeError: No CUDA GPUs are available", problem="no_gpu"),
     Pattern(Kind.OUT_OF_MEMORY, r"(?:torch\.(?:cuda\.)?OutOfMemoryError|cudaErrorMemoryAllocation)",
             "torch.OutOfMemoryError: Allocation on device", memory="gpu"),
     Pattern(Kind.OUT_OF_MEMORY,
@@ -166,7 +186,11 @@ EXCEPTIONS = printed_by(
     Pattern(Kind.GPU_ERROR, r"(?:Error \[(?:CUDA|HIP)\]: |CUDA(?:Runtime|Driver)Error: )(?P<error>.*)",
             "RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered"),
     Pattern(Kind.PEER_CLOSED, rf"(?:Connection closed by peer|Read error|writev?) {_GLOO_PEER}",
-            "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [192.0.2.13]:2345"),
+            "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [192.0.2.13]:2345",
+            backend="gloo"),
+    Pattern(Kind.SETUP_ERROR, r"Unable to find (?:address|interface) for: ",
+            "RuntimeError: [enforce fail at device.cc:84] ifa != nullptr. Unable to find address for: ib0",
+            problem="no_gloo_interface"),
     Pattern(Kind.TIMEOUT, r"Timed out waiting (?P<timeout_ms>\d+)ms for (?:recv|send) operation",
             "RuntimeError: [unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete",
             backend="gloo"),

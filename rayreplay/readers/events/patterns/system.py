@@ -1,4 +1,4 @@
-"""What GPU runtimes, the shell and the kernel print."""
+"""What GPU runtimes, nccl-tests, the shell and the kernel print."""
 
 from rayreplay.model.events import EventKind as Kind
 from rayreplay.readers.events.patterns.entry import HOST, SIGNAL_WORDS, Pattern, printed_by
@@ -22,6 +22,13 @@ RUNTIME = printed_by(
     Pattern(Kind.GPU_ERROR, r"\], thread: \[[\d,]+\] Assertion (?P<error>.*) failed",
             "Indexing.cu:1553: indexSelect: block: [0,0,0], thread: [5,0,0] Assertion `i < size` failed.",
             fault="software"),
+    Pattern(Kind.OUT_OF_MEMORY, r"Test (?:CUDA|HIP) failure \S+ 'out of memory'",
+            "Test CUDA failure common.cu:941 'out of memory'", memory="gpu", fatal="yes"),
+    Pattern(Kind.GPU_ERROR, r"Test (?:CUDA|HIP) failure \S+ '(?P<error>[^']*)",
+            "Test CUDA failure common.cu:941 'uncorrectable ECC error encountered'", fatal="yes"),
+    Pattern(Kind.COMM_ERROR, r"Test NCCL failure \S+ '(?P<error>[^'(/]*)",
+            "Test NCCL failure common.cu:1005 'remote process exited or there was a network error / '",
+            fatal="yes"),
     Pattern(Kind.CRASH, rf"Fatal Python error: {SIGNAL_WORDS}", "Fatal Python error: Segmentation fault"),
     Pattern(Kind.CRASH, rf"\[(?P<host>{HOST}) *:(?P<pid>\d+) *:\d+(?::\d+)?\] Caught signal (?P<signal>\d+)",
             "[node2:77   :0:77] Caught signal 11 (Segmentation fault: address not mapped to object)"),

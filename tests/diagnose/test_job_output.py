@@ -1,0 +1,151 @@
+"""Verdicts on small written outputs, each with one trait that once misled a rule."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from rayreplay import load
+
+CAPTURED = Path(__file__).parents[2] / "examples" / "failures" / "captured"
+MISMATCH = (
+    "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: "
+    "CollectiveFingerPrint(SequenceNumber=5, OpType=ALLREDUCE, TensorShape=[{}], TensorDtypes=Float), but"
+)
+NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, {}, NCCL version 2.20.5"
+OLD_WARN = "\n[rank1]: Last error:\n[rank1]: Cuda failure 2 'out of memory'"
+PREEMPTED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-14T10:31:12 DUE TO PREEMPTION ***\n"
+
+
+def raised(ranks, error):
+    lines = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', error]
+    return "".join(f"[rank{rank}]: {line}\n" for rank in ranks for line in lines)
+
+
+def timed_out(ranks):
+    return "".join(
+        f"[rank{rank}]:[E314 10:30:00.123456789 ProcessGroupNCCL.cpp:616] [Rank {rank}] Watchdog caught "
+        "collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=8, NumelOut=8)\n"
+        for rank in ranks
+    )
+
+
+def torchrun_ends(failed, exit_code=1):
+    """One host with four ranks. As in PyTorch 2.4, the summary leaves out the workers that were signalled."""
+    prefix = "0314 10:31:10.500000 100 torch/distributed/elastic/multiprocessing/api.py:869]"
+    lines = [f"W{prefix} Sending process {200 + r} closing signal SIGTERM" for r in range(4) if r != failed]
+    lines += [
+        f"E{prefix} failed (exitcode: {exit_code}) local_rank: {failed} (pid: {200 + failed})",
+        "Root Cause (first observed failure):",
+        "  time      : 2026-03-14_10:31:10",
+        "  host      : n1",
+        f"  rank      : {failed} (local_rank: {failed})",
+        f"  exitcode  : {exit_code} (pid: {200 + failed})",
+    ]
+    return "\n".join([*lines, ""])
+
+
+CASES = {
+    "the summary leaves out the stalled rank": (timed_out([1, 2, 3]) + torchrun_ends(1, -6), "stalled", [0]),
+    "a monitored barrier names who is missing": (
+        raised([0], "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 30000 ms")
+        + torchrun_ends(0),
+        "stalled",
+        [1],
+    ),
+    "DDP's check is raised by the innocent": (
+        raised([0, 1], "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 9 params")
+        + torchrun_ends(0),
+        "mismatch",
+        [],
+    ),
+    "an object's size is garbage": (
+        raised([1], "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.")
+        + torchrun_ends(1),
+        "mismatch",
+        [],
+    ),
+    "each rank prints its own call": (
+        "".join(raised([rank], MISMATCH.format(rank, 4 if rank == 2 else 8)) for rank in range(4)),
+        "mismatch",
+        [2],
+    ),
+    "two ranks against two": (
+        "".join(raised([rank], MISMATCH.format(rank, 4 if rank < 2 else 8)) for rank in range(4)),
+        "mismatch",
+        [],
+    ),
+    "only Last error shows the cause": (
+        raised([1], NCCL_ERROR.format("unhandled cuda error") + OLD_WARN),
+        "out_of_memory",
+        [1],
+    ),
+    "Last error is an old one": (
+        raised([1], NCCL_ERROR.format("remote process exited or there was a network error") + OLD_WARN),
+        "unknown",
+        [],
+    ),
+    "cuBLAS gets no memory": (
+        raised([2], "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"),
+        "out_of_memory",
+        [2],
+    ),
+    "only peers report a broken GPU": (
+        raised([0, 2], "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink"),
+        "gpu_error",
+        [],
+    ),
+    "a host has no GPU": (raised([3], "RuntimeError: No CUDA GPUs are available"), "setup", [3]),
+    "Lightning loses a child": (
+        "[rank: 2] Child process with PID 7 terminated with code -9.\n",
+        "killed",
+        [2],
+    ),
+    "a preemption ends a loader first": (
+        raised([1], "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly") + PREEMPTED,
+        None,
+        [],
+    ),
+}
+
+
+def verdict_on(folder, text):
+    (folder / "job.out").write_text(text)
+    return load(folder / "job.out").verdict
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cause_and_the_culprits(tmp_path, name):
+    text, cause, culprits = CASES[name]
+    verdict = verdict_on(tmp_path, f"step 1\n{text}")
+    assert (verdict.cause, list(verdict.culprits)) == (cause, culprits)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [lambda line: line * 2, lambda line: f"> {line}", lambda line: json.dumps({"log": line}) + "\n"],
+    ids=["shipped twice", "quoted", "as JSON"],
+)
+def test_a_summary_is_read_however_its_lines_were_saved(tmp_path, saved):
+    verdict = verdict_on(tmp_path, "".join(map(saved, torchrun_ends(2, -9).splitlines(keepends=True))))
+    assert (verdict.cause, verdict.culprits, verdict.hosts) == ("killed", (2,), ("n1",))
+
+
+def test_the_librarys_lines_alone_never_say_to_drain_a_host_that_fell_silent(tmp_path):
+    (path,) = (CAPTURED / "node_lost_a" / "logs").iterdir()
+    lines = [line for line in path.open() if "NCCL INFO" in line or "NCCL WARN" in line]
+    verdict = verdict_on(tmp_path, "".join(lines))
+    assert (verdict.hosts, verdict.action) == (("gpu-node-045",), "investigate")
+    assert load(path).verdict.action == "drain"
+
+
+def test_a_guessed_rank_number_comes_with_its_pid(tmp_path):
+    lines = (CAPTURED.parents[1] / "traces/fault_missing/logs/job.log").read_text().splitlines(keepends=True)
+    (sentence,) = verdict_on(tmp_path, "".join(lines[-64:])).assumed
+    assert sentence.endswith("rank 3 is pid 1833.")
+    assert verdict_on(tmp_path, "".join(lines)).assumed == ()
+
+
+def test_dumps_show_who_waits_for_the_ranks_that_left_none():
+    verdict = load(CAPTURED / "link_down_a" / "flight_recorder").verdict
+    assert [(wait.ranks, wait.waits_for) for wait in verdict.waits] == [((0, 2, 6), (4,)), ((1, 3, 7), (5,))]
