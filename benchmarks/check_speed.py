@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -54,11 +55,11 @@ class Target(NamedTuple):
         return self.figure >= self.limit if self.at_least else self.figure <= self.limit
 
 
-def measure(command: Sequence[object], status: int = 0) -> Measure:
+def measure(command: Sequence[object], status: int = 0, env: dict[str, str] | None = None) -> Measure:
     """The peak memory is the highest sampled total of its processes, or the peak of one if that is more."""
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start, totals, ended = time.perf_counter(), [0], threading.Event()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=env)
         watched = psutil.Process(process.pid)
 
         def watch() -> None:
@@ -74,10 +75,16 @@ def measure(command: Sequence[object], status: int = 0) -> Measure:
         ended.set()
         process.returncode = os.waitstatus_to_exitcode(code)
         output.seek(0)
-        text = output.read()
+        errors.seek(0)
+        text, complaints = output.read(), errors.read()
     if process.returncode != status:
-        sys.exit(f"{process.args!r} exited with {process.returncode}:\n{text[-2000:]}")
-    return Measure(wall_s, usage.ru_utime + usage.ru_stime, max(*totals, usage.ru_maxrss << 10) / 2**20, text)
+        sys.exit(f"{process.args!r} exited with {process.returncode}:\n{(text + complaints)[-2000:]}")
+    return Measure(
+        wall_s,
+        usage.ru_utime + usage.ru_stime,
+        max(*totals, usage.ru_maxrss << 10) / 2**20,
+        text or complaints,
+    )
 
 
 def show(name: str, result: Measure) -> Measure:
@@ -165,17 +172,26 @@ class Benchmark:
         yield Target("10 times the lines, times as long", long.wall_s / short.wall_s, 12)
 
     def dumps(self) -> Iterator[Target]:
-        jobs = [LargeJob(self._scaled(ranks)) for ranks in (1024, 2048, 16_384)]
-        folders = [self._files("dumps", write_dump, job) for job in jobs]
-        pairs = zip(jobs, folders, strict=True)
-        fewest, few, many = (self._check(f"{job.ranks:,} dumps", folder, job) for job, folder in pairs)
+        few, many = (
+            self._check(f"{job.ranks:,} dumps", self._files("dumps", write_dump, job), job)
+            for job in (LargeJob(self._scaled(ranks)) for ranks in (2048, 16_384))
+        )
         yield Target("16,384 dumps, s", many.wall_s, 60)
         yield Target("16,384 dumps, MiB", many.peak_mib, 1024)
         yield Target("8 times the dumps, times as long", many.wall_s / few.wall_s, 10)
-        if python := self._options.torch_python:
-            peer = measure([python, "-m", "torch.distributed.flight_recorder.fr_trace", folders[0]])
-            show(f"{jobs[0].ranks:,} dumps in fr_trace", peer)
-            yield Target("times as fast as fr_trace", peer.wall_s / fewest.wall_s, 10, at_least=True)
+
+    def fr_trace(self) -> Iterator[Target]:
+        """On a job with a pipeline, fr_trace takes the messages for mismatches and gives up early."""
+        for stages, name in (8, "with a pipeline"), (1, "without a pipeline"):
+            job = LargeJob(self._scaled(1024), stages=stages)
+            folder = self._files(f"dumps-{stages}-stages", write_dump, job)
+            ours = self._check(f"{job.ranks:,} dumps {name}", folder, job)
+            if python := self._options.torch_python:
+                peer = measure([python, "-m", "torch.distributed.flight_recorder.fr_trace", folder])
+                show(f"the same in fr_trace{', which gives up' * ('aborting' in peer.output)}", peer)
+                yield Target(
+                    f"times as fast as fr_trace, {name}", peer.wall_s / ours.wall_s, 10, at_least=True
+                )
 
     def replayer(self) -> Iterator[Target]:
         lines = self._scaled(1_000_000)
@@ -209,13 +225,30 @@ class Benchmark:
         yield Target("profile of 8 times the ranks, times as long", times[1] / times[0], 10)
 
     def cluster(self) -> Iterator[Target]:
-        """With --address. The CPU time and the memory are the driver's alone."""
-        if address := self._options.address:
-            job = self._long_job(50_000_000)
-            here, there = self._logs(job), self._logs(job, "--address", address)
-            if here.output != there.output:
-                sys.exit("the answer differs on the cluster")
-        yield from ()
+        """One core, all cores, and `--address` on Ray nodes that share this machine's cores."""
+        from tests.clusters import ManyNodes, eventually
+
+        job, cores = self._long_job(8_000_000), sorted(os.sched_getaffinity(0))
+        command = [*RAYREPLAY, "check", "--json", self._files("logs", write_log, job)]
+        nodes = max(len(cores) // 4, 2)
+        with ThreadPoolExecutor(1) as pool:
+            # It runs while the nodes start. On a machine of few cores, go by its CPU time.
+            one_core = pool.submit(measure, ["taskset", "-c", cores[-1], *command], 1)
+            with ManyNodes() as cluster:
+                for _ in range(nodes):
+                    cluster.add_node(cpus=max(len(cores) // nodes, 1))
+                results = [show(f"{job.ranks:,} logs of {job.steps} steps, one core", one_core.result())]
+                results.append(show(f"the same on {len(cores)} cores", measure(command, 1)))
+                on_cluster = partial(measure, [*command, "--address", cluster.address], 1, cluster.env)
+                results.append(
+                    show(f"the same on {nodes} nodes (CPU and memory: the driver's)", on_cluster())
+                )
+                running = pool.submit(on_cluster)
+                eventually(cluster.kill_parsing_node, "a node to parse")
+                results.append(show("the same while a node is killed", running.result()))
+        if json.loads(results[0].output)["verdict"]["culprits"] != [job.culprit]:
+            sys.exit(f"the culprit is rank {job.culprit}, but check says {results[0].output[:2000]}")
+        yield Target("different answers", len({result.output for result in results}) - 1, 0)
 
 
 CASES = [name for name in vars(Benchmark) if not name.startswith("_")]
@@ -228,7 +261,6 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--peer", type=Path, help="the old rccl_replayer's binary")
     parser.add_argument("--torch-python", type=Path, help="a Python that has PyTorch, for its fr_trace")
-    parser.add_argument("--address", help="a Ray cluster whose nodes see --folder")
     parser.add_argument("--divide", type=int, default=1, help="make the inputs smaller by this power of two")
     parser.add_argument("--repeat", type=int, default=3, help=f"runs of what takes under {_SHORT_S} s")
     parser.add_argument("--folder", type=Path, help="keep the inputs here, and use those that are there")
@@ -240,7 +272,7 @@ def main() -> None:
         benchmark = Benchmark((options.folder or Path(temporary)).resolve(), options)
         targets = [target for case in options.cases or CASES for target in getattr(benchmark, case)()]
     if options.divide > 1:
-        return
+        print("\nThe targets are for full size.")
     print()
     for target in targets:
         bound = f"at {'least' if target.at_least else 'most'} {target.limit:,}"

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 GPUS_PER_HOST = 8
-_TENSOR, _PIPELINE, _MICROBATCHES = 8, 8, 2
+_TENSOR, _MICROBATCHES = 8, 2
 _ACTIVATIONS, _PARAMETERS = 1 << 20, 1 << 18
 _GROUPS = ("world", "tensor", "data", "pipeline")
 _TORCH_NAMES = {
@@ -42,13 +42,14 @@ class LargeJob:
     ranks: int
     steps: int = 2
     fails: bool = True
+    stages: int = 8
 
     @property
     def culprit(self) -> int:
         return self.ranks * 5 // 8 + 3
 
     def members(self, group: str, rank: int) -> range:
-        stage_size = self.ranks // _PIPELINE
+        stage_size = self.ranks // self.stages
         stage_start, host_start = rank - rank % stage_size, rank - rank % _TENSOR
         return {
             "world": range(self.ranks),
@@ -58,7 +59,7 @@ class LargeJob:
         }[group]
 
     def calls(self, rank: int) -> list[Call]:
-        step = _step(self.members("pipeline", rank).index(rank))
+        step = _step(self.members("pipeline", rank).index(rank), self.stages)
         calls = [Call("world", "AllReduce", 1), *step * self.steps]
         if not self.fails:
             return calls
@@ -67,12 +68,12 @@ class LargeJob:
 
 
 @cache
-def _step(stage: int) -> list[Call]:
+def _step(stage: int, stages: int) -> list[Call]:
     layer = [Call("tensor", "AllGather", _ACTIVATIONS), Call("tensor", "ReduceScatter", _ACTIVATIONS)]
 
     def through(source: int, target: int) -> list[Call]:
-        receive = [Call("pipeline", "Recv", _ACTIVATIONS, source)] * (0 <= source < _PIPELINE)
-        send = [Call("pipeline", "Send", _ACTIVATIONS, target)] * (0 <= target < _PIPELINE)
+        receive = [Call("pipeline", "Recv", _ACTIVATIONS, source)] * (0 <= source < stages)
+        send = [Call("pipeline", "Send", _ACTIVATIONS, target)] * (0 <= target < stages)
         return [*receive, *layer, *send] * _MICROBATCHES
 
     return [

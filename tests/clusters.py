@@ -249,6 +249,16 @@ class ManyNodes(BaseCluster):
         (node,) = [node for node in self._cluster.worker_nodes if _raylet(node) in ancestors]
         _kill_tree(_raylet(node))
 
+    def kill_parsing_node(self):
+        """Kills a node that is parsing a part of an input at this moment. False if none is."""
+        for node in self._cluster.worker_nodes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for worker in psutil.Process(_raylet(node)).children():
+                    if "".join(worker.cmdline()).startswith("ray::_parse_part"):
+                        _kill_tree(_raylet(node))
+                        return True
+        return False
+
     def _start(self):
         self._cluster = Cluster()
         self.add_node(cpus=0, include_dashboard=False)
