@@ -226,7 +226,7 @@ class Benchmark:
 
     def cluster(self) -> Iterator[Target]:
         """One core, all cores, and `--address` on Ray nodes that share this machine's cores."""
-        from tests.clusters import ManyNodes, eventually
+        from tests.clusters import NOTICES_LOST_NODES, ManyNodes, eventually
 
         job, cores = self._long_job(8_000_000), sorted(os.sched_getaffinity(0))
         command = [*RAYREPLAY, "check", "--json", self._files("logs", write_log, job)]
@@ -234,7 +234,7 @@ class Benchmark:
         with ThreadPoolExecutor(1) as pool:
             # It runs while the nodes start. On a machine of few cores, go by its CPU time.
             one_core = pool.submit(measure, ["taskset", "-c", cores[-1], *command], 1)
-            with ManyNodes() as cluster:
+            with ManyNodes(NOTICES_LOST_NODES) as cluster:
                 for _ in range(nodes):
                     cluster.add_node(cpus=max(len(cores) // nodes, 1))
                 results = [show(f"{job.ranks:,} logs of {job.steps} steps, one core", one_core.result())]
@@ -248,7 +248,12 @@ class Benchmark:
                 results.append(show("the same while a node is killed", running.result()))
         if json.loads(results[0].output)["verdict"]["culprits"] != [job.culprit]:
             sys.exit(f"the culprit is rank {job.culprit}, but check says {results[0].output[:2000]}")
-        yield Target("different answers", len({result.output for result in results}) - 1, 0)
+        if others := {result.output for result in results} - {results[0].output}:
+            lines = set(others.pop().splitlines()) ^ set(results[0].output.splitlines())
+            sys.exit(f"the answers differ in these lines: {sorted(lines)[:20]}")
+        yield Target(
+            "times as fast on the cluster as on one core", results[0].wall_s / results[2].wall_s, 1, True
+        )
 
 
 CASES = [name for name in vars(Benchmark) if not name.startswith("_")]

@@ -28,6 +28,8 @@ RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 RAYREPLAY = [sys.executable, "-m", "rayreplay"]
 PATIENCE_S = 180
 STORE_BYTES = 1 << 30
+NOTICES_LOST_NODES = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
+"""With these variables Ray takes a few seconds to declare a node dead, in place of fifteen or more."""
 
 _ACTORS = (RankActor.__name__, Rendezvous.__name__)
 _ACTOR_TITLES = tuple(f"ray::{name}" for name in _ACTORS)

@@ -1,8 +1,10 @@
 """Parses the parts of an input as Ray tasks. Each task reads its part from where the input lies."""
 
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import rayreplay.cluster.ray_import  # noqa: F401
@@ -41,7 +43,11 @@ class RayWorkers(Workers):
 
     def __enter__(self) -> "RayWorkers":
         self.show("Connecting to Ray", 0, None)
-        self._cleanup.callback(Connection.acquire(self._address, workers=cores()).release)
+        with ExitStack() as cleanup:
+            # Ray reports a lost node on standard output, where it would spoil the JSON.
+            cleanup.enter_context(redirect_stdout(sys.stderr))
+            cleanup.callback(Connection.acquire(self._address, workers=cores()).release)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def _outcomes(

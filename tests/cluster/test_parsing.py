@@ -7,18 +7,18 @@ from rayreplay.readers import fragments
 from rayreplay.readers.read import read
 from rayreplay.readers.text import lines
 from tests import TRACES
-from tests.clusters import ManyNodes
+from tests.clusters import NOTICES_LOST_NODES, ManyNodes
 
 pytestmark = pytest.mark.ray
 
 
-def test_a_cluster_reads_the_same_although_a_node_is_lost(monkeypatch):
+def test_a_cluster_reads_the_same_although_a_node_is_lost(monkeypatch, capsys):
     inputs = [TRACES.parent / "failures" / "captured" / "gpu_stuck_a"]
     alone = read(inputs)
-    monkeypatch.setattr(lines, "PART_BYTES", 5003)
+    monkeypatch.setattr(lines, "PART_BYTES", 20_011)
     monkeypatch.setattr(fragments, "_BATCH_FILES", 3)
     parts_left = []
-    with ManyNodes() as cluster:
+    with ManyNodes(NOTICES_LOST_NODES) as cluster:
         cluster.add_node()
         cluster.add_node()
         cluster.point_at(monkeypatch)
@@ -29,3 +29,4 @@ def test_a_cluster_reads_the_same_although_a_node_is_lost(monkeypatch):
 
         assert read(inputs, RayWorkers(cluster.address, kill_once)) == alone
     assert parts_left[0] > 0
+    assert capsys.readouterr().out == ""
