@@ -228,7 +228,7 @@ class Benchmark:
         """One core, all cores, and `--address` on Ray nodes that share this machine's cores."""
         from tests.clusters import NOTICES_LOST_NODES, ManyNodes, eventually
 
-        job, cores = self._long_job(8_000_000), sorted(os.sched_getaffinity(0))
+        job, cores = self._long_job(6_000_000), sorted(os.sched_getaffinity(0))
         command = [*RAYREPLAY, "check", "--json", self._files("logs", write_log, job)]
         nodes = max(len(cores) // 4, 2)
         with ThreadPoolExecutor(1) as pool:

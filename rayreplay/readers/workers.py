@@ -26,8 +26,10 @@ _Result = TypeVar("_Result")
 ShowProgress = Callable[[str, int, int | None], None]
 """Takes the name of a stage, how many of its parts are done, and their total if that is known."""
 
-PROCESS_WORK_S = 1.5
-"""A process takes half a second to start, so one is started only for each so many seconds of work."""
+PROCESS_WORK_S = 0.5
+"""A process takes about this long to start, so none is started for less work than that."""
+_LEAST_WORK = 6
+"""Processes are started only for so many times `PROCESS_WORK_S` in all. Below that they gain nothing."""
 PART_TIMEOUT_S = 3600.0
 """The longest wait for one part. The slowest is a whole compressed file."""
 TRIES = 4
@@ -85,8 +87,10 @@ class Workers:
         read the parts.
         """
         self.show(stage, 0, len(parts))
-        # Threads start at once, and so they do as well as processes on a few times as much work.
-        worth = int(work_s / PROCESS_WORK_S / (2 if threads else 1))
+        worth = int(work_s / PROCESS_WORK_S)
+        # Threads start at once, and so they do as well as processes on twice as much work.
+        if worth < _LEAST_WORK * (2 if threads else 1):
+            worth = 0
         outcomes = self._outcomes(function, parts, min(worth, len(parts)), threads=threads, local=local)
         for done, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, Exception):
