@@ -42,6 +42,7 @@ def play(plan, transfer_us):
         for row in schedule.for_rank(rank).calls.to_pylist()
     ]
     waits, free_us, rows = [[] for _ in plan.ranks["rank"]], np.zeros(len(plan.ranks)), []
+    transfers_us = np.broadcast_to(transfer_us, (array(plan.tasks, "call").max() + 1, len(plan.ranks)))
     by_call = {}
     for call, *part in sorted(parts):
         by_call.setdefault(call, []).append(part)
@@ -50,8 +51,8 @@ def play(plan, transfer_us):
         for rank, own_us, _ in members:
             blocked_us = max([0, *(end_us - at_us for at_us, end_us in waits[rank] if at_us <= own_us)])
             starts_us[rank] = max(own_us + blocked_us, free_us[rank])
-        end_us = max(starts_us.values()) + transfer_us
         for rank, _, awaited_us in members:
+            end_us = max(starts_us.values()) + transfers_us[call, rank]
             waits[rank].append((awaited_us, end_us))
             free_us[rank] = end_us
             rows.append({"repeat": 0, "call": call, "rank": rank, "start_us": starts_us[rank]})
@@ -100,6 +101,18 @@ def test_the_step_is_the_jobs_on_the_same_network_and_shorter_on_a_faster_one(se
     quick_us = rayreplay.profile(dataclasses.replace(quick, late=late).tasks("device")).step_us
     assert faster.replayed_us == pytest.approx(quick_us, rel=0.005)
     assert faster.replayed_us < same.replayed_us - 7e4
+
+
+@pytest.mark.parametrize("job", ["profiled_slow_a", "profiled_healthy_a"])
+def test_a_real_profile_gives_its_step_again_if_its_transfers_take_as_long(job):
+    """The job's ranks took turns on one GPU, so each call ended at another time on each of them."""
+    plan = paced(TRACES.parent / "failures/captured" / job / "kineto")
+    call, rank, start_us = (array(plan.tasks, name) for name in ("call", "rank", "start_us"))
+    last_us, transfers_us = np.zeros(len(plan.group_calls)), np.zeros((len(plan.group_calls), 8))
+    np.maximum.at(last_us, call, start_us)
+    transfers_us[call, rank] = start_us + array(plan.tasks, "recorded_us") - last_us[call]
+    step = replayed(plan, transfers_us)
+    assert step.replayed_us == pytest.approx(step.recorded_us, rel=0.001)
 
 
 @pytest.mark.parametrize(("basis", "transfer_us"), [("durations", 5e3), ("enqueue", 0), ("completed", 0)])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from rayreplay.model.options import Options
 from rayreplay.rank import paced, schedule
 from rayreplay.rank.contract import Settings, Stopped
 from rayreplay.rank.cpu_library import CpuLibrary
+from tests import TRACES
 from tests.clusters import eventually
 from tests.jobs import generate, task_table
 from tests.jobs.profiles import Ran, profile_table
@@ -134,3 +136,20 @@ def test_no_times_however_wrong_make_a_sound_job_hang(monkeypatch, seed):
     assert {(row["call"], row["wrong"]) for row in rows} == {
         (call, 0) for call in range(len(plan.group_calls))
     }
+
+
+def test_the_times_at_which_a_replay_enqueues_its_calls_show_the_jobs_straggler(monkeypatch):
+    """Those are the times that the library would log. In this real job rank 7 is 250 ms late."""
+    job = rayreplay.load(TRACES.parent / "failures/captured/slow_a/logs")._plan
+    plan = apply_options(job, Options().updated({"mode": "paced", "calls": slice(15, 71), "max_bytes": 64}))
+    issued, real = defaultdict(list), CpuLibrary.enqueue
+    monkeypatch.setattr(
+        CpuLibrary, "enqueue", lambda self, task: issued[self].append(time.time() * 1e6) or real(self, task)
+    )
+    ranks = Ranks(plan)
+    ranks.run(mode="paced", warmup=0)
+    times_us = np.concatenate([issued[backend._library] for backend in ranks.backends])
+    log = plan.tasks.select(["rank", "comm", "comm_rank", "nranks", "func", "count", "datatype"])
+    log = log.append_column("time_us", [times_us]).append_column("host", [["one"] * len(log)])
+    (straggler,) = rayreplay.profile(log).stragglers
+    assert straggler.rank == 7
