@@ -13,6 +13,8 @@ MAX_FILE_BYTES = 256 << 30
 MAX_EXPANSION = 200
 """Decompressed over compressed size, once a file or an archive has given `SMALL_ARCHIVE_BYTES`."""
 SMALL_ARCHIVE_BYTES = 1 << 30
+SMALL_JSON_BYTES = 16 << 20
+"""Takes the place of `SMALL_ARCHIVE_BYTES` for JSON and pickles, which are far slower to read than logs."""
 MAX_ARCHIVE_FILES = 1 << 19
 """Entries in one tar or zip archive."""
 MAX_KEPT_BYTES = 2 << 30

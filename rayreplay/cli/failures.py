@@ -42,7 +42,7 @@ def _stdout_is_closed() -> bool:
     if sys.stdout is not sys.__stdout__:
         return False
     poll = select.poll()
-    poll.register(sys.stdout, select.POLLERR)
+    poll.register(1, select.POLLERR)
     return bool(poll.poll(0))
 
 
@@ -58,9 +58,9 @@ def _fail(error: BaseException, as_json: bool) -> None:
 
 def _describe(error: BaseException) -> tuple[str, int]:
     if isinstance(error, MemoryError):
-        limit = _memory_limit() or "the memory that this machine has free"
+        room = _memory_limit() or "the memory that this machine has free"
         advice = "Allow more, or give less: fewer ranks' files, or only the end of each log"
-        return f"out of memory: this input needs more than {limit}. {advice}", 2
+        return f"out of memory: this input needs more than {room}. {advice}", 2
     if isinstance(error, RayReplayError):
         return str(error), 2 if isinstance(error, InputError) else 3
     if isinstance(error, KeyboardInterrupt):

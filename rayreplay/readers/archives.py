@@ -83,7 +83,7 @@ class _Room:
 
     def use(self, read: int = 0, kept: int = 0) -> None:
         self._read, self._kept = self._read + read, self._kept + kept
-        if self._read > (limit := allowed_bytes(self._archive.size)):
+        if self._read > (limit := allowed_bytes(self._archive.size, limits.SMALL_ARCHIVE_BYTES)):
             raise too_large(f"{self._archive.name}, unpacked,", limit, _ADVICE)
         if self._kept > limits.MAX_KEPT_BYTES:
             what = f"{self._archive.name}, compressed in memory,"

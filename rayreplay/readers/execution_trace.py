@@ -65,6 +65,10 @@ class _Group(Struct):
     ranks: list[Whole] = []  # empty for a group of all ranks
 
 
+def recognises(head: bytes) -> bool:
+    return bool(_START.match(head))
+
+
 def parse(source: Source) -> Fragment[ProfiledRank]:
     try:
         trace, groups = _read_nodes(source)
@@ -82,7 +86,7 @@ def parse(source: Source) -> Fragment[ProfiledRank]:
 
 def _read_nodes(source: Source) -> tuple[RankTrace, list[_Group]]:
     trace, groups = RankTrace(info=None), []
-    with source.open() as stream:
+    with source.open(is_json=True) as stream:
         for line, raw in enumerate(GuardedJson(stream).items("nodes.item"), 1):
             name = raw.get("name") if isinstance(raw, dict) else None
             if not isinstance(name, str):
@@ -174,7 +178,7 @@ def _describe_job(file: str, trace: RankTrace, groups: list[_Group]) -> None:
 
 FORMAT: Format[ProfiledRank] = Format(
     name="execution trace",
-    recognises=lambda head: bool(_START.match(head)),
+    recognises=recognises,
     parse=parse,
     combine=kineto.combine,
 )

@@ -87,8 +87,11 @@ class Source:
         """About how many bytes it holds once decompressed."""
         return self.size if self.seekable else self.size * _USUAL_EXPANSION
 
-    def open(self) -> BinaryIO:
-        """The decompressed bytes. The stream is seekable only if the file is not compressed."""
+    def open(self, *, is_json: bool = False) -> BinaryIO:
+        """The decompressed bytes. The stream is seekable only if the file is not compressed.
+
+        With `is_json`, which goes for pickles too, the limit on expansion applies sooner.
+        """
         try:
             raw = self._file.open()
             size = raw.seek(0, io.SEEK_END)
@@ -103,9 +106,11 @@ class Source:
         self.size, self.seekable = size, not _COMPRESSED.match(magic)
         if self.seekable:
             return raw
-        # A kept file has passed its archive's limits, and may have been compressed better since.
-        used = (lambda: limits.MAX_FILE_BYTES) if isinstance(self._file, KeptFile) else raw.tell
-        return io.BufferedReader(_Decompressed(self, raw, _decompressor(magic)(raw), used))
+        # A kept log has passed its archive's limits, and may have been compressed better since.
+        passed = limits.MAX_FILE_BYTES if isinstance(self._file, KeptFile) else limits.SMALL_ARCHIVE_BYTES
+        least = limits.SMALL_JSON_BYTES if is_json else passed
+        stream = _Decompressed(self, raw, _decompressor(magic)(raw), lambda: allowed_bytes(raw.tell(), least))
+        return io.BufferedReader(stream)
 
     def decompressed(self, raw: Any) -> BinaryIO:
         """Like `open`, for a stream that can be read only once. It must have `peek`."""
@@ -128,7 +133,7 @@ class Source:
     def whole(self, limit: int) -> bytes:
         """A pickle or JSON that is parsed at once. It is refused as soon as it is seen to be too large."""
         blocks, size, containers = [], 0, 0
-        with self.open() as stream:
+        with self.open(is_json=True) as stream:
             while block := stream.read(1 << 20):
                 blocks.append(block)
                 if (size := size + len(block)) > limit:
@@ -146,22 +151,20 @@ def _decompressor(magic: bytes) -> Callable[[BinaryIO], Any]:
     return next((one for pattern, one in _DECOMPRESSORS.items() if re.match(pattern, magic)), lambda raw: raw)
 
 
-def allowed_bytes(compressed_bytes: int) -> int:
+def allowed_bytes(compressed_bytes: int, least: int) -> int:
     """How much may come out of so many bytes."""
-    return min(
-        max(limits.SMALL_ARCHIVE_BYTES, compressed_bytes * limits.MAX_EXPANSION), limits.MAX_FILE_BYTES
-    )
+    return min(max(least, compressed_bytes * limits.MAX_EXPANSION), limits.MAX_FILE_BYTES)
 
 
 class _Decompressed(io.RawIOBase):
     """Limits the decompressed size. At a damaged place it ends the stream and sets `Source.broken`.
 
-    `used` says how many compressed bytes have been read. The limit follows that and not the file's size, so
-    that endless repeats are refused near their start.
+    `allowed` gives the limit for now. It grows with the compressed bytes that have been read, and not with
+    the file's size, so that endless repeats are refused near their start.
     """
 
-    def __init__(self, source: Source, raw: BinaryIO, stream: Any, used: Callable[[], int]) -> None:
-        self._source, self._raw, self._stream, self._used = source, raw, stream, used
+    def __init__(self, source: Source, raw: BinaryIO, stream: Any, allowed: Callable[[], int]) -> None:
+        self._source, self._raw, self._stream, self._allowed = source, raw, stream, allowed
         self._delivered = self._limit = 0
         self._ended = False
 
@@ -181,7 +184,7 @@ class _Decompressed(io.RawIOBase):
             return 0
         self._delivered += len(data)
         if self._delivered > self._limit:
-            self._limit = allowed_bytes(self._used())
+            self._limit = self._allowed()
         if self._delivered > self._limit:
             advice = f"It is also over {limits.MAX_EXPANSION} times its compressed size. Decompress it first"
             what = f"{self._source.name}, decompressed,"

@@ -48,9 +48,22 @@ def raising(error):
         (PROFILE + b'{"name": "', b"x]}", {"MAX_EVENT_BYTES": 1 << 20}, "one event .* limit of 1 MiB"),
         (PROFILE + b'{"args": [', b"[],", {"MAX_EVENT_BYTES": 1 << 20}, "one event .* limit of 1 MiB"),
         (PROFILE, EVENT, {"MAX_TRACE_EVENTS": 99, "MAX_EVENT_BYTES": 1 << 20}, "limit of 99 communication"),
+        (b"\x80\x02", b"N", {"SMALL_JSON_BYTES": 1 << 20, "MAX_EXPANSION": 5}, "over 5 times its"),
+        (PROFILE, b"{},", {"SMALL_JSON_BYTES": 1 << 18, "MAX_EXPANSION": 1}, "over 1 times its"),
         (b"", call().encode(), {"SMALL_ARCHIVE_BYTES": 1 << 20, "MAX_EXPANSION": 5}, "over 5 times its"),
     ],
-    ids=["entries", "pickle", "RAS", "numbers", "string", "event", "events", "calls"],
+    ids=[
+        "entries",
+        "pickle",
+        "RAS",
+        "numbers",
+        "string",
+        "event",
+        "events",
+        "nones",
+        "other events",
+        "calls",
+    ],
 )
 def test_an_endless_input_is_refused_by_a_named_limit(tmp_path, monkeypatch, start, repeated, lowered, words):
     block = gzip.compress(repeated * ((1 << 20) // len(repeated)), 1)

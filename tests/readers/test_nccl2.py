@@ -3,25 +3,15 @@
 import gzip
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 
 from rayreplay.api.trace import load
 from tests import TRACES
 from tests.jobs import errors, rules
+from tests.jobs.nccl2 import as_nccl2, nccl2_dumps
 
-CAPTURED = Path(__file__).parent.parent / "data" / "torch_2.16"
-"""Real dumps of PyTorch 2.16 on gloo, which records through the same hook as `nccl2`. Three ranks make three
-steps of a ring exchange and of various collectives. Then ranks 0 and 1 call an AllReduce. Rank 2 does not."""
 CALLS = ["rank", "func", "count", "datatype", "root", "nranks", "group"]
-
-
-def dumps(backend="nccl2"):
-    found = [pickle.loads(gzip.decompress(file.read_bytes())) for file in sorted(CAPTURED.iterdir())]
-    for entry in (entry for dump in found for entry in dump["entries"]):
-        entry["profiling_name"] = entry["profiling_name"].replace("gloo", backend)
-    return found
 
 
 def loaded(folder, found, keep=lambda rank, entry: True):
@@ -33,7 +23,7 @@ def loaded(folder, found, keep=lambda rank, entry: True):
 
 @pytest.mark.parametrize("backend", ["nccl2", "nccl-lazy", "ncclx", "rcclx"])
 def test_a_healthy_ring_exchange_is_no_deadlock(tmp_path, backend):
-    trace = loaded(tmp_path, dumps(backend), lambda rank, entry: entry["retired"])
+    trace = loaded(tmp_path, nccl2_dumps(backend), lambda rank, entry: entry["retired"])
     assert (trace.verdict.outcome, errors(trace)) == ("no_fault", [])
     assert trace.group_calls.select(["name", "count", "root", "tasks"]).slice(0, 8).to_pydict() == {
         "name": [
@@ -54,14 +44,14 @@ def test_a_healthy_ring_exchange_is_no_deadlock(tmp_path, backend):
 
 @pytest.mark.parametrize("first", [0, 13, 14, 20])
 def test_the_rank_that_stopped_is_named_wherever_the_ring_buffers_begin(tmp_path, first):
-    trace = loaded(tmp_path, dumps(), lambda rank, entry: entry["record_id"] >= first)
+    trace = loaded(tmp_path, nccl2_dumps(), lambda rank, entry: entry["record_id"] >= first)
     assert (trace.verdict.cause, trace.verdict.culprits) == ("stalled", (2,))
 
 
 @pytest.mark.parametrize(("last_enqueued", "culprits"), [(7, (2,)), (8, ())])
 def test_pg_status_counts_from_zero(tmp_path, last_enqueued, culprits):
     """Collective 9 is unfinished on ranks 0 and 1. Only `pg_status` says whether rank 2 has made it."""
-    found = dumps()
+    found = nccl2_dumps()
     for rank, dump in enumerate(found):
         dump["pg_status"]["0"]["last_enqueued_collective"] = 8 if rank < 2 else last_enqueued
         dump["entries"][-1] |= {"collective_seq_id": 9, "p2p_seq_id": 0, "op_id": 8}
@@ -74,7 +64,7 @@ def test_pg_status_counts_from_zero(tmp_path, last_enqueued, culprits):
 @pytest.mark.parametrize("first", [0, 5])
 def test_a_hung_batch_is_found_although_its_entries_say_completed(tmp_path, first):
     """In the last exchange rank 1 receives but does not send. No rank gets past it."""
-    found = dumps()
+    found = nccl2_dumps()
     found[1]["entries"] = [one for one in found[1]["entries"] if one["op_id"] != 21]
     for number, entry in enumerate(found[1]["entries"]):
         entry["record_id"] = number
@@ -88,41 +78,12 @@ def test_a_hung_batch_is_found_although_its_entries_say_completed(tmp_path, firs
 
 
 def test_a_split_is_no_call(tmp_path):
-    found = dumps()
+    found = nccl2_dumps()
     for dump in found:
         dump["entries"][0]["profiling_name"] = "nccl2:split"
     trace = loaded(tmp_path, found)
     assert "unsupported-pytorch-call" not in rules(trace)
     assert trace.group_calls["name"][0].as_py() == "Send/Recv"
-
-
-def as_nccl2(trace):
-    """Rewrite a profiler trace of the older backend as `nccl2`'s source says that it records the same job."""
-    events = sorted((one for one in trace["traceEvents"] if "args" in one), key=lambda one: one["ts"])
-    kernels = [one for one in events if one.get("cat") == "kernel" and one["name"].startswith("nccl")]
-    bare = iter(one for one in kernels if "Collective name" not in one["args"])
-    waiting = []
-    for event in (one for one in events if one.get("cat") in ("cpu_op", "user_annotation")):
-        args = event["args"]
-        if args.get("Collective name") in ("send", "recv"):
-            waiting.append(event)
-        elif event["name"] == "nccl:coalesced":
-            batch = waiting[0]["args"] | {
-                "Collective name": "batch_op_issue",
-                "External id": args["External id"],
-            }
-            for name, key in (("send", "In msg nelems"), ("recv", "Out msg nelems")):
-                batch[key] = sum(
-                    one["args"][key] for one in waiting if one["args"]["Collective name"] == name
-                )
-            event |= {"cat": "cpu_op", "name": "record_param_comms", "args": batch}
-            next(bare)["args"] = batch
-            while waiting:
-                waiting.pop()["name"] = "gone"
-        elif event["name"].startswith("nccl:"):
-            waiting.clear()
-    kept = [one for one in events if not one["name"].startswith(("nccl:", "gone"))]
-    return trace | {"traceEvents": kept, "host_name": "node-7"}
 
 
 def profiles(folder, change=lambda rank, event: None):

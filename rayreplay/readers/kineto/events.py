@@ -92,9 +92,9 @@ class RankTrace:
 
 def read_profile(source: Source) -> RankTrace:
     """Of the events that do not concern communication, it keeps only two numbers for each kernel."""
-    with source.open() as stream:
+    with source.open(is_json=True) as stream:
         profile = RankTrace(info=next(GuardedJson(stream).items("distributedInfo"), {}))
-    with source.open() as stream:
+    with source.open(is_json=True) as stream:
         trace = GuardedJson(stream)
         for line, raw in enumerate(trace.items("traceEvents.item"), 1):
             try:
