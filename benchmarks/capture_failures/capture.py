@@ -1,4 +1,4 @@
-"""Runs the jobs of examples/failures/captured_4_ranks side by side on one GPU, and keeps their output.
+"""Runs small PyTorch jobs with planted faults side by side, and keeps their output.
 
     unshare --pid --fork --mount-proc python benchmarks/capture_failures/capture.py FOLDER SECONDS [JOB...]
 

@@ -69,8 +69,13 @@ class Directory:
         host_of = self.host_of_rank()
         local_ranks = sole_values((subject.rank, subject.local_rank) for subject in self.subjects)
         sizes = block_sizes(host_of, local_ranks, size)
-        end = size or least_size + (-least_size % sizes[0] if len(sizes) == 1 else 0)
-        beside_workers = {rank: host for rank, host in self._launched_ranks().items() if rank not in host_of}
+        launched = self._launched_ranks()
+        least_size = max([least_size, *(rank + 1 for rank in launched)])
+        unseen = -least_size % sizes[0] if len(sizes) == 1 else 0
+        # A launcher is silent only about workers that exit with status 0. Likelier than several of those,
+        # the last host has fewer ranks than the others.
+        end = size or least_size + (0 if unseen > 1 and least_size - 1 in launched else unseen)
+        beside_workers = {rank: host for rank, host in launched.items() if rank not in host_of}
         self.assumed_hosts = beside_workers | hosts_by_layout(host_of, sizes, end)
         # If one host's worth of ranks is left, and one host has no rank, they belong together.
         left = [rank for rank in range(end) if rank not in host_of and rank not in self.assumed_hosts]
@@ -141,8 +146,12 @@ class Directory:
         self._fill("host", self.subjects, lambda one: one.pid and (one.file, one.label, one.pid))
         self._fill("host", self.subjects, lambda one: one.pid)
         self._fill("rank", self.subjects, lambda one: one.pid and (one.host, one.pid))
-        # The kernel sees other pids than a container does, but it names the GPU.
-        self._fill("rank", self.subjects, lambda one: one.bus_id and (one.host, _bus(one.bus_id)))
+        # The kernel sees other pids than a container does, but it names the GPU. Ranks may share one.
+        on_gpus = [(one, (one.host, _bus(one.bus_id))) for one in self.subjects if one.bus_id]
+        users = sole_values((gpu, one) for one, gpu in on_gpus if one.source != "kernel")
+        for subject, gpu in on_gpus:
+            if subject.source == "kernel" and subject.rank is None and gpu in users:
+                subject.rank = users[gpu].rank
 
     def _follow_launchers(self) -> None:
         """One torchrun's workers are on one host, and their ranks follow its local ranks."""

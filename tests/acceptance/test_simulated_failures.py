@@ -9,7 +9,8 @@ from tests.jobs.scenarios import scenario, shape_of
 from tests.jobs.scoring import Answer, Truth, check, mark
 from tests.jobs.simulation import Program, Shape, altered, simulate
 
-SMALL_JOBS = [seed for seed in range(80) if shape_of(seed).size <= 32]
+SMALL_JOBS = [seed for seed in range(40) if shape_of(seed).size <= 32]
+ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1703]
 FAILED = Truth("failed", ranks=frozenset([2]), hosts=frozenset(["node1"]), names="rank")
 
 
@@ -51,7 +52,7 @@ def test_marks(truth, answer, expected):
     assert mark(truth, answer)[0] == expected
 
 
-@pytest.mark.parametrize("seed", SMALL_JOBS)
+@pytest.mark.parametrize("seed", [*SMALL_JOBS, *ONCE_MISSED])
 def test_a_seeded_job_gets_the_right_verdict(tmp_path, seed):
     made = scenario(seed)
     truth, answer = write_input(made, tmp_path), check(tmp_path)

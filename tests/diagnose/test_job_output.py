@@ -1,6 +1,7 @@
 """Verdicts on small written outputs, each with one trait that once misled a rule."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,20 @@ def test_a_guessed_rank_number_comes_with_its_pid(tmp_path):
     (sentence,) = verdict_on(tmp_path, "".join(lines[-64:])).assumed
     assert sentence.endswith("rank 3 is pid 1833.")
     assert verdict_on(tmp_path, "".join(lines)).assumed == ()
+
+
+def test_a_flood_of_one_unknown_warning_is_one_finding(tmp_path):
+    lines = (f"n1:77:80 [0] new.cc:9 NCCL WARN something new {number}\n" for number in range(5000))
+    assert verdict_on(tmp_path, "".join(lines)).outcome == "no_fault"
+    (finding,) = load(tmp_path / "job.out").findings
+    assert (finding.severity, "5,000 times" in finding.message) == ("warning", True)
+
+
+def test_ranks_that_share_a_gpu_keep_their_own_numbers(tmp_path):
+    (path,) = (CAPTURED / "init_stall_a" / "logs").iterdir()
+    without_signalled = re.sub(r"(?m)^.*\[1\]:\n(?:.*\n){3}.*exitcode  : -15.*\n", "", path.read_text())
+    assert "rank      : 2" not in without_signalled
+    assert verdict_on(tmp_path, without_signalled).culprits == (2,)
 
 
 def test_dumps_show_who_waits_for_the_ranks_that_left_none():

@@ -67,6 +67,11 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
             f"{words.who(culprits)} leaves ranks waiting for each other in a cycle: {words.instead(outlier)}."
         )
     suspects = [] if culprits else cycle.ranks
+    if culprits and not outlier and (partners := _few_partners(facts, cycle)):
+        message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
+        dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in rows.job.findings)
+        if facts.matching.starts_late or dumps_wrapped:  # earlier steps might have shown the skip
+            culprits, suspects = [], [*culprits, *partners]
     operations = list(dict.fromkeys([loop[0][1], *cycle.operations]))
     found = conflict(
         facts,
@@ -79,7 +84,7 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
         details=details,
     )
     # Messages are grouped with other calls far more often than collectives are with each other.
-    if joinable and rows.p2p[shown].any() and not outlier:
+    if joinable and rows.p2p[shown].any() and (not outlier or len(cycle.ranks) == 1):
         return replace(found, severity="warning", culprits=(), suspects=culprits or suspects)
     return found
 
@@ -102,11 +107,17 @@ def _message(facts: JobFacts, cycle: WaitCycle) -> str:
             "does not show which of them is out of order."
         )
     usual, odd = waits.pending[majority[0]], waits.pending[culprits[0]]
-    message = (
+    return (
         f"{words.who(culprits)} {verb(culprits, 'depart')} from the others: {name_ranks(majority)} wait in "
         f"{words.call_on(usual)}, while rank {culprits[0]} first enters {words.call_on(odd)}. "
         "They wait for each other in a cycle."
     )
-    if 0 < len(partners := waits.lacking.get(facts.operations.of_row[odd], ())) < len(majority):
-        message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
-    return message
+
+
+def _few_partners(facts: JobFacts, cycle: WaitCycle) -> list[int]:
+    """The ranks that never make the minority's call, unless they are as many as the majority."""
+    if len(cycle.ranks) == 1:
+        return []
+    operation = facts.operations.of_row[cycle.waits.pending[cycle.minority[0]]]
+    partners = list(cycle.waits.lacking.get(operation, ()))
+    return partners if len(partners) < len(cycle.majority) else []

@@ -31,9 +31,7 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
         return
     seen = {event.rank for event in [*ends, *failure.errors]}
     hosts = [host for host in summaries if host and host not in unclear]
-    ranks = [rank for rank in facts.ranks_on(*hosts) if rank not in seen]
-    # The last host may simply have fewer ranks than the others.
-    if not ranks or (not facts.job.size_known and len(ranks) > 1 and ranks[-1] == facts.nranks - 1):
+    if not (ranks := [rank for rank in facts.ranks_on(*hosts) if rank not in seen]):
         return
     yield Hypothesis(
         "crashed",

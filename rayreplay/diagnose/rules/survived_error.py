@@ -1,6 +1,8 @@
 """`survived-error`: an error was caught, or the job is seen to go on after it. This is a warning.
 
 WARNING: ran out of memory, retrying with a smaller batch: torch.OutOfMemoryError: CUDA out of memory.
+
+A WARN line of the library that no pattern knows is reported in the same way.
 """
 
 from collections.abc import Iterator
@@ -16,6 +18,8 @@ from rayreplay.model.events import EventKind as Kind
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     errors = [event for event in facts.failure.survived if event.kind in LOCAL_KINDS]
     errors += [event for event in facts.of(Kind.PORT_EVENT) if event.fields.get("state") == "down"]
+    if not len(facts.job.tasks):  # with calls, these lines are listed under the fault that they go with
+        errors += facts.of(Kind.LIBRARY_WARNING)
     for alike in group_by(errors, lambda event: event.kind).values():
         ranks = {event.rank for event in alike if event.rank is not None}
         who = facts.who(ranks, [event.host for event in alike if event.host])

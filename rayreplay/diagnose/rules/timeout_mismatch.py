@@ -6,7 +6,7 @@
 The odd ones are blamed if more than half of the group is seen to agree, or if one rank is outvoted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.event_facts import EventFacts
@@ -31,7 +31,16 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
         # Without a name, timeouts at one number may be in two groups, behind a rank that is not seen.
         comparable = group != UNNAMED_GROUP or not (facts.has_subgroups or facts.not_waiting)
         if len(sides) > 1 and seq is not None and comparable:
-            yield _mismatch(facts, f"collective {seq:,} of {group}", sides, _size(facts, group, timeouts))
+            found = _mismatch(facts, f"collective {seq:,} of {group}", sides, _size(facts, group, timeouts))
+            if group == UNNAMED_GROUP and found.culprits and _may_be_a_subgroup(found.culprits):
+                found.culprits, found.suspects = (), range(facts.nranks)
+                found.message = "Ranks timed out in different calls, and the lines do not name their groups."
+            yield found
+
+
+def _may_be_a_subgroup(odd: Collection[int]) -> bool:
+    """Ranks 1 and 2 have the same numbers in a group of ranks 0 to 2, where rank 0 may have left them."""
+    return max(odd) + 1 - len(odd) <= 1
 
 
 def _call(timeout: Event) -> str:

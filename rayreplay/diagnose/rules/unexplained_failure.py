@@ -39,7 +39,8 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
         )
         found.message = f"The job's processes never all met: {quote(first)}."
     elif first is failure.timeout.first:
-        timed_out = {event.rank for event in failure.of(Kind.TIMEOUT) if event.rank is not None}
+        timeouts = failure.of(Kind.TIMEOUT, Kind.STORE_WAIT)
+        timed_out = {event.rank for event in timeouts if event.rank is not None}
         who = name_ranks(timed_out) if timed_out else "it"
         found.message = f"The job hung until {who} timed out, and the input does not show who held it up."
         if facts.waiting and facts.not_waiting:

@@ -35,6 +35,8 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     found = replace(found, message=message, waiting=facts.hang.waits.behind(ranks).union(ranks))
     if stops.stopped or not stops.show_a_hang:
         yield replace(found, severity="warning")
+    elif facts.matching.pairing_is_guessed:  # then other ranks may be the ones that lack calls
+        yield found
     else:
         # A dump shows that these ranks wait. A log leaves open that one of them has stopped.
         yield replace(found, suspects=awaited.union([] if rows.has_states else ranks, stops.entangled))
