@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from rayreplay.cli.allocator import reuse_freed_memory
 from rayreplay.cli.common import inputs_argument, json_option, print_json, run_option
+from rayreplay.columns.allocator import reuse_freed_memory
 from rayreplay.columns.no_pandas import leave_pandas_unloaded
 
 

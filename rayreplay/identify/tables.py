@@ -9,7 +9,7 @@ import pyarrow as pa
 from rayreplay.collectives import ALLOWS_IN_PLACE, in_place_shift
 from rayreplay.columns.arrays import sort_order
 from rayreplay.columns.grouped import group_by, number_within
-from rayreplay.columns.tables import array, make_table, take_rows
+from rayreplay.columns.tables import array, make_table, replace, take_rows
 from rayreplay.findings import Finding
 from rayreplay.identify.handles import Communicator, check_total_members
 from rayreplay.identify.numbering import Numbering
@@ -35,6 +35,8 @@ def make_job(
             communicator_of[handle.row], comm_rank_of[handle.row] = index, comm_rank
     handle_of = array(logs.calls, "handle")
     rank = rank_of[handle_of]
+    # Only this is needed of the buffers, which are the widest columns.
+    calls = replace(logs.calls, in_place=_in_place(logs.calls, comm_rank_of[handle_of]))
     rows = sort_order(rank + 1)[np.count_nonzero(rank < 0) :]  # by rank, without other runs' calls
     handle_of, rank = handle_of[rows], rank[rows]
 
@@ -45,7 +47,7 @@ def make_job(
     number[called] = np.arange(len(called))
     listed = _communicators([communicators[index] for index in called], numbering)
     ranks = _ranks(logs, numbering)
-    calls = take_rows(logs.calls.drop_columns(["handle", "tid"]), rows)
+    calls = take_rows(calls.drop_columns(["handle", "tid", "sendbuff", "recvbuff"]), rows)
     comm, comm_of = used.indices.to_numpy(), number[communicator_of]
     callers = {"rank": rank, "comm": comm, "comm_rank": comm_rank_of[handle_of]}
     losses = _with_ranks(logs.losses, run, numbering, rank_of, comm_of)
@@ -69,7 +71,6 @@ def _tasks(
     columns = {name: calls[name] for name in TASKS.names if name in calls.column_names} | callers
     columns |= {
         "nranks": array(communicators, "nranks")[callers["comm"]],
-        "in_place": _in_place(calls, callers["comm_rank"]),
         "stream": number_within(calls["stream"].fill_null(0), rank),
         "group": number_within(calls["group"], rank),
         "host": ranks["host"].combine_chunks().dictionary_encode().take(rank),

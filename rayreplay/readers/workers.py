@@ -38,6 +38,7 @@ _MOST_THREADS = 4  # more would only wait for the interpreter's lock
 _SERVE = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from rayreplay.columns.no_pandas import leave_pandas_unloaded; leave_pandas_unloaded(); "
+    "from rayreplay.columns.allocator import reuse_freed_memory; reuse_freed_memory(); "
     "from rayreplay.readers.workers import serve; serve()"
 )
 

@@ -22,9 +22,12 @@ def print_findings(
 ) -> None:
     """Each finding with its ranks, evidence and locations.
 
-    Unless `verbose`, long lists are cut. If `brief`, only errors keep more than their first location.
+    Unless `verbose`, long lists are cut. If `brief`, only errors keep more than their first location, and
+    a rule has only its first warning or note.
     """
-    shown = findings if verbose else findings[: _MAX_BRIEF_FINDINGS if brief else _MAX_FINDINGS]
+    firsts = {finding.rule: finding for finding in reversed(findings) if finding.severity != "error"}
+    shown = [one for one in findings if not brief or one.severity == "error" or one is firsts[one.rule]]
+    shown = shown if verbose else shown[: _MAX_BRIEF_FINDINGS if brief else _MAX_FINDINGS]
     for finding in shown:
         title = Text.assemble((f"{finding.severity} [{finding.kind}]", STYLES[finding.severity]), " ")
         print_paragraph(console, title, finding.message, indent=4)
@@ -34,7 +37,8 @@ def print_findings(
             # Left unwrapped, so that columns stay aligned and a path can be copied.
             console.print(Text(f"    {one_line(line)}"), soft_wrap=True)
         console.print()
-    if hidden := findings[len(shown) :]:
+    listed = set(map(id, shown))
+    if hidden := [finding for finding in findings if id(finding) not in listed]:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in hidden))
         console.print(f"{plural(len(hidden), 'more finding')} ({kinds}): --verbose lists them.\n")
 

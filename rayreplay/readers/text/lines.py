@@ -113,20 +113,20 @@ def split_into_parts(sources: Sequence[Source]) -> list[TextPart]:
 
 
 def chunks(part: TextPart) -> Iterator[Chunk]:
-    """The part's files end to end. The last chunk may be empty."""
+    """The part's files end to end. There is at least one chunk, which may be empty."""
     pending: list[bytes] = []
     chunk = Chunk(b"", [], [], first_line=0, first_file=0)
     size = total_lines = 0
     for index, source in enumerate(part.sources):
         start, unfinished = total_lines, False
         for block in _whole_lines(source, _read_blocks(source, part.start, part.end)):
+            if size and size + len(block) > CHUNK_BYTES * 5 // 4:
+                yield chunk._replace(text=b"".join(pending))
+                pending, size, chunk = [], 0, Chunk(b"", [], [], first_line=total_lines, first_file=index)
             total_lines += count_lines(block)
             unfinished = block.endswith(f"{CUT}\n".encode())
             pending.append(block)
             size += len(block)
-            if size >= CHUNK_BYTES // 2:
-                yield chunk._replace(text=b"".join(pending))
-                pending, size, chunk = [], 0, Chunk(b"", [], [], first_line=total_lines, first_file=index)
         if part.end is None:
             chunk.finished.append(LogFile(source.name, total_lines - start, unfinished, source.broken))
             chunk.file_ends.append(total_lines - chunk.first_line)

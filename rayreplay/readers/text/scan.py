@@ -23,6 +23,7 @@ from rayreplay.readers.text.segments import Segments, matches, plain, split_line
 from rayreplay.readers.text.timestamps import Timestamps
 
 _WARNINGS_KEPT = 2
+_USUAL_START = 4096
 _SIGNS = f"CCL |opCount|\\] stream| nranks |{HOLE}|{CUT}"
 """A chunk that has none of these holds no record of the library's."""
 _Records = TypeVar("_Records", bound=LogRecords)
@@ -101,7 +102,7 @@ def _moved(rows: _Records, positions: int, lines: int, process: np.ndarray) -> _
 def scan_chunk(chunk: Chunk) -> tuple[Scan, Candidates]:
     """The records of a chunk, and its lines that may be events."""
     text = plain(chunk.text)
-    if matches(pa.array([text]), _SIGNS)[0]:
+    if b"NCCL " in text[:_USUAL_START] or matches(pa.array([text]), _SIGNS)[0]:
         segments = Segments(text)
         scanner, ends = _ChunkScanner(segments), segments.line_ends
     else:
