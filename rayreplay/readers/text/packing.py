@@ -72,8 +72,13 @@ def unpack(distinct: CallRecords, chunks: Sequence[PackedChunk]) -> CallRecords:
         return column
 
     call = np.concatenate([chunk.rows.call for chunk in chunks], dtype=np.intp)
+
+    def repeated(column: np.ndarray) -> np.ndarray:
+        constant = len(column) and column.min() == column.max()  # it then takes no memory
+        return np.broadcast_to(column[0], len(call)) if constant else column[call]
+
     columns = vars(distinct).items()
-    return CallRecords(**{name: joined(name) if name in _VARYING else own[call] for name, own in columns})
+    return CallRecords(**{name: joined(name) if name in _VARYING else repeated(own) for name, own in columns})
 
 
 class PackedCallsBuilder:
