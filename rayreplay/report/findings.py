@@ -25,10 +25,12 @@ def print_findings(
     Unless `verbose`, long lists are cut. If `brief`, only errors keep more than their first location, and
     a rule has only its first warning or note.
     """
-    firsts = {finding.rule: finding for finding in reversed(findings) if finding.severity != "error"}
-    shown = [one for one in findings if not brief or one.severity == "error" or one is firsts[one.rule]]
-    shown = shown if verbose else shown[: _MAX_BRIEF_FINDINGS if brief else _MAX_FINDINGS]
-    for finding in shown:
+    rows = list(range(len(findings)))
+    if brief and not verbose:
+        firsts = {findings[row].rule: row for row in reversed(rows) if findings[row].severity != "error"}
+        rows = [row for row in rows if findings[row].severity == "error" or row in firsts.values()]
+    shown = rows if verbose else rows[: _MAX_BRIEF_FINDINGS if brief else _MAX_FINDINGS]
+    for finding in (findings[row] for row in shown):
         title = Text.assemble((f"{finding.severity} [{finding.kind}]", STYLES[finding.severity]), " ")
         print_paragraph(console, title, finding.message, indent=4)
         if brief and finding.severity != "error":
@@ -37,8 +39,7 @@ def print_findings(
             # Left unwrapped, so that columns stay aligned and a path can be copied.
             console.print(Text(f"    {one_line(line)}"), soft_wrap=True)
         console.print()
-    listed = set(map(id, shown))
-    if hidden := [finding for finding in findings if id(finding) not in listed]:
+    if hidden := [] if verbose else [finding for row, finding in enumerate(findings) if row not in shown]:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in hidden))
         console.print(f"{plural(len(hidden), 'more finding')} ({kinds}): --verbose lists them.\n")
 

@@ -1,5 +1,7 @@
 """Findings on a terminal."""
 
+from dataclasses import replace
+
 from rayreplay.findings import Finding, Location
 from rayreplay.report.console import console
 from rayreplay.report.findings import print_findings
@@ -39,3 +41,11 @@ def test_a_name_cannot_start_a_line_of_its_own(capsys):
         "    at a\\nNo fault found.:7 (rank 2, host n1, pid 41)",
         "",
     ]
+
+
+def test_a_brief_list_has_each_rules_first_warning_and_every_error(capsys):
+    error, other = replace(LONG, severity="error"), replace(LONG, rule="other", message="Other.")
+    print_findings(console(), [error, error, *[LONG] * 6, other], brief=True)
+    text = capsys.readouterr().out
+    assert [text.count(start) for start in ("error [", "warning [damaged] Torn.", "Other.")] == [2, 1, 1]
+    assert "5 more findings" in text
