@@ -141,7 +141,8 @@ def _best_cuts(signature: np.ndarray, sizes: np.ndarray, times_us: np.ndarray) -
         for stride in range(1, min(max(len(places) // 4, 1), _LONGEST_STRIDE) + 1):
             cuts = places[(len(places) - 1) % stride :: stride]
             if _evenly_spaced(times_us[cuts]) and (left_out := _left_out(cuts, signature, sizes)) is not None:
-                found.append(_Cuts(cuts, left_out))
+                period = _period(np.diff(times_us[cuts]))
+                found.append(_Cuts(cuts[(len(cuts) - 1) % period :: period], left_out))
                 break
     # The broadcast of a model's weights repeats too, layer by layer, but only for a moment.
     spans_us = [np.ptp(times_us[cuts.places]) for cuts in found]
@@ -165,6 +166,25 @@ def _best_cuts(signature: np.ndarray, sizes: np.ndarray, times_us: np.ndarray) -
 def _mostly_pauses(lengths_us: np.ndarray) -> bool:
     """Whether a few long steps take nearly all of the time."""
     return bool(np.median(lengths_us) * len(lengths_us) <= 0.2 * lengths_us.sum())
+
+
+def _period(lengths_us: np.ndarray) -> int:
+    """After how many of these lengths they repeat, if they differ widely and to a pattern. Otherwise 1.
+
+    A pipeline's messages are all alike. But if eight come 2 ms apart, the next eight 4 ms apart, and so on in
+    turn, then those are the forward and the backward pass of one step.
+    """
+    lengths_us = lengths_us[-8 * _LONGEST_STRIDE :]
+    usual_us = np.median(lengths_us)
+    if np.mean(np.abs(lengths_us - usual_us) > 0.2 * usual_us) <= 0.3:
+        return 1
+    for period in range(2, min(len(lengths_us) // 4, _LONGEST_STRIDE) + 1):
+        table_us = lengths_us[len(lengths_us) % period :].reshape(-1, period)
+        pattern_us = np.median(table_us, axis=0)
+        # The pattern must explain far more of the differences than it leaves.
+        if 10 * np.abs(table_us - pattern_us).mean() < np.abs(lengths_us - usual_us).mean():
+            return period
+    return 1
 
 
 def _evenly_spaced(times_us: np.ndarray) -> bool:

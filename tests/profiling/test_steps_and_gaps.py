@@ -30,6 +30,7 @@ STEP = [*LAYERS, (4 * LARGE, 75), (1, 1)]
         pytest.param(STEP * 6, id="layers within a step"),
         pytest.param(([(LARGE, 100)] * 9 + [(LARGE, 99), (1, 1)]) * 5, id="a metric every tenth step"),
         pytest.param(([(LARGE, 11)] * 4 + [(LARGE + 1, 11)] * 4 + [(1, 12)]) * 6, id="microbatches"),
+        pytest.param(([(LARGE, 3)] * 8 + [(LARGE, 8)] * 7 + [(LARGE, 20)]) * 6, id="a pipeline's two passes"),
         pytest.param([(LARGE, 1), (LARGE, 1), (LARGE, 98)] * 10, id="equal buckets"),
         pytest.param([(1, 1), *[(LARGE, 97), (LARGE, 1), (LARGE, 1), (1, 1)] * 2], id="two steps of buckets"),
         pytest.param([(7, 0.01), (LARGE + 1, 0.01)] * 200 + STEP * 6, id="weights broadcast first"),
