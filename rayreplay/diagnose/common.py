@@ -40,8 +40,8 @@ def conflict(
         if doubt != AFTER_FAULT and facts.every_dump_waits:  # the job hung, whatever the reason
             return replace(found, cause="unknown", weight=Weight.SYMPTOM)
         return replace(found, severity="warning", suspects=culprits or suspects)
-    if facts.doubts.hide_the_culprit(kind, operations):
-        return replace(found, message=f"{message} Who is whose peer was guessed, so nobody is blamed.")
+    if doubt := facts.doubts.about_the_culprit(kind, operations):
+        return replace(found, message=f"{message} {doubt}")
     return replace(found, culprits=culprits, suspects=suspects)
 
 

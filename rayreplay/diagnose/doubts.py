@@ -44,10 +44,22 @@ class Doubts:
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
         return MERELY_ENDS if at_end and self._stops.look_cut else None
 
-    def hide_the_culprit(self, kind: FindingKind, operations: list[int]) -> bool:
-        """Whether a conflict could be between other ranks, because the peers of its messages were guessed."""
+    def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> str | None:
+        """A sentence that says why the fault behind a conflict of messages may lie with other ranks."""
+        rows, guessed = self._rows, self._matching.pairing_is_guessed
         first = self._operations.first_row[operations]
-        return self._matching.pairing_is_guessed and kind == "deadlock" and bool(self._rows.p2p[first].any())
+        if not rows.p2p[first].any():
+            return None
+        skipped = kind == "missing" and not self._operations.stalled[operations].any()
+        if guessed and (kind == "deadlock" or skipped):
+            return "Who is whose peer was guessed, so nobody is blamed."
+        # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
+        may_be_lost = (rows.peer[first] == rows.rank[first]).any() or self._matching.losses.size > 0
+        if skipped and may_be_lost and self._stops.share_files:
+            return (
+                "Its line may only be lost, as lines are where processes share a file, so nobody is blamed."
+            )
+        return None
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

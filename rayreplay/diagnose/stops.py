@@ -77,6 +77,10 @@ class Stops:
             step = matching.order.step[matching.order.call]
             unsure = (matching.confidence < Confidence.EXACT)[operations.of_row]
             waits |= self.unfinished & rows.p2p & (unsure | (step <= step[together].min(initial=rows.size)))
+        if matching.pairing_is_guessed:  # calls that seem to disagree may really do so
+            waits |= downstream(rows, operations, matching.order, matching.explained_by_loss)[
+                operations.of_row
+            ]
         waits |= np.roll(rows.opens_rank, -1) & matching.may_wait_unseen[matching.order.call]
         return marked(rows.rank[waits], len(self._logged))
 
@@ -150,7 +154,7 @@ class Stops:
         if not ranks:
             return False
         in_one_place = len(ranks) == 1 or self.are_one_host(ranks)
-        if self._share_files or self._matching.starts_late:
+        if self.share_files or self._matching.starts_late:
             return in_one_place and not (self.look_cut or self._others_end_early() or self._still_logs(ranks))
         places = {self._hang.ended[rank] for rank in ranks}
         return in_one_place or len(places) == 1 or 4 * len(ranks) <= len(self._logged)
@@ -162,14 +166,15 @@ class Stops:
         Such a cut can fall inside a group, so that ranks seem to leave out the rest of it.
         """
         places = len(self._hang.bypassed) + len(self._hang.deadlocks) + bool(self.stopped or self.entangled)
-        return places > 1 and self._share_files and not self._hang_is_stated
+        return places > 1 and self.share_files and not self._hang_is_stated
 
     @cached_property
     def _hang_is_stated(self) -> bool:
         return self._rows.has_states or bool(text_in(self._rows.job.events, "kind", *_WAITED_IN_VAIN).any())
 
     @cached_property
-    def _share_files(self) -> bool:
+    def share_files(self) -> bool:
+        """Whether some ranks logged their calls to the same file."""
         files = array(self._rows.job.tasks, "file")[self._rows.opens_rank]
         return len(np.unique(files)) < len(files)
 

@@ -10,7 +10,7 @@ from tests.jobs.scoring import Answer, Truth, check, mark
 from tests.jobs.simulation import Program, Shape, altered, simulate
 
 SMALL_JOBS = [seed for seed in range(40) if shape_of(seed).size <= 32]
-ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1703]
+ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1632, 1703, 2212, 2379, 2646]
 FAILED = Truth("failed", ranks=frozenset([2]), hosts=frozenset(["node1"]), names="rank")
 
 

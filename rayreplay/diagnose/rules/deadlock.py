@@ -10,6 +10,8 @@ here rank 3. With no majority, all are suspects. The logs may also end before ea
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from rayreplay.columns.arrays import by_key
 from rayreplay.diagnose.common import conflict
 from rayreplay.diagnose.facts import MOST_EXAMINED, JobFacts
@@ -70,7 +72,8 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
     if culprits and not outlier and (partners := _few_partners(facts, cycle)):
         message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
         dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in rows.job.findings)
-        if facts.matching.starts_late or dumps_wrapped:  # earlier steps might have shown the skip
+        # Steps that the input lacks might have shown the skip. And one skip is likelier than several calls.
+        if facts.matching.starts_late or dumps_wrapped or len(partners) < len(culprits):
             culprits, suspects = [], [*culprits, *partners]
     operations = list(dict.fromkeys([loop[0][1], *cycle.operations]))
     found = conflict(
@@ -85,8 +88,16 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
     )
     # Messages are grouped with other calls far more often than collectives are with each other.
     if joinable and rows.p2p[shown].any() and (not outlier or len(cycle.ranks) == 1):
+        if len(cycle.ranks) > 1 and _is_a_lone_cycle_in_a_hang(facts):
+            return replace(found, culprits=(), suspects=cycle.ranks)
         return replace(found, severity="warning", culprits=(), suspects=culprits or suspects)
     return found
+
+
+def _is_a_lone_cycle_in_a_hang(facts: JobFacts) -> bool:
+    """A job that groups such calls does so in every step, and its logs do not stop short."""
+    cycles = np.unique(facts.order.cycle[facts.order.cycle >= 0])
+    return len(cycles) == 1 and bool(facts.operations.stalled.any()) and not facts.matching.starts_late
 
 
 def _could_be_one_group(facts: JobFacts, cycle: WaitCycle) -> bool:
