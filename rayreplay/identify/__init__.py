@@ -80,6 +80,11 @@ class Runs:
         job = replace(
             job, findings=findings, why_no_calls="" if len(job.tasks) else self._why_no_calls(number)
         )
+        if len(job.tasks) and len(job.ranks) > len(logs.stored.get("ranks", job.ranks)):
+            raise InputError(
+                f"{logs.processes['file'][0]} is damaged, or was edited: its calls are those of {len(job.ranks):,} "
+                f"ranks, and it lists {len(logs.stored['ranks']):,}"
+            )
         return replace(job, **logs.stored)
 
     def _with_calls(

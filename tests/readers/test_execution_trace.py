@@ -101,5 +101,5 @@ def test_profile_says_that_it_has_no_times():
 
 @pytest.mark.ray
 def test_it_replays_clean(cluster):
-    results = rayreplay.replay(CAPTURED / "profiled_slow_a/execution_trace", backend="cpu", calls="0:8")
+    results = rayreplay.replay(CAPTURED / "profiled_slow_a/execution_trace", backend="cpu", calls=slice(0, 8))
     assert results.ok and len(results.calls) == 8

@@ -1,8 +1,12 @@
 """A short run of tests/fuzzing.py for each kind of input."""
 
+import re
+
 import pytest
 
-from tests.fuzzing import KINDS, damaged_inputs, use
+from rayreplay.api.trace import load
+from rayreplay.errors import InputError
+from tests.fuzzing import KINDS, damaged_inputs, originals, use
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -12,3 +16,10 @@ def test_damage_gives_a_result_or_a_clear_error(tmp_path, kind):
         if (read := read + use(paths)) == 4:
             break
     assert read == 4  # so that the damage reaches the code behind the parser
+
+
+def test_a_converted_log_whose_lines_show_more_ranks_than_it_lists_is_refused(tmp_path):
+    [path] = originals(tmp_path, "converted log")
+    path.write_text(re.sub(r":\d+:\d+( \[0\] NCCL INFO AllReduce)", r":9:9\1", path.read_text(), count=1))
+    with pytest.raises(InputError, match=r"job\.log is damaged"):
+        load(path)
