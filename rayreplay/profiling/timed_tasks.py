@@ -21,6 +21,8 @@ _HOW_TO_GET_TIMES = (
 )
 _QUICK_TASKS, _QUICK_TASKS_PER_RANK = 200_000, 100
 _SECOND_US = 1e6
+_FARTHEST_US = 1e13
+"""About 115 days. A time that is further from most others is damaged."""
 _REORDERED_US = 5e3
 """Two threads of a process may print their calls this far out of order. More means that the clock was set."""
 
@@ -127,6 +129,8 @@ def _usable(plan: Plan, times_us: np.ndarray) -> np.ndarray:
     """By task: it has a time, and its rank has times finer than a second on most of its calls."""
     rank, size = array(plan.tasks, "rank"), len(plan.ranks)
     known = np.isfinite(times_us)
+    if known.any():
+        known &= np.abs(times_us - np.median(times_us[known])) < _FARTHEST_US
     seconds = np.where(known, times_us, 0) / _SECOND_US
     fine = np.bincount(rank, seconds != np.floor(seconds), size) > 0
     # An anonymised trace counts from its first event, so its whole seconds may all have one fraction.

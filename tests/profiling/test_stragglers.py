@@ -143,7 +143,10 @@ def test_a_clock_that_is_set_midway_makes_no_straggler_and_hides_none(jump_us, l
     assert ("clock-set" in by_rule(profile)) == (abs(jump_us) > 1.5e6)
 
 
-@pytest.mark.parametrize("blank", [lambda times_us: np.nan, lambda times_us: times_us // 1e6 * 1e6])
+@pytest.mark.parametrize(
+    "blank",
+    [lambda times_us: np.nan, lambda times_us: times_us // 1e6 * 1e6, lambda times_us: times_us * 1e6],
+)
 def test_ranks_without_times_are_noted_and_their_victims_are_not_named(blank):
     def without(rank):
         tasks = replace(JOB, late={5: 0.3}, clock_spread_us=0, ranks_per_host=16).tasks("enqueue")
