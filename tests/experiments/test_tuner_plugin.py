@@ -132,7 +132,8 @@ def assert_obeyed(options):
             timer.tuner = {"NCCL_TUNER_PLUGIN": folder.write("plugin.so", folder.compile(PLUGIN_SOURCE))}
             times = timer.measure(wanted)
     assert runner.failure is None
-    assert not any(timer.defaults[kind].shows(choice) for kind, choice in wanted.items())
+    # The library's own choice depends on the hardware, so one of these may happen to be its default.
+    assert sum(timer.defaults[kind].shows(choice) for kind, choice in wanted.items()) <= 1
     assert {wanted[kind].algorithm == "nvls" for kind in times} == {False}
     assert (len(times), [why[:8] for why in timer.rejected.values()]) == (3, ["not used"])
     assert not os.path.exists(timer.tuner["NCCL_TUNER_PLUGIN"])
