@@ -82,8 +82,8 @@ class Runs:
         )
         if len(job.tasks) and len(job.ranks) > len(logs.stored.get("ranks", job.ranks)):
             raise InputError(
-                f"{logs.processes['file'][0]} is damaged, or was edited: its calls are those of {len(job.ranks):,} "
-                f"ranks, and it lists {len(logs.stored['ranks']):,}"
+                f"{logs.processes['file'][0]} is damaged, or was edited: its calls are those of "
+                f"{len(job.ranks):,} ranks, and it lists {len(logs.stored['ranks']):,}"
             )
         return replace(job, **logs.stored)
 
