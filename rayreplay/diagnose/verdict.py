@@ -25,8 +25,8 @@ _STOPS: dict[str, tuple[str, Action]] = {
     "interrupt": ("was interrupted", "none"),
 }
 _IF_IT_HUNG = (
-    "If it had stopped making progress, make PyTorch's timeout shorter than the time that the job is given, "
-    "so that the ranks say where they wait."
+    "A job that hung without timing out looks the same. If it had stopped making progress, make PyTorch's "
+    "timeout shorter than the time that the job is given, so that the ranks say where they wait."
 )
 
 
@@ -107,7 +107,7 @@ def as_hypothesis(finding: Finding) -> Hypothesis:
 def _stopped(stop: Event) -> Verdict:
     by_signal = f"was sent {stop.fields.get('signal', 'a signal')}"
     what, action = _STOPS.get(stop.fields.get("reason", ""), (by_signal, "none"))
-    message = f"The job {what}, and nothing had gone wrong before."
+    message = f"The job {what}, and its output shows no fault before that."
     return Verdict(
         outcome="stopped", action=action, message=message, evidence=(_quoted(stop),), advice=_IF_IT_HUNG
     )

@@ -71,7 +71,7 @@ class Verdict:
     evidence: tuple[Evidence, ...] = ()
     """The lines that show it, the most telling first."""
     waiting: tuple[int, ...] = ()
-    """Ranks that were held up or brought down, and did nothing wrong."""
+    """Ranks that were held up or brought down. If anyone is blamed or suspected, these did nothing wrong."""
     waits: tuple[Wait, ...] = ()
     """Who waits for whom."""
     advice: str = ""

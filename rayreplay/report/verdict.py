@@ -65,7 +65,8 @@ def explain(plan: Plan) -> Explanation:
     if verdict.suspects:
         facts.append(("suspects", ranks_and_hosts(plan, verdict.suspects)))
     if verdict.waiting:
-        facts.append(("waiting", f"{name_ranks(verdict.waiting)}: held up, and not at fault"))
+        cleared = ", and not at fault" if verdict.culprits or verdict.hosts or verdict.suspects else ""
+        facts.append(("waiting", f"{name_ranks(verdict.waiting)}: held up{cleared}"))
     facts += [("assumed", sentence) for sentence in verdict.assumed]
     if verdict.examined and not (verdict.culprits or verdict.hosts):
         facts.append(("looked at", "; ".join(verdict.examined)))

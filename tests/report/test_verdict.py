@@ -105,6 +105,12 @@ def test_suspects_come_with_what_would_decide_and_no_fault_with_what_was_looked_
     assert lines[:2] == ["No fault found.", "  looked at: 12 calls; 3 events"]
 
 
+def test_waiting_ranks_are_not_cleared_when_nobody_is_blamed(capsys):
+    plan = plan_of(failed(cause="unknown", waiting=(0, 1, 2, 3)), ranks=4)
+    assert "  waiting:   ranks 0-3: held up" in printed(capsys, plan)
+    assert "not at fault" not in Page(render_page(plan, ["job.log"])).text
+
+
 def test_each_run_has_a_line_and_a_host_that_keeps_coming_up_is_named(capsys):
     lost = failed(cause="node_lost", action="drain", hosts=("node1",))
     runs = [lost, failed(run=2, culprits=(0,), hosts=("node0",)), dataclasses.replace(lost, run=3)]
