@@ -10,7 +10,7 @@ from tests.jobs.scoring import Answer, Truth, check, mark
 from tests.jobs.simulation import Program, Shape, altered, simulate
 
 SMALL_JOBS = [seed for seed in range(40) if shape_of(seed).size <= 32]
-ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1632, 1703, 2212, 2379, 2646]
+ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1632, 1703, 2379, 2646]
 FAILED = Truth("failed", ranks=frozenset([2]), hosts=frozenset(["node1"]), names="rank")
 
 
@@ -58,3 +58,10 @@ def test_a_seeded_job_gets_the_right_verdict(tmp_path, seed):
     truth, answer = write_input(made, tmp_path), check(tmp_path)
     given, reason = mark(truth, answer)
     assert given == "right" or (given == "silent" and not truth.suffices), f"{reason}: {made}: {answer}"
+
+
+def test_a_cycle_that_a_group_would_resolve_fails_a_job_whose_logs_stop_short(tmp_path):
+    """Rank 10 swaps an AllReduce with a Recv from rank 8, in a log that does not show groups."""
+    write_input(scenario(2212), tmp_path)
+    answer = check(tmp_path)
+    assert (answer.outcome, answer.ranks, answer.suspects) == ("failed", set(), {8, 10})

@@ -143,7 +143,8 @@ def assert_obeyed(options):
 def test_on_ray_the_file_and_the_plugin_reach_the_ranks(monkeypatch):
     with LocalCluster(arguments=lambda cluster: ["--num-gpus=2"]) as cluster:
         cluster.point_at(monkeypatch)
-        assert_obeyed(Options(backend="gpu", env=fault("tunable")))
+        # The stand-in's data needs the rendezvous, which one node of GPUs has only with this barrier.
+        assert_obeyed(Options(backend="gpu", barrier="ray", env=fault("tunable")))
 
 
 @needs_gpu

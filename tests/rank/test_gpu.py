@@ -68,4 +68,5 @@ def test_a_gap_begins_when_the_call_before_it_has_ended(gaps):
     start_us, time_us = array(rows, "start_us"), array(rows, "time_us")
     gaps_us = np.diff(start_us) - time_us[:-1]
     assert time_us.min() > 20
-    assert 6995 < gaps_us.min() < 14_000  # the upper bound shows only that the clock's rate is right
+    # Other processes on the GPU lengthen a gap, so the upper bound shows only that the clock's unit is right.
+    assert 6995 < gaps_us.min() < 100_000

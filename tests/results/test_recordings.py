@@ -13,6 +13,7 @@ from rayreplay.api.results import Results
 from rayreplay.api.trace import Trace
 from rayreplay.cli import main
 from rayreplay.columns import tables
+from rayreplay.transform.pacing import with_pace
 from tests.jobs.clocked import Clocked
 from tests.replays import make_rows
 from tests.results.runs import make_result
@@ -68,7 +69,7 @@ def test_a_paced_replay_is_compared_step_by_step():
     rows = tables.replace(
         make_rows(job._plan, 1).sort_by([("call", "ascending"), ("rank", "ascending")]), **times
     )
-    comparison = compare(job, Results(make_result(job._plan, rows, mode="paced")))
+    comparison = compare(job, Results(make_result(with_pace(job._plan), rows, mode="paced")))
     assert (comparison.verdict, comparison.change_in) == ("slower", "transfers")
     assert np.diff(comparison.parts["between"]) == pytest.approx(0, abs=1e3)
 
