@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rayreplay.diagnose.doubts import AFTER_FAULT
+from rayreplay.diagnose.doubts import AFTER_FAULT, MAY_BE_LOST
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
 from rayreplay.diagnose.repetition import Outlier
@@ -41,7 +41,13 @@ def conflict(
             return replace(found, cause="unknown", weight=Weight.SYMPTOM)
         return replace(found, severity="warning", suspects=culprits or suspects)
     if doubt := facts.doubts.about_the_culprit(kind, operations):
-        return replace(found, message=f"{message} {doubt}")
+        found.message += f" {doubt}"
+        if doubt == MAY_BE_LOST:  # then only the ends of the logs show that the job failed
+            hung = facts.operations.stalled.any() or facts.matching.cyclic.any()
+            return replace(
+                found, cause="unknown", weight=Weight.SYMPTOM, severity="error" if hung else "warning"
+            )
+        return found
     return replace(found, culprits=culprits, suspects=suspects)
 
 

@@ -11,6 +11,7 @@ from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
 
 AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
+MAY_BE_LOST = "Its line may only be lost, as lines of this log can be, so nobody is blamed."
 
 
 class Doubts:
@@ -48,18 +49,13 @@ class Doubts:
         """A sentence that says why the fault behind a conflict of messages may lie with other ranks."""
         rows, guessed = self._rows, self._matching.pairing_is_guessed
         first = self._operations.first_row[operations]
-        if not rows.p2p[first].any():
-            return None
         skipped = kind == "missing" and not self._operations.stalled[operations].any()
-        if guessed and (kind == "deadlock" or skipped):
+        if guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
             return "Who is whose peer was guessed, so nobody is blamed."
         # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
-        may_be_lost = (rows.peer[first] == rows.rank[first]).any() or self._matching.losses.size > 0
-        if skipped and may_be_lost and self._stops.share_files:
-            return (
-                "Its line may only be lost, as lines are where processes share a file, so nobody is blamed."
-            )
-        return None
+        to_self = (rows.p2p & (rows.peer == rows.rank))[first].any() and self._stops.share_files
+        one_line = len(self._operations.lacking(operations[0])) == 1
+        return MAY_BE_LOST if skipped and one_line and (to_self or self._matching.losses.size) else None
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

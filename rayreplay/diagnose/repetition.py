@@ -128,10 +128,21 @@ class Repetition:
         return columns[:, columns[0].argsort(kind="stable")]
 
     def _is_harmless(self, outlier: Outlier, context: int) -> bool:
-        """A lost record breaks the repetition too. So does a special role, such as a pipeline's end."""
+        """A lost record breaks the repetition too. So does a special role, such as a pipeline's end.
+
+        A rank with a role never makes the usual call. It repeats its own, or differs only in a size that
+        all members of the call share, such as that of one stage's weights.
+        """
         rank, row, usual = outlier
-        own = self._fingerprint[self._rows.rank_starts[rank] : self._rows.rank_ends[rank]]
-        has_role = np.count_nonzero(own == self._fingerprint[row]) > 1 and self._fingerprint[usual] not in own
+        rows, operations = self._rows, self._matching.operations
+        own = self._fingerprint[rows.rank_starts[rank] : rows.rank_ends[rank]]
+        made = operations.of_row[row]
+        shared = (
+            operations.tasks[made] == rows.nranks[row] == rows.nranks[usual] and not operations.differs[made]
+        )
+        is_own_call = np.count_nonzero(own == self._fingerprint[row]) > 1
+        is_own_call |= shared and rows.func[row] == rows.func[usual] and not rows.p2p[row]
+        has_role = is_own_call and self._fingerprint[usual] not in own
         return has_role or self._matching.losses.within(rank, row - context, row) > 0
 
 

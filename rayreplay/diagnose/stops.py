@@ -48,11 +48,20 @@ class Stops:
     @cached_property
     def unfinished(self) -> np.ndarray:
         """By row: the call had not finished, or the input leaves that open."""
+        return self._among_last_groups(self._run_ahead)
+
+    def _among_last_groups(self, ahead: int) -> np.ndarray:
+        return ~self._rows.completed if self._rows.has_states else self._groups_to_end <= ahead
+
+    @cached_property
+    def _groups_to_end(self) -> np.ndarray:
         rows, group = self._rows, self._matching.order.group
-        if rows.has_states:
-            return ~rows.completed
-        to_end = group[rows.rank_ends[rows.rank] - 1] - group
-        return to_end <= to_end[list(self._hang.waits.pending.values())].max(initial=0)
+        return group[rows.rank_ends[rows.rank] - 1] - group
+
+    @cached_property
+    def _run_ahead(self) -> int:
+        """The most groups that a rank is seen to enqueue after the one that it waits in."""
+        return int(self._groups_to_end[list(self._hang.waits.pending.values())].max(initial=0))
 
     def unfinished_rows(self, ranks: list[int]) -> np.ndarray:
         return np.flatnonzero(
@@ -67,10 +76,13 @@ class Stops:
     def _may_wait_unseen(self) -> np.ndarray:
         """By rank."""
         matching, rows, operations = self._matching, self._rows, self._operations
+        # Hosts that are seen to run ahead may have run further, from an earlier call with an absent rank.
+        recent = self._among_last_groups(4 * self._run_ahead)
         blocked = downstream(
-            rows, operations, matching.order, operations.partial & ~operations.holding(~self.unfinished)
+            rows, operations, matching.order, operations.partial & ~operations.holding(~recent)
         )
-        waits = self.unfinished & (operations.partial | blocked)[operations.of_row]
+        waits = recent & blocked[operations.of_row]
+        waits |= self.unfinished & operations.partial[operations.of_row]
         if matching.starts_late and not rows.has_states:
             # An excerpt may not show which Send belongs to which Recv until all ranks have met in a call.
             together = operations.first_row[operations.tasks == len(self._logged)]

@@ -45,6 +45,7 @@ class Directory:
         self._has_ras = any(subject.source == "ras" for subject in subjects)
         self._has_tasks = any(subject.tasks or subject.label for subject in subjects)
         self._name_hosts()
+        self._forget_shared_launcher_pids()
 
     def host_of_rank(self) -> dict[int, str]:
         return sole_values((subject.rank, subject.host) for subject in self.subjects)
@@ -139,6 +140,22 @@ class Directory:
                 subject.host = subject.host or labelled or None
             if name := subject.host or subject.address:
                 subject.host = self.names.resolve(name)
+
+    def _forget_shared_launcher_pids(self) -> None:
+        """In containers, every host's torchrun may have the same pid, which then stands for no one host.
+
+        That shows in more summaries than pids, or in a pid that says `failed` of more than one worker.
+        """
+        reports = (one for one in self._local if one.source == "torchrun")
+        for own in group_by(reports, lambda one: (one.file, one.label)).values():
+            launchers = {one.launcher_pid for one in own} - {None}
+            failed = {(one.launcher_pid, one.pid) for one in own if one.local_rank is not None}
+            failed_in = [launcher for launcher, _ in failed if launcher]
+            if len({one.host for one in own} - {None}) > len(launchers) or len(set(failed_in)) < len(
+                failed_in
+            ):
+                for subject in own:
+                    subject.launcher_pid = None
 
     def _follow_pids(self) -> None:
         labelled = [subject for subject in self.subjects if subject.on_its_host or subject.oom_kill]

@@ -90,6 +90,14 @@ def test_a_summary_gives_a_pid_its_rank_and_a_label_its_host(runs_of):
     assert who(job, "worker_exit") == [(2, "n1")] * 2
 
 
+def test_launchers_with_one_pid_are_not_taken_for_one_host(runs_of):
+    (job,) = runs_of(
+        *(failed(50), summary("n0", 0, 0, 50), failed(60), summary("n1", 2, 0, 60)),
+        *(failed(50), summary("n2", 4, 0, 50)),
+    )
+    assert who(job, "worker_exit") == [(None, None), (0, "n0"), (2, "n1"), (2, "n1"), (None, None), (4, "n2")]
+
+
 def test_the_one_host_that_a_shared_file_names_is_not_everyones(runs_of):
     (job,) = runs_of(timeout(1), timeout(9), summary("n0", 2, 2, 50))
     assert who(job, "timeout") == [(1, "n0"), (9, None)]

@@ -4,11 +4,12 @@
     rank 1:  recv_counts [16, 0]
 
 A rank that is in all of several such transfers is blamed. Otherwise the job's repetition has to decide.
+So it does between two ranks whose dumps hold only their totals.
 """
 
 from collections.abc import Iterator
 
-from rayreplay.diagnose.common import transfer_mismatch
+from rayreplay.diagnose.common import tied_mismatch, transfer_mismatch
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
 
@@ -23,4 +24,8 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
             for send, receipt, sent, expected in own.T[:MOST_LINES].tolist()
         ]
         subject = f"the counts of the AllToAllv that is {words.place(own[0, 0])}"
-        yield transfer_mismatch(facts, own[:2], subject, details)
+        tasks = operations.rows(operation)
+        if len(tasks) == 2 and any(finding.rule == "assumed-splits" for finding in rows.job.findings):
+            yield tied_mismatch(facts, operation, rows.ranks_of(tasks), subject, tasks.tolist(), [])
+        else:
+            yield transfer_mismatch(facts, own[:2], subject, details)

@@ -72,8 +72,9 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
     if culprits and not outlier and (partners := _few_partners(facts, cycle)):
         message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
         dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in rows.job.findings)
-        # Steps that the input lacks might have shown the skip. And one skip is likelier than several calls.
-        if facts.matching.starts_late or dumps_wrapped or len(partners) < len(culprits):
+        lacks_calls = facts.matching.starts_late or dumps_wrapped or facts.matching.losses.size
+        # Calls that the input lacks might have shown the skip. And one skip is likelier than several calls.
+        if lacks_calls or len(partners) < len(culprits):
             culprits, suspects = [], [*culprits, *partners]
     operations = list(dict.fromkeys([loop[0][1], *cycle.operations]))
     found = conflict(
@@ -126,9 +127,9 @@ def _message(facts: JobFacts, cycle: WaitCycle) -> str:
 
 
 def _few_partners(facts: JobFacts, cycle: WaitCycle) -> list[int]:
-    """The ranks that never make the minority's call, unless they are as many as the majority."""
+    """The ranks that the minority's call waits for, unless they are as many as the majority."""
     if len(cycle.ranks) == 1:
         return []
     operation = facts.operations.of_row[cycle.waits.pending[cycle.minority[0]]]
-    partners = list(cycle.waits.lacking.get(operation, ()))
+    partners = sorted(set(cycle.waits.waits_for[cycle.waits.ranks + operation]))
     return partners if len(partners) < len(cycle.majority) else []

@@ -63,6 +63,8 @@ def _entangled(facts: JobFacts, operation: int, ranks: list[int]) -> Hypothesis:
     elif len(ranks) > len(makers):
         found.message += f" {_too_many(makers)}"
         suspects.update(makers)
+    if not facts.rows.has_states:  # a log does not show in which call a rank waits
+        suspects.update(facts.rows.absent_ranks)
     return replace(found, cause="stalled", suspects=suspects)
 
 

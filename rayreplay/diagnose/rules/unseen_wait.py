@@ -11,6 +11,9 @@ A log that ends in a lost record is treated alike.
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from rayreplay.columns.arrays import changes
 from rayreplay.diagnose.common import never_made
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import Hypothesis
@@ -38,5 +41,20 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     elif facts.matching.pairing_is_guessed:  # then other ranks may be the ones that lack calls
         yield found
     else:
-        # A dump shows that these ranks wait. A log leaves open that one of them has stopped.
-        yield replace(found, suspects=awaited.union([] if rows.has_states else ranks, stops.entangled))
+        # A log leaves open that any of these ranks has stopped.
+        unsure = _not_plainly_waiting(facts, ranks) if rows.has_states else ranks
+        yield replace(found, suspects=awaited.union(unsure, stops.entangled))
+
+
+def _not_plainly_waiting(facts: JobFacts, ranks: list[int]) -> list[int]:
+    """A dump shows that these ranks have unfinished calls. Two sorts may still be at fault themselves.
+
+    One has enqueued fewer of them than others have, so its host may have stopped. The other is in a call
+    unlike any other, which the absent rank may not match.
+    """
+    rows, unfinished = facts.rows, facts.stops.unfinished
+    opens_group = unfinished & changes(facts.order.group)
+    enqueued = np.bincount(rows.rank[opens_group], minlength=len(rows.job.ranks))
+    _, kind, uses = np.unique(rows.signature, return_inverse=True, return_counts=True)
+    unlike = set(rows.ranks_of(unfinished & (uses[kind] == 1)))
+    return [rank for rank in ranks if enqueued[rank] < enqueued.max() or rank in unlike]
