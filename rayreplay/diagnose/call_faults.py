@@ -47,7 +47,9 @@ def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis
     for fault in faults:
         parties = fault.culprits or fault.suspects
         known = [blamed[rank] for rank in parties if rank in blamed]
-        if known and (not fault.culprits or len(known) == len(parties)):
+        # After a rank's wrong call, its communicator's later calls are out of step, other ranks' too.
+        follows = any(facts.rows.comm[kept[index].row] == facts.rows.comm[fault.row] for index in known)
+        if known and (not fault.culprits or len(known) == len(parties) or follows):
             repeats.setdefault(min(known), []).append(fault)
         else:
             blamed |= {rank: len(kept) for rank in parties if rank not in blamed}

@@ -21,7 +21,7 @@ class EventFacts:
         self.job = job
         self.nranks = len(job.ranks)
         self.timeline = Timeline(job.events)
-        self.failure = Failure(self.timeline, self.nranks)
+        self.failure = Failure(self.timeline, job)
         self.host_of: list[str | None] = job.ranks["host"].to_pylist()
 
     def of(self, *kinds: Kind) -> list[Event]:

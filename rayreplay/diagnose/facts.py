@@ -47,6 +47,12 @@ class JobFacts:
         return len(rows.ranks_of(rows.in_flight)) + len(rows.absent_ranks) == len(rows.job.ranks)
 
     @cached_property
+    def lacks_history(self) -> bool:
+        """Whether the input lacks calls that might have shown which rank breaks the job's repetition."""
+        dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in self.rows.job.findings)
+        return self.matching.starts_late or dumps_wrapped or self.matching.losses.size > 0
+
+    @cached_property
     def entered_calls(self) -> np.ndarray:
         """By row: it is in the first group that its rank's dump shows to be in flight."""
         tasks = np.flatnonzero(self.rows.in_flight)

@@ -9,6 +9,7 @@ from rayreplay.diagnose.survival import Survival
 from rayreplay.diagnose.symptoms import LOCAL_KINDS, POINTER_KINDS, WAITING_KINDS, is_symptom, signal_of
 from rayreplay.diagnose.timeline import Event, Moment, Timeline
 from rayreplay.model.events import EventKind as Kind
+from rayreplay.model.job import Job
 
 _OTHER_KINDS = (
     Kind.STORE_LOST,
@@ -36,12 +37,12 @@ _KERNEL_SLACK_US = 600e6
 class Failure:
     """Attributes are lists of events, in the order of the input, unless they say otherwise."""
 
-    def __init__(self, timeline: Timeline, nranks: int) -> None:
-        self._timeline, self._nranks = timeline, nranks
+    def __init__(self, timeline: Timeline, job: Job) -> None:
+        self._timeline, self._nranks = timeline, len(job.ranks)
         stops = timeline.of(Kind.STOP)
         self._stop = Moment(timeline, stops)
         reported = timeline.of(*LOCAL_KINDS, *WAITING_KINDS, *POINTER_KINDS, *_OTHER_KINDS)
-        self.survived = list(filter(Survival(timeline, nranks).was_survived, reported))
+        self.survived = list(filter(Survival(timeline, job).was_survived, reported))
         """Errors that were caught, or after which the job is seen to go on."""
         survived = set(self.survived)
         errors = [event for event in reported if event not in survived and not self._is_due_to_stop(event)]

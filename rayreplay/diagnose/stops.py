@@ -89,10 +89,9 @@ class Stops:
             step = matching.order.step[matching.order.call]
             unsure = (matching.confidence < Confidence.EXACT)[operations.of_row]
             waits |= self.unfinished & rows.p2p & (unsure | (step <= step[together].min(initial=rows.size)))
-        if matching.pairing_is_guessed:  # calls that seem to disagree may really do so
-            waits |= downstream(rows, operations, matching.order, matching.explained_by_loss)[
-                operations.of_row
-            ]
+        if matching.explained_by_loss.any():  # calls that seem to disagree may really do so
+            disputed = downstream(rows, operations, matching.order, matching.explained_by_loss)
+            waits |= disputed[operations.of_row]
         waits |= np.roll(rows.opens_rank, -1) & matching.may_wait_unseen[matching.order.call]
         return marked(rows.rank[waits], len(self._logged))
 

@@ -5,6 +5,7 @@ text does not tell, the lines after it do.
 """
 
 from bisect import bisect
+from collections import Counter
 from functools import cached_property
 
 from rayreplay.columns.grouped import group_by
@@ -12,6 +13,7 @@ from rayreplay.diagnose.symptoms import LOCAL_KINDS, POINTER_KINDS, WAITING_KIND
 from rayreplay.diagnose.timeline import Event, Timeline
 from rayreplay.model.events import WARN_SOURCE
 from rayreplay.model.events import EventKind as Kind
+from rayreplay.model.job import Job
 
 _Stream = tuple[str | None, str | None]
 _LINES_TO_EXIT = 40
@@ -19,8 +21,8 @@ _LINES_TO_EXIT = 40
 
 
 class Survival:
-    def __init__(self, timeline: Timeline, nranks: int) -> None:
-        self._timeline, self._nranks = timeline, nranks
+    def __init__(self, timeline: Timeline, job: Job) -> None:
+        self._timeline, self._job, self._nranks = timeline, job, len(job.ranks)
 
     def was_survived(self, event: Event) -> bool:
         fatal = event.fields.get("fatal")
@@ -69,11 +71,27 @@ class Survival:
         """Whether the job is seen to end in another way than by this error."""
         if self._has_fatal_error or self._last_ending.get(_stream(error), -1) > error.row:
             return True
+        if error.source == "python" and self._calls_until.get((error.file, error.host), 0) > (
+            error.line or 0
+        ):
+            return True
         if self._timeline.has(*WAITING_KINDS, *POINTER_KINDS, Kind.WORKER_EXIT):
             return False
         # No rank ever misses the process, and the job gets to its end or prints much more.
         lines_after = self._last_line.get(error.file, 0) - (error.line or 0)
         return self._exits_normally or max(lines_after, error.number("lines_after") or 0) > _LINES_TO_EXIT
+
+    @cached_property
+    def _calls_until(self) -> dict[tuple[str | None, str | None], int]:
+        """By file and host: every rank of the host logs a call on this line of the file or a later one."""
+        ends = self._job.tasks.group_by(["file", "rank"]).aggregate([("line", "max")]).to_pylist()
+        host_of = self._job.ranks["host"].to_pylist()
+        sizes = Counter(host_of)
+        return {
+            (file, host): min(end["line_max"] or 0 for end in own)
+            for (file, host), own in group_by(ends, lambda end: (end["file"], host_of[end["rank"]])).items()
+            if host and len(own) == sizes[host]
+        }
 
     @cached_property
     def _exits_normally(self) -> bool:

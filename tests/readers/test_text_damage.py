@@ -155,3 +155,10 @@ def test_fuzzed_logs_yield_a_sound_result_or_a_clean_error(tmp_path):
         assert all(
             row["count"] >= 0 and (row["root"] or 0) < handles[row["handle"]]["nranks"] for row in rows
         )
+
+
+def test_a_line_that_ends_anywhere_after_its_pid_begins_is_a_loss(tmp_path):
+    cut = rccl(12, 1)
+    for length in range(len("n1:1"), len(cut) - len(" task 0 globalrank 12") - 20):
+        logs = read_log(tmp_path, rccl(12, 0), rccl(3, 0), cut[:length] + "\n", rccl(3, 1), rccl(12, 2))
+        assert column(logs.losses, "records") == [1], cut[:length]

@@ -71,10 +71,7 @@ def _deadlock(facts: JobFacts, cycle: WaitCycle) -> Hypothesis:
     suspects = [] if culprits else cycle.ranks
     if culprits and not outlier and (partners := _few_partners(facts, cycle)):
         message += f" It would look the same if {name_ranks(partners)} had skipped the latter call."
-        dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in rows.job.findings)
-        lacks_calls = facts.matching.starts_late or dumps_wrapped or facts.matching.losses.size
-        # Calls that the input lacks might have shown the skip. And one skip is likelier than several calls.
-        if lacks_calls or len(partners) < len(culprits):
+        if facts.lacks_history or len(partners) < len(culprits):  # one skip is likelier than several calls
             culprits, suspects = [], [*culprits, *partners]
     operations = list(dict.fromkeys([loop[0][1], *cycle.operations]))
     found = conflict(

@@ -26,12 +26,17 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
             message = f"{words.who(lacking)} {claim}. {LATER_CALLS_MATCH}"
             following = [_next_call(facts, operation, rank) for rank in lacking[: MOST_LINES // 2]]
             shown = [row for row in following if row is not None] + tasks[:MOST_LINES]
-            if len(tasks) == len(lacking) > 1:
+            if len(tasks) == len(lacking) and (len(tasks) > 1 or _may_be_extra(facts, tasks[0])):
                 suspects = lacking + facts.rows.ranks_of(tasks)
                 message += f" {NO_MAJORITY}"
                 yield conflict(facts, "missing", message, [operation], shown=shown, suspects=suspects)
             else:
                 yield conflict(facts, "missing", message, [operation], shown=shown, culprits=lacking)
+
+
+def _may_be_extra(facts: JobFacts, row: int) -> bool:
+    """Whether no other call is like this one, and too little of the job is there to show what is usual."""
+    return facts.lacks_history and np.count_nonzero(facts.rows.signature == facts.rows.signature[row]) == 1
 
 
 def _next_call(facts: JobFacts, operation: int, rank: int) -> int | None:

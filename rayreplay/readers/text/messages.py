@@ -71,7 +71,7 @@ SECOND_HALF = r"(?:\[nranks=\d+|^[a-z=]*\d*)\] stream "
 FOLDED = r"\[repeated (\d{1,9})x across cluster\]"
 TORN_CALL_LINE = r"^NCCL CALL [^)]*$"
 _CUT_NAMES = "|".join(sorted({func.name[:end] for func in Func for end in range(1, len(func.name) + 1)}))
-CUT_IN_NAME = rf"^NCCL INFO (?:{_CUT_NAMES})(?:: ?[opCunt]*)?\n"
+CUT_IN_NAME = rf"^NCCL INFO ?(?:(?:{_CUT_NAMES})(?:: ?[opCunt]*)?)?\n"
 """A line that ends too early for `FIRST_HALF` to match, as `NCCL INFO AllRe` does."""
 CUT_IN_PREFIX = r"^(?:\d+: )?(?P<host>[\w.-]+):(?P<pid>\d+)(?::\d*(?: \[?\d*\]?)?[NCLIFO ]*)?\n"
 """A line that may end within its prefix, as `n1:41:4` does. It does if the log has such a process."""
