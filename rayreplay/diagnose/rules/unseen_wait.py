@@ -43,6 +43,9 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     else:
         # A log leaves open that any of these ranks has stopped.
         unsure = _not_plainly_waiting(facts, ranks) if rows.has_states else ranks
+        makers = rows.ranks_of(facts.operations.rows(facts.hang.ended[ranks[0]]))
+        if len(makers) < len(unsure):  # it may be a call too many
+            awaited.update(makers)
         yield replace(found, suspects=awaited.union(unsure, stops.entangled))
 
 
