@@ -24,7 +24,7 @@ EXPECTED = {
     "hang": {"node1": "hangs"},
     "crash": {"node4": "crashes"},
     "slow_link": {"node2+node4": "slow"},
-    "cut_link": {"node1+node3": "hangs"},
+    "cut_link": {"node1+node3": "crashes"},  # Ray fails the transfer, and an error counts as a crash
 }
 ON_A_HOST = {
     "corrupt": {"node3": {"kind": "corrupt"}},

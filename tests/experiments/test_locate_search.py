@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from rayreplay.experiments.locate.measurements import NodeGroup
+from rayreplay.experiments.locate.evidence import SearchEvidence
+from rayreplay.experiments.locate.measurements import Measurement, NodeGroup
 from rayreplay.experiments.locate.search import all_pairs
 from tests.simulated_nodes import score_slow_nodes, simulate
 
@@ -35,6 +36,13 @@ def test_healthy_nodes_are_cleared(nodes, expected_rounds):
     search, rounds = simulate(nodes, noise=0.01)
     assert (not_good(search), len(rounds)) == ({}, expected_rounds)
     assert not search.evidence().found_fault
+
+
+def test_a_slow_link_and_a_noisy_pair_do_not_make_a_slow_node():
+    times = {(0, 1): 20.1, (2, 3): 38.0, (0, 2): 20.0, (1, 3): 173.8, (0, 3): 45.1, (1, 2): 20.4}
+    measured = [Measurement(NodeGroup(pair), 1, time_us=time) for pair, time in times.items()]
+    evidence = SearchEvidence(4, measured, least_limit=1.0)
+    assert (evidence.bad_nodes, list(evidence.links)) == ([], [(0, 3), (1, 3)])
 
 
 def test_among_1024_noisy_nodes_the_slow_ones_are_found_and_the_good_ones_spared():

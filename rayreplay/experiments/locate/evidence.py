@@ -26,6 +26,7 @@ Basis = Literal[
     "failed_once",  # it passed too, and nothing explains the failure
     "half_slow",  # it is slower than others, but so are at least half of all nodes
 ]
+_FAR_SLOWER = 3
 
 
 class NodeEvidence(NamedTuple):
@@ -129,9 +130,22 @@ class SearchEvidence:
             # Failures may come and go. But with two among many partners, two bad links are as likely.
             if failed_with > 2 or (failed_with == 2 and 2 * len(failed) >= len(with_trusted)):
                 blamed[node] = NodeEvidence(self._commonest(failed), "with_partners", failed)
-            elif len({partner(one, node) for one in bad}) >= 2 and not any(map(self._is_fast, own)):
+            elif len({partner(one, node) for one in bad}) >= 2 and not self._may_be_good(node, bad):
                 blamed[node] = NodeEvidence(self._commonest(bad), "with_partners", bad)
         return blamed
+
+    def _may_be_good(self, node: int, bad: list[Measurement]) -> bool:
+        """Whether it was fast with some partner, or passed and has what looks like one slow link.
+
+        A slow node slows its pairs alike. If one of two is far slower, the other may only be noise.
+        """
+        if any(map(self._is_fast, self.by_node[node])):
+            return True
+        times = {partner(one, node): one.time_us for one in bad if one.time_us is not None}
+        if self.baseline is None or len(times) != 2 or node not in self._passed:
+            return False
+        less, more = sorted(map(self.baseline.slowdown, times.values()))
+        return more > _FAR_SLOWER * less
 
     def _is_fast(self, measurement: Measurement) -> bool:
         """Whether it is far enough below the limit to show that neither node is slow."""
