@@ -54,12 +54,14 @@ def _merge_repeats(facts: JobFacts, faults: list[Hypothesis]) -> list[Hypothesis
         else:
             blamed |= {rank: len(kept) for rank in parties if rank not in blamed}
             kept.append(fault)
-    for index, later in repeats.items():
-        kept[index].waiting.update(*(fault.waiting for fault in later))
-        kept[index].details.append(
-            f"The same ranks are party to {plural(len(later), 'later fault')}, starting with "
-            f"{facts.words.place(later[0].row)} ({later[0].kind})."
-        )
+    operation = facts.operations.of_row
+    for index, merged in repeats.items():
+        kept[index].waiting.update(*(fault.waiting for fault in merged))
+        if later := [fault for fault in merged if operation[fault.row] != operation[kept[index].row]]:
+            kept[index].details.append(
+                f"The same ranks are party to {plural(len(later), 'later fault')}, starting with "
+                f"{facts.words.place(later[0].row)} ({later[0].kind})."
+            )
     return kept
 
 

@@ -26,6 +26,8 @@ _WAITED_IN_VAIN = [
     str(kind)
     for kind in (EventKind.TIMEOUT, EventKind.DUMP_SIGNAL, EventKind.WATCHDOG_STUCK, EventKind.DESYNC)
 ]
+_USUAL_RUN_AHEAD = 8
+"""A host may be this many groups ahead of its GPU, even where no waiting rank shows that."""
 
 
 class Stops:
@@ -83,6 +85,9 @@ class Stops:
         )
         waits = recent & blocked[operations.of_row]
         waits |= self.unfinished & operations.partial[operations.of_row]
+        # Where absent ranks are a call's only other parties, nothing shows that it finished.
+        alone = operations.partial & (operations.tasks == 1)
+        waits |= self._among_last_groups(_USUAL_RUN_AHEAD) & alone[operations.of_row]
         if matching.starts_late and not rows.has_states:
             # An excerpt may not show which Send belongs to which Recv until all ranks have met in a call.
             together = operations.first_row[operations.tasks == len(self._logged)]

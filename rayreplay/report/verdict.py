@@ -23,6 +23,7 @@ _CAUSES: dict[Cause | None, str] = {
     "unknown": "cause unknown",
 }
 _INCOMPLETE_INPUT = {"partial", "damaged", "unsupported"}
+_FAULTS_IN_CALLS = {"missing", "mismatch", "deadlock"}
 _MAX_HOSTS, _MAX_RUNS = 4, 20
 
 
@@ -53,6 +54,8 @@ def title(plan: Plan, *, complete: bool = False) -> str:
     if verdict.outcome == "stopped":
         return "Stopped from outside, with no fault found before"
     if verdict.outcome == "no_fault":
+        if any(each.kind in _FAULTS_IN_CALLS and each.suspects for each in plan.findings):
+            return "No fault found for certain, but some calls do not match"
         incomplete = any(finding.kind in _INCOMPLETE_INPUT for finding in plan.findings)
         return "No fault found in what could be read" if incomplete else "No fault found"
     return f"Fault found: {_cause(verdict)}, {_blamed(plan, complete)}"

@@ -193,3 +193,10 @@ def test_the_calls_around_a_loss_show_whose_it_is(torn):
 def test_every_rank_may_lose_the_same_last_call():
     plan = plan_of(from_digits("888.", "888."), groups="never")
     assert (errors(plan), column(plan, "skipped")) == ([], [None] * 3)
+
+
+def test_a_rank_that_ran_ahead_of_a_call_with_an_absent_rank_is_not_blamed():
+    with_absent, pair = all_reduce(comm=1), all_reduce(comm=2)
+    scripts = [[pair, pair, pair], [with_absent, pair, pair], None]
+    plan = plan_of(scripts, [range(3), [1, 2], [0, 1]])
+    assert (errors(plan), plan.verdict.suspects) == ([("missing", ())], (1, 2))

@@ -111,6 +111,12 @@ def test_waiting_ranks_are_not_cleared_when_nobody_is_blamed(capsys):
     assert "not at fault" not in Page(render_page(plan, ["job.log"])).text
 
 
+def test_calls_that_may_conflict_are_in_the_headline(capsys):
+    doubt = Finding(kind="deadlock", severity="warning", message="A guess may be the cause.", suspects=(1,))
+    lines = printed(capsys, plan_of(Verdict(), findings=[doubt]))
+    assert lines[0] == "No fault found for certain, but some calls do not match."
+
+
 def test_each_run_has_a_line_and_a_host_that_keeps_coming_up_is_named(capsys):
     lost = failed(cause="node_lost", action="drain", hosts=("node1",))
     runs = [lost, failed(run=2, culprits=(0,), hosts=("node0",)), dataclasses.replace(lost, run=3)]

@@ -76,7 +76,7 @@ _ROW = np.dtype(
 )
 _NO_LINE = (Phase.NONE, Creator.UNNAMED, 0, -1, -1, -1, b"", 0, 0, -1, NO_COLOUR)
 _INFO = re.compile(
-    r"(?:(nccl\w+) )?comm (0x[0-9a-f]+) rank (\d{1,18}) n[rR]anks (\d{1,18}) (.*?)- "
+    r"(?:(nccl\w+) )?comm (0x[0-9a-f]+) rank (\d{1,18}) n[rR]anks (\d{1,18}) ([^-\n]*(?:-[^-\n]*)*?)- "
     r"(Init START|Init COMPLETE|Destroy|Abort)"
 )
 _VALUE = re.compile(r"(cudaDev|busId|commId|parent|splitCount|childCount|color) (\S+)")
