@@ -87,7 +87,9 @@ def test_a_crash_is_no_pass_and_a_peer_that_dies_of_it_is_not_blamed(tmp_path):
     assert finding.message == (
         f"Rank 2 on {host} crashed with SIGABRT in group call 17 (AllReduce on communicator 0)."
     )
-    assert finding.details == (f"stderr: {MEMORY_FAULT}", "rank 0 died too, perhaps as a result")
+    assert finding.details[0] == f"stderr: {MEMORY_FAULT}"
+    # The driver may end the ranks before rank 0 has died by itself.
+    assert finding.details[1:] in ((), ("rank 0 died too, perhaps as a result",))
     assert not results.ok and "Passed" not in repr(results)
 
 
