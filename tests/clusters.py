@@ -182,7 +182,7 @@ class BaseCluster:
             deadline = time.monotonic() + 60
             while (leftovers := self.leftovers()) and time.monotonic() < deadline:
                 time.sleep(0.1)
-            assert leftovers == []
+            assert leftovers == [], leftovers
 
 
 class LocalCluster(BaseCluster):
