@@ -46,16 +46,17 @@ class Doubts:
         return MERELY_ENDS if at_end and self._stops.look_cut else None
 
     def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> str | None:
-        """A sentence that says why the fault behind a conflict of messages may lie with other ranks."""
+        """A sentence that says why the fault behind a conflict may lie with other ranks."""
         rows, guessed = self._rows, self._matching.pairing_is_guessed
         first = self._operations.first_row[operations]
         skipped = kind == "missing" and not self._operations.stalled[operations].any()
         if guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
             return "Who is whose peer was guessed, so nobody is blamed."
+        if not skipped or len(self._operations.lacking(operations[0])) != 1:
+            return None
         # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
-        to_self = (rows.p2p & (rows.peer == rows.rank))[first].any() and self._stops.share_files
-        one_line = len(self._operations.lacking(operations[0])) == 1
-        return MAY_BE_LOST if skipped and one_line and (to_self or self._matching.losses.size) else None
+        to_self = (rows.p2p[first] & (rows.peer[first] == rows.rank[first])).any()
+        return MAY_BE_LOST if self._matching.losses.size or (to_self and self._stops.share_files) else None
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

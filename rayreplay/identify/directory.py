@@ -151,9 +151,8 @@ class Directory:
             launchers = {one.launcher_pid for one in own} - {None}
             failed = {(one.launcher_pid, one.pid) for one in own if one.local_rank is not None}
             failed_in = [launcher for launcher, _ in failed if launcher]
-            if len({one.host for one in own} - {None}) > len(launchers) or len(set(failed_in)) < len(
-                failed_in
-            ):
+            hosts = {one.host for one in own} - {None}
+            if len(hosts) > len(launchers) or len(set(failed_in)) < len(failed_in):
                 for subject in own:
                     subject.launcher_pid = None
 

@@ -33,8 +33,8 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     hosts = [host for host in summaries if host and host not in unclear]
     if not (ranks := [rank for rank in facts.ranks_on(*hosts) if rank not in seen]):
         return
-    placed = facts.job.ranks["host_assumed"].to_pylist()
-    if len(ranks) > 1 and all(placed[rank] and rank not in facts.spoke for rank in ranks):
+    host_assumed = facts.job.ranks["host_assumed"].to_pylist()
+    if len(ranks) > 1 and all(host_assumed[rank] and rank not in facts.spoke for rank in ranks):
         return  # likelier, they are on a host whose output is missing
     yield Hypothesis(
         "crashed",
