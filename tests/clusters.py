@@ -171,11 +171,15 @@ class BaseCluster:
         actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
         found = [actor["ActorClassName"] for actor in actors if actor["ActorClassName"] in _ACTORS]
         found += [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+        return found + self.actor_processes() + list(Path("/dev/shm").glob("rayreplay-*"))
+
+    def actor_processes(self):
+        """The titles of the actors' processes, whether or not Ray still knows of them."""
+        found = []
         for process in living(psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                titles = process.cmdline()[:1]
-                found += [title for title in titles if title.startswith(_ACTOR_TITLES)]
-        return found + list(Path("/dev/shm").glob("rayreplay-*"))
+                found += [title for title in process.cmdline()[:1] if title.startswith(_ACTOR_TITLES)]
+        return found
 
     def assert_clean(self):
         with contextlib.nullcontext() if ray.is_initialized() else self.joined():

@@ -84,6 +84,9 @@ class RankActor:
         # The selected device and an open ncclGroupStart belong to a thread, so all work uses the same one.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "rank")
         self._work = self._thread.submit(lambda: None)
+        # Ray may let an actor exit by itself, and then forgets its process. Python would wait there for a
+        # thread that is stuck in a call, and keep the GPU for ever. `atexit` runs only after that wait.
+        threading._register_atexit(os._exit, 0)  # type: ignore[attr-defined]
         self._stop = threading.Event()
         self._runner: Runner | None = None
         self._barrier: ClusterBarrier  # set by the first `open`

@@ -44,6 +44,11 @@ def test_only_the_first_to_crash_and_those_that_died_alike_are_blamed(ranks, cul
     assert crash(*ranks).finding.culprits == culprits
 
 
+def test_ranks_that_died_later_are_mentioned_and_not_blamed():
+    finding = crash(dead(0, 20), dead(1, 10, memory_fault(2)), dead(3, 30)).finding
+    assert (finding.culprits, finding.details[-1]) == ((1,), "ranks 0, 3 died too, perhaps as a result")
+
+
 def test_the_stack_dump_does_not_push_out_the_ranks_last_words():
     finding = crash(dead(1, 5, "".join(f"line {n}\x1b\n" for n in range(20)) + STACK)).finding
     assert finding.message == (

@@ -1,12 +1,15 @@
 """Many replays on one reservation."""
 
+import gc
+
 import pytest
+import ray
 
 from rayreplay.api.trace import load
 from rayreplay.experiments.selection import apply_options
 from rayreplay.experiments.trials import Trial, TrialRunner
 from rayreplay.model.options import Options
-from tests.clusters import all_reduces, fault
+from tests.clusters import all_reduces, eventually, fault
 
 pytestmark = pytest.mark.ray
 
@@ -36,6 +39,18 @@ def test_each_way_to_fail_is_a_result_and_an_interrupt_keeps_them(cluster):
         ("passed", 6),
     ]
     cluster.assert_clean()
+
+
+def test_a_stuck_rank_ends_even_if_ray_lets_it_exit_by_itself(cluster, monkeypatch):
+    # `ray.kill` returns at once, and the news that an actor has no handle left may overtake it.
+    monkeypatch.setattr(ray, "kill", lambda actor: None)
+    plan = apply_options(load(all_reduces())._plan, OPTIONS)
+    stuck = OPTIONS.updated({"env": fault("delay", rank=1, seconds=3600), "timeout": 1})
+    with TrialRunner(OPTIONS) as runner:
+        runner.reserve(plan)
+        assert runner.run(Trial(plan, stuck)).status == "hung"
+        gc.collect()
+        eventually(lambda: not cluster.actor_processes(), "the ranks' processes to end", 60)
 
 
 def test_an_interrupt_before_any_result_is_raised():
