@@ -18,9 +18,9 @@ demo: install
 test: install
 	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-fast test-ray
 
-# At low priority, so that the other half meets its deadlines.
+# On all cores, and at low priority, so that the other half meets its deadlines.
 test-fast: install
-	nice $(BIN)/python -m pytest -m "not ray and not gpu"
+	nice $(BIN)/python -m pytest -m "not ray and not gpu" --numprocesses=auto --dist=worksteal
 
 test-ray: install
 	$(BIN)/python -m pytest -m "ray or gpu" -o cache_dir=.pytest_cache/ray

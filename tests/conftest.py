@@ -1,5 +1,6 @@
 """Keeps every Ray that the tests start on loopback and out of the home folder, and shares one of them."""
 
+import gc
 import os
 import signal
 
@@ -10,6 +11,10 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Never join a cluster that the developer happens to have.
 os.environ["RAY_ADDRESS"] = "local"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection searches all the modules and tests again
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,17 @@
 """However a real failure's output is cut, no innocent rank or host is blamed."""
 
-import json
 import os
 import random
 import re
-from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
 
-from rayreplay import load
 from rayreplay.model.routine import is_routine
+from tests.examples import CASES, example
 from tests.jobs.scoring import check
 
-FAILURES = Path(__file__).parents[2] / "examples" / "failures"
-CASES = {
-    listing.parent / name: expected
-    for listing in sorted(FAILURES.glob("*/expected.json"))
-    for name, expected in json.loads(listing.read_text()).items()
-    if expected["outcome"] == "failed"
-}
+FAILED = [case for case, expected in CASES.items() if expected["outcome"] == "failed"]
 SEEDS = range(int(os.environ.get("RAYREPLAY_TEST_SEEDS", "1")))
 
 
@@ -27,7 +19,7 @@ def output_of(case):
     """The lines of each file, with the events and ranks that the whole output shows."""
     folder = case / "logs" if (case / "logs").is_dir() else case
     files = {path: path.read_bytes().split(b"\n") for path in sorted(folder.rglob("*")) if path.is_file()}
-    return files, load(folder)
+    return files, example(folder)
 
 
 def without_a_host(files, trace, rng):
@@ -69,7 +61,7 @@ def cut_after_the_first_error(files, trace, rng):
 
 
 @pytest.mark.parametrize("damage", [without_a_host, without_the_beginning, cut_after_the_first_error])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", FAILED, ids=lambda case: f"{case.parent.name}/{case.name}")
 def test_no_innocent_is_blamed(tmp_path, case, damage):
     files, trace = output_of(case)
     expected, wrong = CASES[case], {}

@@ -1,18 +1,9 @@
 """Every job in examples/failures gets its expected verdict."""
 
-import json
-from pathlib import Path
-
 import pytest
 
+from tests.examples import CASES, FAILURES
 from tests.jobs.scoring import Truth, check, mark
-
-FAILURES = Path(__file__).parents[2] / "examples" / "failures"
-CASES = {
-    listing.parent / name: expected
-    for listing in sorted(FAILURES.glob("*/expected.json"))
-    for name, expected in json.loads(listing.read_text()).items()
-}
 
 
 def truth_of(case, names):
@@ -28,7 +19,7 @@ def test_every_folder_has_an_expected_verdict():
 @pytest.mark.parametrize(
     ("case", "inputs"),
     [
-        pytest.param(case, inputs, id=f"{case.name} {inputs}")
+        pytest.param(case, inputs, id=f"{case.parent.name}/{case.name} {inputs}")
         for case in CASES
         for inputs in CASES[case]["inputs"]
     ],

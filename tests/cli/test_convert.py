@@ -20,11 +20,11 @@ from rayreplay.errors import InputError
 from rayreplay.identify import identify
 from rayreplay.readers.read import read
 from tests import TRACES
+from tests.examples import CAPTURED, CASES, example
 from tests.jobs import DIALECTS, generate, log_text, plant, process_logs
 from tests.log_lines import call
 
 DDP = TRACES / "ddp" / "logs" / "job.log"
-FAILURES = TRACES.parent / "failures"
 VERSION_1 = Path(__file__).parent.parent / "data" / "trace_v1.parquet"
 IN_TEXT = ["rank", "comm", "comm_rank", "func", "count", "datatype", "op", "root", "in_place", "stream"]
 IN_TEXT += ["group", "operation", "call"]
@@ -47,7 +47,8 @@ def verdicts(trace):
 
 
 def assert_round_trip(tmp_path, source, suffix, *options):
-    before, after = load(source), load(converted(tmp_path, source, suffix, *options))
+    before = example(source) if TRACES in source.parents else load(source)
+    after = load(converted(tmp_path, source, suffix, *options))
     assert after.tasks.select(IN_TEXT).to_pylist() == before.tasks.select(IN_TEXT).to_pylist()
     assert after.communicators["ranks"] == before.communicators["ranks"]
     columns = ["name", "step", "size_bytes", "skipped"]
@@ -177,7 +178,7 @@ def test_a_window_holds_those_calls_with_their_groups(tmp_path, calls, suffix):
     window = load(converted(tmp_path, source, suffix, "--calls", calls))
     rows = {"10:20": slice(10, 20), "-3:": slice(-3, None), "7": slice(7, 8)}[calls]
     columns = ["name", "tasks", "size_bytes"]
-    expected = load(source).group_calls.select(columns).to_pylist()[rows]
+    expected = example(source).group_calls.select(columns).to_pylist()[rows]
     assert sorted(map(str, window.group_calls.select(columns).to_pylist())) == sorted(map(str, expected))
     assert [each.rule for each in window.findings] == ["call-window"]
     assert "of a trace of 34" in window.findings[0].message
@@ -347,17 +348,17 @@ def gist(verdict):
 
 
 def failure_cases():
-    for folder in ("captured", "written"):
-        for case, truth in json.loads((FAILURES / folder / "expected.json").read_text()).items():
-            inputs = [FAILURES / folder / case / part for part in list(truth["inputs"])[-1].split()]
-            yield pytest.param(inputs, truth.get("hosts", []), id=case)
+    for case, truth in CASES.items():
+        if case.parent.name in ("captured", "written"):
+            inputs = [case / part for part in list(truth["inputs"])[-1].split()]
+            yield pytest.param(inputs, truth.get("hosts", []), id=case.name)
 
 
 @pytest.mark.parametrize(("inputs", "hosts"), list(failure_cases()))
 def test_an_anonymized_failure_keeps_its_verdict_and_nothing_private(tmp_path, inputs, hosts):
     output = tmp_path / "out.parquet"
     assert convert(*inputs, "-o", output, "--anonymize").exit_code == 0
-    before, after = load(inputs), load(output)
+    before, after = example(*inputs), load(output)
     assert gist(after.verdict) == gist(before.verdict)
     assert after.events["kind"].to_pylist() == before.events["kind"].to_pylist()
     content = everything_in(output) + json.dumps(after.verdict.to_dict())
@@ -375,8 +376,8 @@ def test_an_anonymized_failure_keeps_its_verdict_and_nothing_private(tmp_path, i
 @both_formats
 @pytest.mark.parametrize("case", ["oom_a", "gpu_stuck_a", "node_lost_a", "init_stall_a"])
 def test_a_converted_failure_keeps_its_events_and_its_whole_verdict(tmp_path, case, suffix):
-    source = FAILURES / "captured" / case / "logs"
-    before, after = load(source), load(converted(tmp_path, source, suffix))
+    source = CAPTURED / case / "logs"
+    before, after = example(source), load(converted(tmp_path, source, suffix))
     assert after.events.to_pylist() == before.events.to_pylist()
     assert after.verdict == before.verdict
 

@@ -15,4 +15,4 @@ def test_columns_that_are_left_out_are_sound_nulls(schema, rows):
     assert {name for name in schema.names if table[name].null_count < rows} == required.keys()
     assert set(array(pa.concat_tables([table, table]), "line")) == {-1}
     for picked in (np.array([2, 1]), np.ones(rows + 1, int)):
-        assert take_rows(table, picked).to_pylist()[-2:] == table.take(picked).to_pylist()[-2:]
+        assert take_rows(table, picked)[-2:].to_pylist() == table.take(picked)[-2:].to_pylist()

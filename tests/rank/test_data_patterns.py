@@ -57,9 +57,9 @@ def test_no_order_of_reduction_rounds(datatype, fp8):
 
 @every_encoding
 def test_the_patterns_stay_exact_at_4096_ranks(datatype, fp8):
-    # Only floating-point sums and averages depend on the size. The narrowest types stand for the rest.
-    narrowest = datatype in (DataType.int8, DataType.fp8_e5m2)
-    for op in Op if narrowest else [Op.sum, Op.avg]:
+    # Only averages and floating-point sums depend on the size. The narrowest types stand for the rest.
+    narrowest = datatype in (DataType.int8, DataType.fp8_e5m2) and fp8 == "ocp"
+    for op in Op if narrowest else [Op.avg] if "int" in datatype.name else [Op.sum, Op.avg]:
         assert_exact(datatype, op, 4096, 32, fp8)
 
 

@@ -7,10 +7,9 @@ import pytest
 
 import rayreplay
 from rayreplay.errors import InputError
-from tests import TRACES
+from tests.examples import CAPTURED, example
 from tests.jobs import errors, rules
 
-CAPTURED = TRACES.parent / "failures" / "captured"
 OWN_COLUMNS = ["time_us", "recorded_us", "start_us", "overlapped_us", "file", "line"]
 
 
@@ -33,7 +32,7 @@ def attribute(node, name):
 
 @pytest.mark.parametrize("case", ["profiled_slow_a", "profiled_healthy_a"])
 def test_the_tasks_are_those_of_the_profile(case):
-    trace, profiled = (rayreplay.load(CAPTURED / case / form) for form in ("execution_trace", "kineto"))
+    trace, profiled = (example(CAPTURED / case / form) for form in ("execution_trace", "kineto"))
     assert tasks(trace) == tasks(profiled)
     assert trace.communicators == profiled.communicators
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from rayreplay.api.session import replay
-from rayreplay.api.trace import load
 from rayreplay.collectives import ITEM_BYTES, DataType
 from tests import TRACES
+from tests.examples import example
 from tests.jobs import errors, rules
 
 EXPECTED = json.loads((TRACES / "expected.json").read_text())
@@ -71,14 +71,14 @@ def test_it_yields_the_calls_of_the_debug_log(capture):
     # The Flight Recorder has only the totals of an uneven all-to-all. The profiler has the splits. It has
     # no size for a barrier, and batched Sends only on the CPU event: the reader makes up for both.
     splits = capture.endswith("kineto")
-    trace, log = load(TRACES / capture), load((TRACES / capture).parent / "logs")
+    trace, log = example(TRACES / capture), example((TRACES / capture).parent / "logs")
     assert calls_by_rank(trace, splits=splits) == calls_by_rank(log, splits=splits)
     assert len(trace.group_calls) == len(log.group_calls)
 
 
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_the_verdict_needs_no_log(capture):
-    trace, fault = load(TRACES / capture), EXPECTED[capture.split("/")[0]].get("fault")
+    trace, fault = example(TRACES / capture), EXPECTED[capture.split("/")[0]].get("fault")
     if fault:
         assert errors(trace) == [(fault["kind"], tuple(fault["culprits"]))]
         assert trace.findings[0].severity == "error"
@@ -88,15 +88,17 @@ def test_the_verdict_needs_no_log(capture):
 
 
 def test_what_is_not_recorded_is_said_to_be_assumed():
-    dumps, traces = (set(rules(load(TRACES / "pipe_moe" / form))) for form in ("flight_recorder", "kineto"))
+    dumps, traces = (
+        set(rules(example(TRACES / "pipe_moe" / form))) for form in ("flight_recorder", "kineto")
+    )
     assert "assumed-operator" in dumps & traces
     assert "assumed-splits" in dumps - traces and "assumed-barrier-size" in traces - dumps
-    assert "assumed-root" in rules(load(TRACES / "ddp" / "flight_recorder"))
-    assert "assumed-root" not in rules(load(TRACES / "ddp" / "kineto"))
+    assert "assumed-root" in rules(example(TRACES / "ddp" / "flight_recorder"))
+    assert "assumed-root" not in rules(example(TRACES / "ddp" / "kineto"))
 
 
 def test_the_dump_and_the_profile_of_one_run_agree_on_when_calls_were_enqueued():
-    dumped, profiled = (load(TRACES / "ddp" / form).tasks for form in ("flight_recorder", "kineto"))
+    dumped, profiled = (example(TRACES / "ddp" / form).tasks for form in ("flight_recorder", "kineto"))
     gaps_us = dumped["time_us"].to_numpy() - profiled["time_us"].to_numpy()
     # PyTorch makes the dump's entry just after the profiler's event begins.
     assert gaps_us.min() > 0 and np.median(gaps_us) < 500
@@ -104,7 +106,7 @@ def test_the_dump_and_the_profile_of_one_run_agree_on_when_calls_were_enqueued()
 
 
 def test_the_profiler_keeps_how_long_each_call_took_on_the_gpu():
-    tasks = load(TRACES / "pipe_moe" / "kineto").tasks.to_pylist()
+    tasks = example(TRACES / "pipe_moe" / "kineto").tasks.to_pylist()
     durations = [int(task["recorded_us"]) for task in tasks if task["rank"] == 1]
     # A barrier, four unbatched messages, and a batch whose one kernel has no metadata.
     assert durations[:7] == [9520, 3238, 4931, 12, 38, 11, 11]
