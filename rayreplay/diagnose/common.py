@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from rayreplay.diagnose.doubts import AFTER_FAULT, MAY_BE_LOST
 from rayreplay.diagnose.facts import JobFacts
 from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
 from rayreplay.diagnose.repetition import Outlier
@@ -35,20 +34,14 @@ def conflict(
     found = Hypothesis(kind, message, list(shown), int(facts.operations.first_row[first]), waiting=waiting)
     found.cause = "deadlock" if kind == "deadlock" else "mismatch"
     found.weight, found.details = Weight.CONFLICT, list(details)
-    if doubt := facts.doubts.about(kind, operations, tie=not culprits):
-        found.message += f" {doubt}"
-        if doubt != AFTER_FAULT and facts.every_dump_waits:  # the job hung, whatever the reason
-            return replace(found, cause="unknown", weight=Weight.SYMPTOM)
+    doubts = facts.doubts
+    doubt = doubts.about(kind, operations, tie=not culprits) or doubts.about_the_culprit(kind, operations)
+    if doubt is None:
+        return replace(found, culprits=culprits, suspects=suspects)
+    found.message += f" {doubt.sentence}"
+    if doubt.certain == "nothing":
         return replace(found, severity="warning", suspects=culprits or suspects)
-    if doubt := facts.doubts.about_the_culprit(kind, operations):
-        found.message += f" {doubt}"
-        if doubt == MAY_BE_LOST:  # then only the ends of the logs show that the job failed
-            hung = facts.operations.stalled.any() or facts.matching.cyclic.any()
-            return replace(
-                found, cause="unknown", weight=Weight.SYMPTOM, severity="error" if hung else "warning"
-            )
-        return found
-    return replace(found, culprits=culprits, suspects=suspects)
+    return found if doubt.certain == "conflict" else replace(found, cause="unknown", weight=Weight.SYMPTOM)
 
 
 def tied_mismatch(

@@ -1,6 +1,7 @@
 """Reasons why calls can seem to conflict although the job did nothing wrong there."""
 
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,14 @@ from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
 
 AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
-MAY_BE_LOST = "Its line may only be lost, as lines of this log can be, so nobody is blamed."
+
+
+class Doubt(NamedTuple):
+    """Why a conflict blames nobody."""
+
+    sentence: str
+    certain: Literal["conflict", "hang", "nothing"]
+    """What holds all the same: that the calls conflict, only that the job hung, or neither."""
 
 
 class Doubts:
@@ -22,41 +30,50 @@ class Doubts:
         )
         self._matching, self._rows, self._operations = matching, matching.rows, matching.operations
 
-    def about(self, kind: FindingKind, operations: list[int], *, tie: bool) -> str | None:
-        """A sentence that says what else may explain a conflict in these operations."""
+    def about(self, kind: FindingKind, operations: list[int], *, tie: bool) -> Doubt | None:
+        """What else may explain a conflict in these operations."""
         rows, tasks = self._rows, self._operations.rows_of(operations)
+        certain: Literal["hang", "nothing"] = "hang" if self._stops.every_dump_waits else "nothing"
         # Swapping two ranks by mistake does not disturb a collective, but it can break messages and order.
         # Peers are inferred by comparing their calls, which a late start puts out of step.
         excerpt = self._matching.inferred and self._matching.starts_late
         # A wrong guess at a pair's order turns its messages into messages to self.
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
         if (rows.job.guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
-            return "Who is who was guessed here, and the guess may be the cause."
+            return Doubt("Who is who was guessed here, and the guess may be the cause.", certain)
         if rows.p2p[tasks].any() and self._messages_are_guessed:
-            return "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
+            guess = "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
+            return Doubt(guess, certain)
         if kind != "mismatch" and (
             ranks := list(filter(self._matching.losses.may_shift, rows.ranks_of(tasks)))
         ):
-            return f"The log lost records of {name_ranks(ranks)}, which may be the cause."
+            return Doubt(f"The log lost records of {name_ranks(ranks)}, which may be the cause.", certain)
         if (tie or kind != "mismatch") and self._after_fault[tasks].any():
-            return AFTER_FAULT
+            return Doubt(AFTER_FAULT, "nothing")  # the earlier fault has its own finding
         if excerpt and kind != "mismatch" and self._operations.position[operations[0]] == 0:
-            return "The log lacks the job's beginning, which may be the cause."
+            return Doubt("The log lacks the job's beginning, which may be the cause.", certain)
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
-        return MERELY_ENDS if at_end and self._stops.look_cut else None
+        return Doubt(MERELY_ENDS, certain) if at_end and self._stops.look_cut else None
 
-    def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> str | None:
-        """A sentence that says why the fault behind a conflict may lie with other ranks."""
-        rows, guessed = self._rows, self._matching.pairing_is_guessed
+    def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> Doubt | None:
+        """Why the fault behind a conflict may lie with other ranks."""
+        rows, stalled = self._rows, self._operations.stalled
         first = self._operations.first_row[operations]
-        skipped = kind == "missing" and not self._operations.stalled[operations].any()
-        if guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
-            return "Who is whose peer was guessed, so nobody is blamed."
-        if not skipped or len(self._operations.lacking(operations[0])) != 1:
+        skipped = kind == "missing" and not stalled[operations].any()
+        if self._matching.pairing_is_guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
+            return Doubt("Who is whose peer was guessed, so nobody is blamed.", "conflict")
+        if kind != "missing" or len(self._operations.lacking(operations[0])) != 1:
             return None
         # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
         to_self = (rows.p2p[first] & (rows.peer[first] == rows.rank[first])).any()
-        return MAY_BE_LOST if self._matching.losses.size or (to_self and self._stops.share_files) else None
+        if not (self._matching.losses.size or (skipped and to_self and self._stops.share_files)):
+            return None
+        lost = "Its line may only be lost, as lines of this log can be, so nobody is blamed."
+        if not (
+            np.delete(stalled, operations).any() or self._matching.cyclic.any() or self._stops.hang_is_stated
+        ):
+            return Doubt(lost, "nothing")
+        return Doubt(lost, "hang") if skipped else None
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

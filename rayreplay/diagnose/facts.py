@@ -41,12 +41,6 @@ class JobFacts:
         """Some call differs, is missing or deadlocks, if only among those that the reader left out."""
 
     @cached_property
-    def every_dump_waits(self) -> bool:
-        """Whether the input is dumps, and each has a call in flight."""
-        rows = self.rows
-        return len(rows.ranks_of(rows.in_flight)) + len(rows.absent_ranks) == len(rows.job.ranks)
-
-    @cached_property
     def lacks_history(self) -> bool:
         """Whether the input lacks calls that might have shown which rank breaks the job's repetition."""
         dumps_wrapped = any(finding.rule == "unshared-calls-dropped" for finding in self.rows.job.findings)

@@ -160,7 +160,7 @@ class Stops:
         of the job is there, few ranks stop, and the others have got as far as they could.
         """
         ranks = self.stopped + self.entangled
-        if self._hang_is_stated:
+        if self.hang_is_stated:
             return True
         if not self._logged.all():
             if self._matching.starts_late or 2 * self._logged.sum() <= len(self._logged):
@@ -182,10 +182,17 @@ class Stops:
         Such a cut can fall inside a group, so that ranks seem to leave out the rest of it.
         """
         places = len(self._hang.bypassed) + len(self._hang.deadlocks) + bool(self.stopped or self.entangled)
-        return places > 1 and self.share_files and not self._hang_is_stated
+        return places > 1 and self.share_files and not self.hang_is_stated
 
     @cached_property
-    def _hang_is_stated(self) -> bool:
+    def every_dump_waits(self) -> bool:
+        """Whether the input is dumps, and each has a call in flight."""
+        rows = self._rows
+        return len(rows.ranks_of(rows.in_flight)) + len(rows.absent_ranks) == len(rows.job.ranks)
+
+    @cached_property
+    def hang_is_stated(self) -> bool:
+        """Whether the input has a timeout or dumps."""
         return self._rows.has_states or bool(text_in(self._rows.job.events, "kind", *_WAITED_IN_VAIN).any())
 
     @cached_property

@@ -25,7 +25,7 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     stuck = ~operations.holding(rows.in_flight & ~entered) & operations.holding(entered)
     lacks_dump = stuck & operations.partial
     # A hang can spare some ranks, which then finish the job. It shows if a member has left no dump.
-    if not facts.every_dump_waits and not (lacks_dump & ~operations.holding(rows.completed)).any():
+    if not facts.stops.every_dump_waits and not (lacks_dump & ~operations.holding(rows.completed)).any():
         calls = words.group_calls(rows.in_flight)
         message = f"When the dumps were written, {calls} had not finished on {name_ranks(waiting)}."
         yield Hypothesis("assumed", message, words.examples(rows.in_flight), severity="note")

@@ -20,7 +20,7 @@ from rayreplay.findings import name_ranks
 
 def check(facts: JobFacts) -> Iterator[Hypothesis]:
     rows, operations, words = facts.rows, facts.operations, facts.words
-    if not rows.started.any() or not facts.every_dump_waits:
+    if not rows.started.any() or not facts.stops.every_dump_waits:
         return
     running = marked(rows.rank[rows.started], len(rows.job.ranks))
     awaited = operations.holding(rows.started) & ~facts.matching.diverging
