@@ -19,10 +19,12 @@ LAYERS = [
     *("columns", "model", "readers", "match", "identify", "profiling", "diagnose", "transform"),
     *("results", "rank", "cluster", "experiments", "report", "api", "cli"),
 ]
-MODULES = {
-    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
-    for path in sorted(PACKAGE.rglob("*.py"))
-}
+MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+@functools.cache
+def trees():
+    return {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
 
 
 @functools.cache
@@ -51,7 +53,7 @@ def test_every_package_has_a_layer():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     below = LAYERS[LAYERS.index(layer) + 1 :]
-    for module, tree in MODULES.items():
+    for module, tree in trees().items():
         if module[0] == layer:
             assert [name for name in own_imports(tree) if name[0] in below] == [], module
             libraries = {name[0] for name in imports(tree)}
@@ -62,7 +64,7 @@ def test_imports_run_one_way(layer):
 @pytest.mark.parametrize("package", sorted({module[:-1] for module in MODULES}), ids="/".join)
 def test_the_modules_and_subpackages_of_a_package_form_no_cycle(package):
     depth, graph = len(package), TopologicalSorter()
-    for module, tree in MODULES.items():
+    for module, tree in trees().items():
         for imported in own_imports(tree):
             if module[:depth] == imported[:depth] == package and module[depth] != imported[depth]:
                 graph.add(module[depth], imported[depth])
@@ -71,7 +73,7 @@ def test_the_modules_and_subpackages_of_a_package_form_no_cycle(package):
 
 def test_no_type_name_is_defined_twice():
     places = defaultdict(list)
-    for module, tree in MODULES.items():
+    for module, tree in trees().items():
         for node in tree.body:
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append("/".join(module))
@@ -81,7 +83,7 @@ def test_no_type_name_is_defined_twice():
 def test_every_finding_is_given_a_rule():
     calls = [
         (module, node)
-        for module, tree in MODULES.items()
+        for module, tree in trees().items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Finding"
     ]

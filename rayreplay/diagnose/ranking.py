@@ -48,8 +48,10 @@ def rank_hypotheses(
     return causes + rest + remarks
 
 
-def _strength(hypothesis: Hypothesis) -> tuple[Weight, bool, bool]:
-    return hypothesis.weight, bool(hypothesis.culprits), bool(hypothesis.hosts)
+def _strength(hypothesis: Hypothesis) -> tuple[Weight, bool, bool, bool]:
+    """Of equal weights, the one wins that says more: who, where, and what to do."""
+    who, where = bool(hypothesis.culprits), bool(hypothesis.culprits or hypothesis.hosts)
+    return hypothesis.weight, who, where, hypothesis.action not in (None, "investigate")
 
 
 def _narrows(weaker: Hypothesis, best: Hypothesis) -> bool:

@@ -70,6 +70,8 @@ class EventKind(str, Enum):
     # Faults of the process or host itself.
     EXCEPTION = "exception"
     """A Python or C++ exception that means nothing more specific. Fields: `type`, `frame`, `fatal`."""
+    UNFINISHED_TRACEBACK = "unfinished_traceback"
+    """An uncaught exception's traceback, whose last line is missing. So it may be a victim's."""
     OUT_OF_MEMORY = "out_of_memory"
     """Fields: `memory` (`gpu` or `host`), and from Slurm `tasks` or `step`."""
     GPU_ERROR = "gpu_error"

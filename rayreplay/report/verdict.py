@@ -150,11 +150,17 @@ def _cause(verdict: Verdict) -> str:
 def _blamed(plan: Plan, complete: bool) -> str:
     """The culprits with their hosts, then any other host at fault. Failing those, the suspects."""
     verdict = plan.verdict
-    parts = [ranks_and_hosts(plan, verdict.culprits, complete=complete)] if verdict.culprits else []
+    # Where two ranks fail in different ways, the verdict's cause is that of the first.
+    alike = {rank for each in plan.findings if each.rule == verdict.rule for rank in each.culprits}
+    others = set(verdict.culprits) - alike if alike else set()
+    first = set(verdict.culprits) - others
+    parts = [ranks_and_hosts(plan, first, complete=complete)] if first else []
     with_culprit = _by_host(plan, verdict.culprits)
     if hosts := [host for host in verdict.hosts if host not in with_culprit]:
         listed = first_few(hosts, len(hosts) if complete else _MAX_HOSTS)
         parts.append(f"host{'s' * (len(hosts) > 1)} {listed}")
+    if others:
+        return f"{', '.join(parts)}; another fault, {ranks_and_hosts(plan, others, complete=complete)}"
     if parts:
         return ", ".join(parts)
     return f"no culprit; suspect {name_ranks(verdict.suspects)}" if verdict.suspects else "no culprit"

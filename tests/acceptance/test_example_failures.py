@@ -9,7 +9,8 @@ from tests.jobs.scoring import Truth, check, mark
 def truth_of(case, names):
     expected = CASES[case]
     ranks, hosts = frozenset(expected.get("ranks", ())), frozenset(expected.get("hosts", ()))
-    return Truth(expected["outcome"], ranks=ranks, hosts=hosts, names=names)
+    shows_outcome = expected.get("shows_outcome", True)
+    return Truth(expected["outcome"], ranks=ranks, hosts=hosts, names=names, shows_outcome=shows_outcome)
 
 
 def test_every_folder_has_an_expected_verdict():
@@ -28,3 +29,5 @@ def test_the_verdict_is_the_expected_one(case, inputs):
     truth = truth_of(case, CASES[case]["inputs"][inputs])
     answer = check(*(case / part for part in inputs.split()))
     assert mark(truth, answer) == ("right", ""), answer
+    if truth.names == "rank" and inputs == "logs flight_recorder":
+        assert answer.cause == CASES[case]["cause"]

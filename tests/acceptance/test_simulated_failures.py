@@ -12,7 +12,7 @@ from tests.jobs.simulation import Program, Shape, altered, simulate
 SMALL_JOBS = [seed for seed in range(40) if shape_of(seed).size <= 32]
 ONCE_MISSED = [223, 239, 950, 1083, 1191, 1628, 1632, 1703, 2379, 2646]
 ONCE_MISSED += [3056, 3416, 3769, 3810, 3979, 4343, 4372, 4589, 4681, 5056, 5370, 6711, 6861]
-ONCE_MISSED += [7316, 7694, 8331, 8702, 8982, 10103, 10674, 10804]
+ONCE_MISSED += [7019, 7316, 7694, 8077, 8331, 8702, 8982, 10103, 10674, 10804]
 FAILED = Truth("failed", ranks=frozenset([2]), hosts=frozenset(["node1"]), names="rank")
 
 

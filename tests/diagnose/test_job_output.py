@@ -2,25 +2,30 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 from rayreplay import load
+from rayreplay.report.verdict import title
+from tests.examples import CAPTURED, FAILURES
 
-CAPTURED = Path(__file__).parents[2] / "examples" / "failures" / "captured"
 MISMATCH = (
     "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: "
     "CollectiveFingerPrint(SequenceNumber=5, OpType=ALLREDUCE, TensorShape=[{}], TensorDtypes=Float), but"
 )
 NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, {}, NCCL version 2.20.5"
 OLD_WARN = "\n[rank1]: Last error:\n[rank1]: Cuda failure 2 'out of memory'"
+STARTED = "NCCL version 2.21.5+cuda12.4\n"
 PREEMPTED = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-14T10:31:12 DUE TO PREEMPTION ***\n"
 
 
 def raised(ranks, error):
     lines = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', error]
     return "".join(f"[rank{rank}]: {line}\n" for rank in ranks for line in lines)
+
+
+def cut_traceback(rank):
+    return "".join(raised([rank], "KeyError: 'tokens'").splitlines(keepends=True)[:-1])
 
 
 def timed_out(ranks):
@@ -102,6 +107,18 @@ CASES = {
         "killed",
         [2],
     ),
+    "the output ends inside a traceback": (cut_traceback(2), "unknown", []),
+    "a preemption cuts a traceback short": (PREEMPTED + cut_traceback(2), None, []),
+    "a traceback that was logged may have been caught": (
+        cut_traceback(2).replace("[rank2]: ", "") + STARTED,
+        None,
+        [],
+    ),
+    "a victim's traceback is cut short": (
+        raised([1], "KeyError: 'tokens'") + cut_traceback(2),
+        "exception",
+        [1],
+    ),
     "a preemption ends a loader first": (
         raised([1], "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly") + PREEMPTED,
         None,
@@ -159,6 +176,11 @@ def test_ranks_that_share_a_gpu_keep_their_own_numbers(tmp_path):
     without_signalled = re.sub(r"(?m)^.*\[1\]:\n(?:.*\n){3}.*exitcode  : -15.*\n", "", path.read_text())
     assert "rank      : 2" not in without_signalled
     assert verdict_on(tmp_path, without_signalled).culprits == (2,)
+
+
+def test_the_headline_does_not_give_one_ranks_cause_to_another():
+    headline = title(load(FAILURES / "captured_h100" / "two_crashes" / "logs")._plan)
+    assert headline == "Fault found: exception, rank 2 on gpu-23; another fault, rank 1 on gpu-22"
 
 
 def test_dumps_show_who_waits_for_the_ranks_that_left_none():

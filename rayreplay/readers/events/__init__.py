@@ -64,6 +64,7 @@ class EventReader:
                 last.fields["lines_after"] = str(lines_after)
                 if not self._messages.has_traceback_after(last.line):
                     last.fields["traceback_after"] = "no"
+        self._messages.finish()
         self._keep(len(self._messages.events))
         self._forget_repeats()
         self._messages = MessageReader()

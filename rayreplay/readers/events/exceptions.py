@@ -47,7 +47,7 @@ class _Traceback:
     line: int
     unfinished: int = 0
     """Tracebacks that have begun and not ended. More than one means that processes share the stream."""
-    has_header: bool = False
+    header: Message | None = None
     interleaved: bool = False
     outermost: re.Match[str] | None = None
     innermost: re.Match[str] | None = None
@@ -88,7 +88,7 @@ class ExceptionReader:
             state.unfinished += 1
             self.last_header = message.line
             state.interleaved |= state.unfinished > 1
-            state.line, state.outermost, state.has_header = message.line, None, True
+            state.line, state.outermost, state.header = message.line, None, message
         elif FRAME_SIGN in text and (frame := _FRAME.search(text)):
             state = self._open[stream] = state or _Traceback(message.line)
             state.line, state.outermost, state.innermost = message.line, state.outermost or frame, frame
@@ -102,6 +102,13 @@ class ExceptionReader:
         else:
             return self._read_cpp(message) or self._read_raised(message, state)
         return True
+
+    def unfinished(self) -> list[ParsedEvent]:
+        """At the end of a file: the uncaught exceptions that it does not get as far as naming."""
+        headers = [state.header for state in self._open.values() if state.header and not state.fields]
+        return [
+            one.event(EventKind.UNFINISHED_TRACEBACK, "python", {}) for one in filter(_is_uncaught, headers)
+        ]
 
     def _chain(self, message: Message, *, while_handling: bool) -> _Traceback:
         earlier = self._latest.pop(_stream(message), None)
@@ -123,8 +130,7 @@ class ExceptionReader:
         raised = raised or _RAISED.match(message.text)
         if not raised or _NCCL_RESULT.match(name := raised["type"]):
             return False
-        # PyTorch puts `[rank3]: ` in front of an exception only from the hook for uncaught ones.
-        uncaught = message.rank is not None and message.text.startswith(" ") and not message.level
+        uncaught = _is_uncaught(message)
         after_frame = bool(state and state.unfinished and state.innermost)
         plausible = after_frame and (uncaught or _MAYBE_A_TYPE.search(name))
         if not plausible and not _SURELY_A_TYPE.search(name):
@@ -180,6 +186,11 @@ def _stream(message: Message) -> tuple[object, ...]:
     return message.label, message.pid, message.rank, message.fields.get("local_rank")
 
 
+def _is_uncaught(message: Message) -> bool:
+    """PyTorch puts `[rank3]: ` in front of a traceback only from the hook for uncaught exceptions."""
+    return message.rank is not None and message.text.startswith(" ") and not message.level
+
+
 def _only(event: ParsedEvent | None, name: str) -> dict[str, str]:
     return {name: event.fields[name]} if event and name in event.fields else {}
 
@@ -201,7 +212,7 @@ def _exception(message: Message, name: str) -> ParsedEvent | None:
 
 def _starts_at_a_handler(state: _Traceback) -> bool:
     """An uncaught exception's traceback starts at the program's top. A caught one's starts at its `try`."""
-    if not state.outermost or not state.has_header or state.interleaved:
+    if not state.outermost or not state.header or state.interleaved:
         return False
     function, file = state.outermost["function"], state.outermost["file"]
     if function == "<module>":

@@ -41,6 +41,9 @@ class MessageReader:
     def has_traceback_after(self, line: int) -> bool:
         return self._exceptions.last_header > line
 
+    def finish(self) -> None:
+        self.events += self._exceptions.unfinished()
+
     def read(self, message: Message) -> None:
         before = len(self.events)
         if table := _LIBRARY_TABLES.get(message.level):
