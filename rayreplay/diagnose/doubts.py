@@ -25,8 +25,11 @@ class Doubt(NamedTuple):
 class Doubts:
     def __init__(self, matching: Matching, stops: Stops) -> None:
         self._stops = stops
-        self._messages_are_guessed = any(
-            f.rule == "guessed-message-pairing" for f in matching.rows.job.findings
+        rules = {finding.rule for finding in matching.rows.job.findings}
+        self._messages_are_guessed = "guessed-message-pairing" in rules
+        # If every rank has a log and a communicator still lacks members, the inference has gone wrong.
+        self._ranks_are_guessed = matching.rows.job.guessed or (
+            matching.inferred and "unknown-members" in rules
         )
         self._matching, self._rows, self._operations = matching, matching.rows, matching.operations
 
@@ -39,7 +42,7 @@ class Doubts:
         excerpt = self._matching.inferred and self._matching.starts_late
         # A wrong guess at a pair's order turns its messages into messages to self.
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
-        if (rows.job.guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
+        if (self._ranks_are_guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
             return Doubt("Who is who was guessed here, and the guess may be the cause.", certain)
         if rows.p2p[tasks].any() and self._messages_are_guessed:
             guess = "Which Send belongs to which Recv was guessed here, and the guess may be the cause."

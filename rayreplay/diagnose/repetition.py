@@ -143,6 +143,10 @@ class Repetition:
         is_own_call = np.count_nonzero(own == self._fingerprint[row]) > 1
         is_own_call |= shared and rows.func[row] == rows.func[usual] and not rows.p2p[row]
         has_role = is_own_call and self._fingerprint[usual] not in own
+        if context > row - rows.rank_starts[rank]:
+            # Only this rank begins with these calls. If it makes them all again, that is its role too.
+            sized = own + rows.signature[rows.rank_starts[rank] : rows.rank_ends[rank]].astype(own.dtype)
+            has_role |= sized[: row - rows.rank_starts[rank] + 1].tobytes() in sized[1:].tobytes()
         return has_role or self._matching.losses.within(rank, row - context, row) > 0
 
 

@@ -79,15 +79,12 @@ class Stops:
         """By rank."""
         matching, rows, operations = self._matching, self._rows, self._operations
         # Hosts that are seen to run ahead may have run further, from an earlier call with an absent rank.
-        recent = self._among_last_groups(4 * self._run_ahead)
+        recent = self._among_last_groups(max(4 * self._run_ahead, _USUAL_RUN_AHEAD))
         blocked = downstream(
             rows, operations, matching.order, operations.partial & ~operations.holding(~recent)
         )
         waits = recent & blocked[operations.of_row]
         waits |= self.unfinished & operations.partial[operations.of_row]
-        # Where absent ranks are a call's only other parties, nothing shows that it finished.
-        alone = operations.partial & (operations.tasks == 1)
-        waits |= self._among_last_groups(_USUAL_RUN_AHEAD) & alone[operations.of_row]
         if matching.starts_late and not rows.has_states:
             # An excerpt may not show which Send belongs to which Recv until all ranks have met in a call.
             together = operations.first_row[operations.tasks == len(self._logged)]

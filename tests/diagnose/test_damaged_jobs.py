@@ -46,8 +46,10 @@ def test_a_member_that_nobody_can_name_is_absent():
 def test_faults_among_the_ranks_present_are_found():
     assert errors(plan_of([[all_reduce()], None, [all_reduce(4)], [all_reduce()]])) == [("mismatch", (2,))]
     pair = all_reduce(comm=1)
-    scripts = [[all_reduce(), pair, pair], None, [all_reduce(), pair]]
-    assert errors(plan_of(scripts, [range(3), [0, 2]])) == [("missing", (2,))]
+    # Just after a call with the absent rank, rank 2 may be waiting in that one, with later calls enqueued.
+    for later, culprits in [(12, (2,)), (1, ())]:
+        scripts = [[all_reduce(), *[pair] * (later + 1)], None, [all_reduce(), *[pair] * later]]
+        assert errors(plan_of(scripts, [range(3), [0, 2]])) == [("missing", culprits)]
 
 
 @pytest.mark.parametrize("groups", ["stated", "never"])

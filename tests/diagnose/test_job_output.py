@@ -8,6 +8,8 @@ import pytest
 from rayreplay import load
 from rayreplay.report.verdict import title
 from tests.examples import CAPTURED, FAILURES
+from tests.jobs.inputs import write_input
+from tests.jobs.scenarios import scenario
 
 MISMATCH = (
     "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: "
@@ -51,6 +53,7 @@ def torchrun_ends(failed, exit_code=1):
     return "\n".join([*lines, ""])
 
 
+UNLABELLED_CUT = cut_traceback(2).replace("[rank2]: ", "")
 CASES = {
     "the summary leaves out the stalled rank": (timed_out([1, 2, 3]) + torchrun_ends(1, -6), "stalled", [0]),
     "a monitored barrier names who is missing": (
@@ -109,8 +112,9 @@ CASES = {
     ),
     "the output ends inside a traceback": (cut_traceback(2), "unknown", []),
     "a preemption cuts a traceback short": (PREEMPTED + cut_traceback(2), None, []),
-    "a traceback that was logged may have been caught": (
-        cut_traceback(2).replace("[rank2]: ", "") + STARTED,
+    "the output ends inside a traceback without a rank": (STARTED + UNLABELLED_CUT, "unknown", []),
+    "the job goes on after half a traceback": (
+        STARTED + UNLABELLED_CUT + "step 2\nstep 3\nstep 4\n",
         None,
         [],
     ),
@@ -181,6 +185,11 @@ def test_ranks_that_share_a_gpu_keep_their_own_numbers(tmp_path):
 def test_the_headline_does_not_give_one_ranks_cause_to_another():
     headline = title(load(FAILURES / "captured_h100" / "two_crashes" / "logs")._plan)
     assert headline == "Fault found: exception, rank 2 on gpu-23; another fault, rank 1 on gpu-22"
+
+
+def test_a_culprit_that_no_line_shows_to_exist_is_said_to_be_assumed(tmp_path):
+    write_input(scenario(32312), tmp_path)  # nine ranks, two on each host but the last
+    assert "No line shows that there is a rank 9" in " ".join(load(tmp_path).verdict.assumed)
 
 
 def test_dumps_show_who_waits_for_the_ranks_that_left_none():

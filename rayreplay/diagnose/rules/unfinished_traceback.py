@@ -17,7 +17,7 @@ from rayreplay.model.events import EventKind as Kind
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     tracebacks = facts.of(Kind.UNFINISHED_TRACEBACK)
     if tracebacks and not (facts.failure.errors or facts.failure.stop or facts.of(Kind.FINISHED)):
-        who = facts.who({event.rank for event in tracebacks if event.rank is not None})
+        who = facts.who({event.rank for event in tracebacks if event.rank is not None}, (), tracebacks[0])
         yield Hypothesis(
             "crashed",
             f"{who} ended with an uncaught exception, and the input does not show which.",

@@ -58,13 +58,14 @@ class EventReader:
         return sorted([*self._events, *self._output_events()], key=lambda event: event.line)
 
     def _end_file(self) -> None:
+        last_line = self._last_lines.get(self._file, 0)
         for last in self._messages.events[-1:]:
-            lines_after = self._last_lines.get(self._file, 0) - last.line
+            lines_after = last_line - last.line
             if last.kind in _MAY_END_THE_OUTPUT and "summary" not in last.fields and lines_after > 2:
                 last.fields["lines_after"] = str(lines_after)
                 if not self._messages.has_traceback_after(last.line):
                     last.fields["traceback_after"] = "no"
-        self._messages.finish()
+        self._messages.finish(last_line)
         self._keep(len(self._messages.events))
         self._forget_repeats()
         self._messages = MessageReader()
@@ -135,6 +136,7 @@ def without_false_labels(events: pa.Table) -> pa.Table:
 def shows_a_job(events: pa.Table) -> bool:
     """False if the events could all be those of any program, as a traceback or a segmentation fault could."""
     general = [EventKind.EXCEPTION, EventKind.CRASH, EventKind.STOP, EventKind.WORKER_EXIT]
+    general.append(EventKind.UNFINISHED_TRACEBACK)
     general_kind = pc.is_in(events["kind"], pa.array([kind.value for kind in general]))
     general_source = pc.is_in(events["source"], pa.array(["python", "runtime"]))
     anything = pc.or_(pc.and_(general_kind, general_source), pc.equal(events["kind"], EventKind.OUTPUT.value))

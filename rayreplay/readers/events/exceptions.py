@@ -103,12 +103,17 @@ class ExceptionReader:
             return self._read_cpp(message) or self._read_raised(message, state)
         return True
 
-    def unfinished(self) -> list[ParsedEvent]:
+    def unfinished(self, last_line: int) -> list[ParsedEvent]:
         """At the end of a file: the uncaught exceptions that it does not get as far as naming."""
-        headers = [state.header for state in self._open.values() if state.header and not state.fields]
-        return [
-            one.event(EventKind.UNFINISHED_TRACEBACK, "python", {}) for one in filter(_is_uncaught, headers)
-        ]
+        events = []
+        for state in self._open.values():
+            if state.header and not state.fields:
+                # A frame is followed by its source line, and perhaps by a line of carets.
+                ends_the_file = last_line - state.line <= 2 and not (state.header.level or state.interleaved)
+                from_the_top = state.outermost and not _starts_at_a_handler(state)
+                if _is_uncaught(state.header) or (ends_the_file and from_the_top):
+                    events.append(state.header.event(EventKind.UNFINISHED_TRACEBACK, "python", {}))
+        return events
 
     def _chain(self, message: Message, *, while_handling: bool) -> _Traceback:
         earlier = self._latest.pop(_stream(message), None)

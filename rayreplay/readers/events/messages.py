@@ -41,8 +41,8 @@ class MessageReader:
     def has_traceback_after(self, line: int) -> bool:
         return self._exceptions.last_header > line
 
-    def finish(self) -> None:
-        self.events += self._exceptions.unfinished()
+    def finish(self, last_line: int) -> None:
+        self.events += self._exceptions.unfinished(last_line)
 
     def read(self, message: Message) -> None:
         before = len(self.events)
