@@ -95,6 +95,7 @@ def _contents(kind, variant=0):
         return {name: json.dumps(pickle.loads(data)).encode() for name, data in _contents("dump").items()}
     if kind == "nccl2 dump":
         return {f"rank_{rank}": pickle.dumps(dump) for rank, dump in enumerate(nccl2_dumps())}
+    assert kind in ("profile", "nccl2 profile", "execution trace"), f"no sample of the kind {kind}"
     key = "nodes" if kind == "execution trace" else "traceEvents"
     pattern = (
         "captured/profiled_slow_a/execution_trace/rank[01]*"

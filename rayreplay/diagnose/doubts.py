@@ -5,11 +5,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rayreplay.columns.tables import text_in
 from rayreplay.diagnose.stops import Stops
 from rayreplay.diagnose.wording import MERELY_ENDS
 from rayreplay.findings import FindingKind, name_ranks
 from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
+from rayreplay.model.events import EventKind
 
 AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
 
@@ -72,11 +74,14 @@ class Doubts:
         if not (self._matching.losses.size or (skipped and to_self and self._stops.share_files)):
             return None
         lost = "Its line may only be lost, as lines of this log can be, so nobody is blamed."
-        if not (
+        hung = (
             np.delete(stalled, operations).any() or self._matching.cyclic.any() or self._stops.hang_is_stated
-        ):
-            return Doubt(lost, "nothing")
-        return Doubt(lost, "hang") if skipped else None
+        )
+        if skipped:
+            return Doubt(lost, "hang" if hung else "nothing")
+        # A rank's last call in a flow: any other sign of trouble makes it likelier that it was never made.
+        cancelled = text_in(rows.job.events, "kind", EventKind.STOP.value).any()
+        return None if hung or cancelled else Doubt(lost, "nothing")
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

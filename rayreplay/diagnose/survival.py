@@ -9,6 +9,7 @@ from collections import Counter
 from functools import cached_property
 
 from rayreplay.columns.grouped import group_by
+from rayreplay.columns.tables import array, text_in
 from rayreplay.diagnose.symptoms import LOCAL_KINDS, POINTER_KINDS, WAITING_KINDS, is_symptom, signal_of
 from rayreplay.diagnose.timeline import Event, Timeline
 from rayreplay.model.events import WARN_SOURCE
@@ -33,6 +34,8 @@ class Survival:
         if event.kind in LOCAL_KINDS and fatal == "no":
             return True
         if _may_be_caught(event) and self._job_goes_on_after(event):
+            return True
+        if event.kind == Kind.UNFINISHED_TRACEBACK and self._has_call_after(event):
             return True
         set_up_later = self._last_setup.get(event.rank) if event.source == WARN_SOURCE else None
         if set_up_later and self._timeline.before(event, set_up_later):
@@ -80,6 +83,12 @@ class Survival:
         # No rank ever misses the process, and the job gets to its end or prints much more.
         lines_after = self._last_line.get(error.file, 0) - (error.line or 0)
         return self._exits_normally or max(lines_after, error.number("lines_after") or 0) > _LINES_TO_EXIT
+
+    def _has_call_after(self, event: Event) -> bool:
+        tasks = self._job.tasks
+        return bool(
+            (text_in(tasks, "file", event.file or "") & (array(tasks, "line") > (event.line or 0))).any()
+        )
 
     @cached_property
     def _calls_until(self) -> dict[tuple[str | None, str | None], int]:

@@ -150,13 +150,15 @@ def _cause(verdict: Verdict) -> str:
 def _blamed(plan: Plan, complete: bool) -> str:
     """The culprits with their hosts, then any other host at fault. Failing those, the suspects."""
     verdict = plan.verdict
-    # Where two ranks fail in different ways, the verdict's cause is that of the first.
-    alike = {rank for each in plan.findings if each.rule == verdict.rule for rank in each.culprits}
-    others = set(verdict.culprits) - alike if alike else set()
-    first = set(verdict.culprits) - others
-    parts = [ranks_and_hosts(plan, first, complete=complete)] if first else []
     with_culprit = _by_host(plan, verdict.culprits)
-    if hosts := [host for host in verdict.hosts if host not in with_culprit]:
+    hosts = [host for host in verdict.hosts if host not in with_culprit]
+    # Of several independent faults, the verdict's cause is that of the first.
+    deciding = [finding for finding in plan.findings if finding.rule == verdict.rule]
+    first = {rank for finding in deciding for rank in finding.culprits}
+    others = set(verdict.culprits) - first if first or (deciding and hosts) else set()
+    culprits = set(verdict.culprits) - others
+    parts = [ranks_and_hosts(plan, culprits, complete=complete)] if culprits else []
+    if hosts:
         listed = first_few(hosts, len(hosts) if complete else _MAX_HOSTS)
         parts.append(f"host{'s' * (len(hosts) > 1)} {listed}")
     if others:

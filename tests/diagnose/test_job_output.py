@@ -10,6 +10,7 @@ from rayreplay.report.verdict import title
 from tests.examples import CAPTURED, FAILURES
 from tests.jobs.inputs import write_input
 from tests.jobs.scenarios import scenario
+from tests.log_lines import call
 
 MISMATCH = (
     "RuntimeError: Detected mismatch between collectives on ranks. Rank {} is running collective: "
@@ -118,6 +119,13 @@ CASES = {
         None,
         [],
     ),
+    "a call follows half a traceback": (call(nranks=1) + UNLABELLED_CUT + call(nranks=1), None, []),
+    "a traceback ends in a name of no known form": (STARTED + UNLABELLED_CUT + "Retry: 3 left\n", None, []),
+    "a rank quotes a traceback's first line": (
+        "[rank0]: got Traceback (most recent call last): from a tool\n",
+        None,
+        [],
+    ),
     "a victim's traceback is cut short": (
         raised([1], "KeyError: 'tokens'") + cut_traceback(2),
         "exception",
@@ -185,6 +193,20 @@ def test_ranks_that_share_a_gpu_keep_their_own_numbers(tmp_path):
 def test_the_headline_does_not_give_one_ranks_cause_to_another():
     headline = title(load(FAILURES / "captured_h100" / "two_crashes" / "logs")._plan)
     assert headline == "Fault found: exception, rank 2 on gpu-23; another fault, rank 1 on gpu-22"
+
+
+def test_nor_a_hosts_cause_to_a_rank_elsewhere(tmp_path):
+    killed = "srun: error: n2: task 1: Out Of Memory\n"
+    verdict_on(tmp_path, killed + raised([1], "KeyError: 'tokens'") + torchrun_ends(1))
+    assert title(load(tmp_path)._plan) == "Fault found: out of memory, host n2; another fault, rank 1 on n1"
+
+
+@pytest.mark.parametrize(("ending", "culprits"), [("", ()), (PREEMPTED, (2,)), (timed_out([1]), (2,))])
+def test_in_a_torn_log_one_absent_call_is_a_fault_only_with_a_sign_of_trouble(tmp_path, ending, culprits):
+    write_input(scenario(7019), tmp_path)  # a healthy job, of whose last Send by rank 2 no trace is left
+    (path,) = tmp_path.iterdir()
+    path.write_text(path.read_text() + ending)
+    assert load(path).verdict.culprits == culprits
 
 
 def test_a_culprit_that_no_line_shows_to_exist_is_said_to_be_assumed(tmp_path):

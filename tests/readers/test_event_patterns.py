@@ -48,6 +48,7 @@ def test_signs_are_long_enough_to_be_rare():
 
 def test_every_kind_has_an_entry_or_its_own_reader():
     others = {EventKind.OUTPUT, EventKind.RAS_REPORT, EventKind.RAS_PROGRESS, EventKind.RAS_ERROR}
+    others.add(EventKind.UNFINISHED_TRACEBACK)
     assert {entry.kind for entry, _ in ENTRIES} - {None} == set(EventKind) - others
 
 

@@ -11,16 +11,18 @@ from collections.abc import Iterator
 
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
+from rayreplay.diagnose.survival import Survival
 from rayreplay.model.events import EventKind as Kind
 
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
-    tracebacks = facts.of(Kind.UNFINISHED_TRACEBACK)
-    if tracebacks and not (facts.failure.errors or facts.failure.stop or facts.of(Kind.FINISHED)):
+    was_survived = Survival(facts.timeline, facts.job).was_survived
+    tracebacks = [event for event in facts.of(Kind.UNFINISHED_TRACEBACK) if not was_survived(event)]
+    if tracebacks and not (facts.failure.errors or facts.failure.stop):
         who = facts.who({event.rank for event in tracebacks if event.rank is not None}, (), tracebacks[0])
         yield Hypothesis(
             "crashed",
-            f"{who} ended with an uncaught exception, and the input does not show which.",
+            f"{who} ended with an uncaught exception, and the line that names it was not found.",
             weight=Weight.NONE,
             events=[event.row for event in tracebacks],
             advice="Check the whole output of every host. The traceback's last line names the exception.",

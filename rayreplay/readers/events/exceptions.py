@@ -107,12 +107,14 @@ class ExceptionReader:
         """At the end of a file: the uncaught exceptions that it does not get as far as naming."""
         events = []
         for state in self._open.values():
-            if state.header and not state.fields:
-                # A frame is followed by its source line, and perhaps by a line of carets.
-                ends_the_file = last_line - state.line <= 2 and not (state.header.level or state.interleaved)
-                from_the_top = state.outermost and not _starts_at_a_handler(state)
-                if _is_uncaught(state.header) or (ends_the_file and from_the_top):
-                    events.append(state.header.event(EventKind.UNFINISHED_TRACEBACK, "python", {}))
+            header, ends_the_file = state.header, state.line == last_line
+            if not header or state.fields or not header.text.lstrip().startswith("Traceback"):
+                continue
+            if _is_uncaught(header):
+                if state.outermost or ends_the_file:
+                    events.append(header.event(EventKind.UNFINISHED_TRACEBACK, "python", {"fatal": "yes"}))
+            elif ends_the_file and state.outermost and not (header.level or _starts_at_a_handler(state)):
+                events.append(header.event(EventKind.UNFINISHED_TRACEBACK, "python", {}))
         return events
 
     def _chain(self, message: Message, *, while_handling: bool) -> _Traceback:
@@ -130,7 +132,10 @@ class ExceptionReader:
             else int(message.rank is not None)
         )
         if message.text[column:].startswith(" "):
-            return bool(state and state.innermost and message.text[column:].startswith("    "))  # source code
+            if not (state and state.innermost and message.text[column:].startswith("    ")):
+                return False
+            state.line = message.line  # a frame's source code
+            return True
         raised = _RAISED.match(message.text, column) if not message.text[:column][-1:].isalnum() else None
         raised = raised or _RAISED.match(message.text)
         if not raised or _NCCL_RESULT.match(name := raised["type"]):
