@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rayreplay.columns.grouped import group_by
 from rayreplay.diagnose.facts import JobFacts
-from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis
+from rayreplay.diagnose.hypothesis import MOST_LINES, Hypothesis, Weight
 from rayreplay.findings import name_ranks
 from rayreplay.units import plural
 
@@ -32,6 +32,11 @@ def order_call_faults(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hyp
         faults[0].details.append(f"The log has {more}, not looked into.")
     if len(faults) > _MOST_FINDINGS:
         faults[_MOST_FINDINGS - 1 :] = _summarise(faults[_MOST_FINDINGS - 1 :])
+    # Suspects clear all other ranks. But where peers were guessed, others may be the ones that lack calls.
+    if facts.matching.pairing_is_guessed or (facts.matching.inferred and facts.matching.starts_late):
+        for fault in faults:
+            if fault.severity == "error" and fault.weight == Weight.SYMPTOM:
+                fault.suspects = ()
     # A rank that is the culprit of an error is not listed as waiting for another.
     certain = {rank for fault in faults if fault.severity == "error" for rank in fault.culprits}
     for fault in faults:

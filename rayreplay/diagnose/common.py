@@ -39,9 +39,9 @@ def conflict(
     if doubt is None:
         return replace(found, culprits=culprits, suspects=suspects)
     found.message += f" {doubt.sentence}"
-    if doubt.certain == "nothing":
-        return replace(found, severity="warning", suspects=culprits or suspects)
-    return found if doubt.certain == "conflict" else replace(found, cause="unknown", weight=Weight.SYMPTOM)
+    if doubt.hung:
+        return replace(found, cause="unknown", weight=Weight.SYMPTOM)
+    return replace(found, severity="warning", suspects=culprits or suspects)
 
 
 def tied_mismatch(

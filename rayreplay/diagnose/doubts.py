@@ -1,17 +1,15 @@
 """Reasons why calls can seem to conflict although the job did nothing wrong there."""
 
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rayreplay.columns.tables import text_in
 from rayreplay.diagnose.stops import Stops
 from rayreplay.diagnose.wording import MERELY_ENDS
 from rayreplay.findings import FindingKind, name_ranks
 from rayreplay.match.matching import Matching
 from rayreplay.match.ordering import downstream
-from rayreplay.model.events import EventKind
 
 AFTER_FAULT = "This follows an earlier fault, and may only be its consequence."
 
@@ -20,8 +18,8 @@ class Doubt(NamedTuple):
     """Why a conflict blames nobody."""
 
     sentence: str
-    certain: Literal["conflict", "hang", "nothing"]
-    """What holds all the same: that the calls conflict, only that the job hung, or neither."""
+    hung: bool
+    """Whether the job failed all the same. If not, the conflict is only a warning."""
 
 
 class Doubts:
@@ -38,27 +36,27 @@ class Doubts:
     def about(self, kind: FindingKind, operations: list[int], *, tie: bool) -> Doubt | None:
         """What else may explain a conflict in these operations."""
         rows, tasks = self._rows, self._operations.rows_of(operations)
-        certain: Literal["hang", "nothing"] = "hang" if self._stops.every_dump_waits else "nothing"
+        hung = self._stops.every_dump_waits
         # Swapping two ranks by mistake does not disturb a collective, but it can break messages and order.
         # Peers are inferred by comparing their calls, which a late start puts out of step.
         excerpt = self._matching.inferred and self._matching.starts_late
         # A wrong guess at a pair's order turns its messages into messages to self.
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
         if (self._ranks_are_guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
-            return Doubt("Who is who was guessed here, and the guess may be the cause.", certain)
+            return Doubt("Who is who was guessed here, and the guess may be the cause.", hung)
         if rows.p2p[tasks].any() and self._messages_are_guessed:
             guess = "Which Send belongs to which Recv was guessed here, and the guess may be the cause."
-            return Doubt(guess, certain)
+            return Doubt(guess, hung)
         if kind != "mismatch" and (
             ranks := list(filter(self._matching.losses.may_shift, rows.ranks_of(tasks)))
         ):
-            return Doubt(f"The log lost records of {name_ranks(ranks)}, which may be the cause.", certain)
+            return Doubt(f"The log lost records of {name_ranks(ranks)}, which may be the cause.", hung)
         if (tie or kind != "mismatch") and self._after_fault[tasks].any():
-            return Doubt(AFTER_FAULT, "nothing")  # the earlier fault has its own finding
+            return Doubt(AFTER_FAULT, hung=False)  # the earlier fault has its own finding
         if excerpt and kind != "mismatch" and self._operations.position[operations[0]] == 0:
-            return Doubt("The log lacks the job's beginning, which may be the cause.", certain)
+            return Doubt("The log lacks the job's beginning, which may be the cause.", hung)
         at_end = kind != "mismatch" and self._operations.stalled[operations].any()
-        return Doubt(MERELY_ENDS, certain) if at_end and self._stops.look_cut else None
+        return Doubt(MERELY_ENDS, hung) if at_end and self._stops.look_cut else None
 
     def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> Doubt | None:
         """Why the fault behind a conflict may lie with other ranks."""
@@ -66,22 +64,26 @@ class Doubts:
         first = self._operations.first_row[operations]
         skipped = kind == "missing" and not stalled[operations].any()
         if self._matching.pairing_is_guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
-            return Doubt("Who is whose peer was guessed, so nobody is blamed.", "conflict")
+            return Doubt("Who is whose peer was guessed, so nobody is blamed.", hung=True)
         if kind != "missing" or len(self._operations.lacking(operations[0])) != 1:
             return None
         # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
         to_self = (rows.p2p[first] & (rows.peer[first] == rows.rank[first])).any()
-        if not (self._matching.losses.size or (skipped and to_self and self._stops.share_files)):
+        if not (self._matching.losses.size or (to_self and self._stops.share_files)):
             return None
-        lost = "Its line may only be lost, as lines of this log can be, so nobody is blamed."
         hung = (
             np.delete(stalled, operations).any() or self._matching.cyclic.any() or self._stops.hang_is_stated
         )
-        if skipped:
-            return Doubt(lost, "hang" if hung else "nothing")
-        # A rank's last call in a flow: any other sign of trouble makes it likelier that it was never made.
-        cancelled = text_in(rows.job.events, "kind", EventKind.STOP.value).any()
-        return None if hung or cancelled else Doubt(lost, "nothing")
+        # A rank whose log ends in the call is seen to wait there, so the call was really never made.
+        waits_there = (
+            self._matching.order.call[rows.last_rows(rows.ranks_of(first))]
+            == self._matching.order.call[first[0]]
+        )
+        if hung and not skipped and not to_self and waits_there.any():
+            return None
+        return Doubt(
+            "Its line may only be lost, as lines of this log can be, so nobody is blamed.", bool(hung)
+        )
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

@@ -54,7 +54,9 @@ class Repetition:
         party, place = spread((rows.rank_ends - rows.rank_starts)[parties])
         own = rows.rank_starts[parties][party] + place
         on_comm = own[np.isin(rows.comm[own], rows.comm[tasks])]
-        related &= np.isin(odd, on_comm) | np.isin(rows.signature[usual], rows.signature[on_comm])
+        replaces = np.isin(rows.signature[usual], rows.signature[on_comm])
+        replaces |= np.isin(self._fingerprint[usual], self._fingerprint[on_comm])  # messages of other sizes
+        related &= np.isin(odd, on_comm) | replaces
         before, after = self._in_step_around(tasks, own, len(parties))
         related &= (before < step_of(odd)) & (step_of(odd) <= after)
         outliers: dict[int, Outlier] = {}

@@ -201,12 +201,17 @@ def test_nor_a_hosts_cause_to_a_rank_elsewhere(tmp_path):
     assert title(load(tmp_path)._plan) == "Fault found: out of memory, host n2; another fault, rank 1 on n1"
 
 
-@pytest.mark.parametrize(("ending", "culprits"), [("", ()), (PREEMPTED, (2,)), (timed_out([1]), (2,))])
-def test_in_a_torn_log_one_absent_call_is_a_fault_only_with_a_sign_of_trouble(tmp_path, ending, culprits):
+@pytest.mark.parametrize(
+    ("ending", "outcome"), [("", "no_fault"), (PREEMPTED, "stopped"), (timed_out([1]), "failed")]
+)
+def test_in_a_torn_log_an_absent_call_that_nobody_is_seen_to_wait_for_blames_nobody(
+    tmp_path, ending, outcome
+):
     write_input(scenario(7019), tmp_path)  # a healthy job, of whose last Send by rank 2 no trace is left
     (path,) = tmp_path.iterdir()
     path.write_text(path.read_text() + ending)
-    assert load(path).verdict.culprits == culprits
+    verdict = load(path).verdict
+    assert (verdict.outcome, verdict.culprits) == (outcome, ())
 
 
 def test_a_culprit_that_no_line_shows_to_exist_is_said_to_be_assumed(tmp_path):

@@ -26,7 +26,9 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     for row in facts.progress:
         if row.event and row.event.kind == Kind.TIMEOUT and row.event.fields.get("op") not in _NOT_COMPARABLE:
             calls.setdefault((row.communicator, row.event.number("seq")), []).append(row.event)
-    for (group, seq), timeouts in calls.items():
+    for (group, seq), printed in calls.items():
+        # A line that lacks its timeout is cut short, so its operation or size may be too.
+        timeouts = [event for event in printed if "timeout_ms" in event.fields] or printed
         sides = sorted(group_by(timeouts, _call).values(), key=len, reverse=True)
         # Without a name, timeouts at one number may be in two groups, behind a rank that is not seen.
         comparable = group != UNNAMED_GROUP or not (facts.has_subgroups or facts.not_waiting)

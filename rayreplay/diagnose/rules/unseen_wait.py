@@ -38,8 +38,6 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
     found = replace(found, message=message, waiting=facts.hang.waits.behind(ranks).union(ranks))
     if stops.stopped or not stops.show_a_hang:
         yield replace(found, severity="warning")
-    elif facts.matching.pairing_is_guessed:  # then other ranks may be the ones that lack calls
-        yield found
     else:
         # A log leaves open that any of these ranks has stopped.
         unsure = _not_plainly_waiting(facts, ranks) if rows.has_states else ranks
