@@ -99,6 +99,11 @@ class EventFacts:
         hosts = (self.host_of[rank] for rank in sorted(ranks) if rank < self.nranks)
         return list(dict.fromkeys(filter(None, hosts)))
 
+    def may_not_exist(self, rank: int) -> bool:
+        """Whether no line shows that the job has this rank, which was added to fill the last host."""
+        is_last = rank == self.nranks - 1 and not self.job.size_known
+        return is_last and rank not in self.spoke and not self.job.ranks["pid"][rank].is_valid
+
     def who(self, ranks: Collection[int], hosts: Collection[str] = (), event: Event | None = None) -> str:
         """`Rank 3 (host n2)` to start a sentence.
 

@@ -53,6 +53,12 @@ class JobFacts:
         opens_rank, group = changes(self.rows.rank[tasks]), self.order.group[tasks]
         return marked(tasks[group == group[opens_rank][runs(opens_rank)]], self.rows.size)
 
+    def is_like_the_next(self, operation: int) -> bool:
+        """Whether all later calls in its flow are the same call, so that ranks may just lack the last."""
+        operations, signature = self.operations, self.rows.signature
+        later = operations.first_row[operation:][operations.flow[operation:] == operations.flow[operation]]
+        return bool((signature[later] == signature[later[0]]).all())
+
     def odd_maker(self, operation: int) -> Outlier | None:
         """The outlier, if it alone makes an operation that one other rank leaves out."""
         tasks, lacking = self.operations.rows(operation), self.operations.lacking(operation)

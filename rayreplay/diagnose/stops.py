@@ -100,10 +100,12 @@ class Stops:
     def _sort_ranks(self) -> None:
         matching, rows, operations = self._matching, self._rows, self._operations
         after_fault = downstream(rows, operations, matching.order, matching.diverging)
+        # Where peers were guessed, any rank may be the true partner in a call that differs.
+        may_be_any_rank = matching.pairing_is_guessed and matching.differs.any()
         others = []
         for rank in self._hang.ended:
             last = rows.last_row(rank)
-            if last is not None and after_fault[operations.of_row[last]]:
+            if may_be_any_rank or (last is not None and after_fault[operations.of_row[last]]):
                 self.after_fault.append(rank)
             elif self._may_wait_unseen[rank] or matching.losses.ends_log(rank):
                 self.unseen.append(rank)

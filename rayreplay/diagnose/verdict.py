@@ -127,13 +127,12 @@ def _evidence(facts: EventFacts, words: Wording, cause: Hypothesis) -> tuple[Evi
 
 
 def _assumed_hosts(facts: EventFacts, culprits: list[int]) -> list[str]:
-    assumed, pids = (facts.job.ranks[name].to_pylist() for name in ("host_assumed", "pid"))
+    assumed = facts.job.ranks["host_assumed"].to_pylist()
     ranks = [rank for rank in culprits if rank < facts.nranks and assumed[rank] and facts.host_of[rank]]
     if not ranks:
         return []
     sentences = [f"No line gives the host of {name_ranks(ranks)}. It follows from where the other ranks are."]
-    last = facts.nranks - 1
-    if last in ranks and not (facts.job.size_known or pids[last] or last in facts.spoke):
+    if facts.may_not_exist(last := ranks[-1]):
         sentences.append(
             f"No line shows that there is a rank {last}. All hosts are taken to have equally many."
         )

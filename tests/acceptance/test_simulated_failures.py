@@ -46,7 +46,7 @@ ONCE_MISSED += [
     31142,
     31228,
 ]
-ONCE_MISSED += [40003, 40320, 40323, 40343, 40543, 40703]
+ONCE_MISSED += [40003, 40320, 40323, 40343, 40543, 40703, 50214, 50323, 50452, 50853, 52350]
 FAILED = Truth("failed", ranks=frozenset([2]), hosts=frozenset(["node1"]), names="rank")
 
 

@@ -216,7 +216,13 @@ def test_in_a_torn_log_an_absent_call_that_nobody_is_seen_to_wait_for_blames_nob
 
 def test_a_culprit_that_no_line_shows_to_exist_is_said_to_be_assumed(tmp_path):
     write_input(scenario(32312), tmp_path)  # nine ranks, two on each host but the last
-    assert "No line shows that there is a rank 9" in " ".join(load(tmp_path).verdict.assumed)
+    (path,) = tmp_path.iterdir()
+    assert load(path).verdict.culprits == ()
+    closed = raised([0], "RuntimeError: [pair.cc:534] Connection closed by peer [192.0.2.1]:4000")
+    path.write_text(STARTED + closed + "".join(line for line in path.open() if "[rank" not in line))
+    verdict = load(path).verdict
+    assert (verdict.rule, verdict.culprits) == ("early-exit", (9,))
+    assert "No line shows that there is a rank 9" in verdict.assumed[1]
 
 
 def test_dumps_show_who_waits_for_the_ranks_that_left_none():

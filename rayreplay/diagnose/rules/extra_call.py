@@ -22,17 +22,10 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
                 f"{facts.words.who(makers)} {verb(makers, 'make')} a call that the other {len(lacking):,} "
                 f"ranks leave out: {facts.words.call_at(tasks[0])}. {LATER_CALLS_MATCH}"
             )
-            if len(makers) > 1 and _is_like_the_next(facts, operation):
+            if len(makers) > 1 and facts.is_like_the_next(operation):
                 message += " These ranks may only have run further ahead, so nobody is blamed."
                 yield conflict(facts, "missing", message, [operation], shown=tasks)
             else:
                 yield conflict(facts, "missing", message, [operation], shown=tasks, culprits=makers)
         elif outlier := facts.odd_maker(operation):
             yield call_too_many(facts, operation, outlier)
-
-
-def _is_like_the_next(facts: JobFacts, operation: int) -> bool:
-    """Whether all later calls on its communicator are the same call, so the others may just lack the last."""
-    operations, signature = facts.operations, facts.rows.signature
-    later = operations.first_row[operation:][operations.flow[operation:] == operations.flow[operation]]
-    return bool((signature[later] == signature[later[0]]).all())

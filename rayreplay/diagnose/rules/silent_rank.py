@@ -21,7 +21,7 @@ def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
     if any(event.rank is None for event in failure.of(Kind.TIMEOUT) if "repeat" not in event.fields):
         return  # it may be the silent rank's
     own = [event for event in failure.errors if event.rank in silent[:1]]
-    if len(silent) == 1 and facts.output_goes_on(silent[0]):
+    if len(silent) == 1 and facts.output_goes_on(silent[0]) and not facts.may_not_exist(silent[0]):
         yield Hypothesis(
             "missing",
             f"{facts.who(silent)} stopped making calls: it is the only rank that was not seen waiting.",

@@ -30,6 +30,9 @@ def check(facts: JobFacts) -> Iterator[Hypothesis]:
                 suspects = lacking + facts.rows.ranks_of(tasks)
                 message += f" {NO_MAJORITY}"
                 yield conflict(facts, "missing", message, [operation], shown=shown, suspects=suspects)
+            elif len(lacking) > 1 and facts.is_like_the_next(operation):
+                message += " These ranks may only have run less far ahead, so nobody is blamed."
+                yield conflict(facts, "missing", message, [operation], shown=shown)
             else:
                 yield conflict(facts, "missing", message, [operation], shown=shown, culprits=lacking)
 
