@@ -33,7 +33,7 @@ def order_call_faults(facts: JobFacts, hypotheses: list[Hypothesis]) -> list[Hyp
     if len(faults) > _MOST_FINDINGS:
         faults[_MOST_FINDINGS - 1 :] = _summarise(faults[_MOST_FINDINGS - 1 :])
     # Suspects clear all other ranks. But where peers were guessed, others may be the ones that lack calls.
-    if facts.matching.pairing_is_guessed or (facts.matching.inferred and facts.matching.starts_late):
+    if facts.matching.pairing_is_guessed or facts.matching.is_inferred_excerpt:
         for fault in faults:
             if fault.severity == "error" and fault.weight == Weight.SYMPTOM:
                 fault.suspects = ()

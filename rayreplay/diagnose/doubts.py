@@ -38,8 +38,7 @@ class Doubts:
         rows, tasks = self._rows, self._operations.rows_of(operations)
         hung = self._stops.every_dump_waits
         # Swapping two ranks by mistake does not disturb a collective, but it can break messages and order.
-        # Peers are inferred by comparing their calls, which a late start puts out of step.
-        excerpt = self._matching.inferred and self._matching.starts_late
+        excerpt = self._matching.is_inferred_excerpt
         # A wrong guess at a pair's order turns its messages into messages to self.
         to_self = self._matching.inferred and (rows.peer[tasks] == rows.rank[tasks]).any()
         if (self._ranks_are_guessed or excerpt or to_self) and (kind == "deadlock" or rows.p2p[tasks[0]]):
@@ -60,30 +59,24 @@ class Doubts:
 
     def about_the_culprit(self, kind: FindingKind, operations: list[int]) -> Doubt | None:
         """Why the fault behind a conflict may lie with other ranks."""
-        rows, stalled = self._rows, self._operations.stalled
+        matching, rows, stalled = self._matching, self._rows, self._operations.stalled
         first = self._operations.first_row[operations]
         skipped = kind == "missing" and not stalled[operations].any()
-        if self._matching.pairing_is_guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
+        if matching.pairing_is_guessed and rows.p2p[first].any() and (kind == "deadlock" or skipped):
             return Doubt("Who is whose peer was guessed, so nobody is blamed.", hung=True)
         if kind != "missing" or len(self._operations.lacking(operations[0])) != 1:
             return None
         # A line that is torn near its start leaves no trace. No program sends to itself without receiving.
         to_self = (rows.p2p[first] & (rows.peer[first] == rows.rank[first])).any()
-        if not (self._matching.losses.size or (to_self and self._stops.share_files)):
+        if not (matching.losses.size or (to_self and self._stops.share_files)):
             return None
-        hung = (
-            np.delete(stalled, operations).any() or self._matching.cyclic.any() or self._stops.hang_is_stated
-        )
+        others_block = np.delete(stalled, operations).any() or matching.cyclic.any()
+        hung = bool(others_block or self._stops.hang_is_stated)
         # A rank whose log ends in the call is seen to wait there, so the call was really never made.
-        waits_there = (
-            self._matching.order.call[rows.last_rows(rows.ranks_of(first))]
-            == self._matching.order.call[first[0]]
-        )
-        if hung and not skipped and not to_self and waits_there.any():
+        last_calls = matching.order.call[rows.last_rows(rows.ranks_of(first))]
+        if hung and not skipped and not to_self and matching.order.call[first[0]] in last_calls:
             return None
-        return Doubt(
-            "Its line may only be lost, as lines of this log can be, so nobody is blamed.", bool(hung)
-        )
+        return Doubt("Its line may only be lost, as lines of this log can be, so nobody is blamed.", hung)
 
     @cached_property
     def _after_fault(self) -> np.ndarray:

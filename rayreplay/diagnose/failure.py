@@ -42,7 +42,9 @@ class Failure:
         stops = timeline.of(Kind.STOP)
         self._stop = Moment(timeline, stops)
         reported = timeline.of(*LOCAL_KINDS, *WAITING_KINDS, *POINTER_KINDS, *_OTHER_KINDS)
-        self.survived = list(filter(Survival(timeline, job).was_survived, reported))
+        self.was_survived = Survival(timeline, job).was_survived
+        """Tells of an event whether the job got past it."""
+        self.survived = list(filter(self.was_survived, reported))
         """Errors that were caught, or after which the job is seen to go on."""
         survived = set(self.survived)
         errors = [event for event in reported if event not in survived and not self._is_due_to_stop(event)]

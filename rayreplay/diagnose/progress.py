@@ -72,18 +72,17 @@ def _from_watchdogs(failure: Failure) -> list[RankProgress]:
     for event in failure.of(Kind.TIMEOUT, Kind.PROGRESS, Kind.DUMP_SIGNAL):
         if event.rank is None or (event.kind == Kind.DUMP_SIGNAL and "enqueued" not in event.fields):
             continue
+        seq, group_rank = event.number("seq"), event.fields.get("group_rank")
         if event.kind == Kind.TIMEOUT:
-            unpaired.setdefault((event.rank, event.number("seq"), event.fields.get("repeat")), event)
-            by_group_rank[event.rank, event.number("seq"), event.fields.get("group_rank")] = event
+            unpaired.setdefault((event.rank, seq, event.fields.get("repeat")), event)
+            by_group_rank[event.rank, seq, group_rank] = event
             continue
         is_signal = event.kind == Kind.DUMP_SIGNAL
         group = DEFAULT_GROUP if is_signal else group_of(event)
-        timeout = None if is_signal else unpaired.pop((event.rank, event.number("seq"), None), None)
-        if timeout and timeout.fields.get("group_rank") != event.fields.get("group_rank"):
+        timeout = None if is_signal else unpaired.pop((event.rank, seq, None), None)
+        if timeout and timeout.fields.get("group_rank") != group_rank:
             # Two groups may time out at one number, and the counters of the first may be lost.
-            timeout = by_group_rank.get(
-                (event.rank, event.number("seq"), event.fields.get("group_rank")), timeout
-            )
+            timeout = by_group_rank.get((event.rank, seq, group_rank), timeout)
         known = rows.get((event.rank, group))
         if known is None or (timeout and known.event and known.event.kind != Kind.TIMEOUT):
             rows[event.rank, group] = RankProgress(

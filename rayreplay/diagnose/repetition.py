@@ -137,7 +137,8 @@ class Repetition:
         """
         rank, row, usual = outlier
         rows, operations = self._rows, self._matching.operations
-        own = self._fingerprint[rows.rank_starts[rank] : rows.rank_ends[rank]]
+        start, end = rows.rank_starts[rank], rows.rank_ends[rank]
+        own = self._fingerprint[start:end]
         made = operations.of_row[row]
         shared = (
             operations.tasks[made] == rows.nranks[row] == rows.nranks[usual] and not operations.differs[made]
@@ -145,10 +146,10 @@ class Repetition:
         is_own_call = np.count_nonzero(own == self._fingerprint[row]) > 1
         is_own_call |= shared and rows.func[row] == rows.func[usual] and not rows.p2p[row]
         has_role = is_own_call and self._fingerprint[usual] not in own
-        if context > row - rows.rank_starts[rank]:
+        if context > row - start:
             # Only this rank begins with these calls. If it makes them all again, that is its role too.
-            sized = own + rows.signature[rows.rank_starts[rank] : rows.rank_ends[rank]].astype(own.dtype)
-            has_role |= sized[: row - rows.rank_starts[rank] + 1].tobytes() in sized[1:].tobytes()
+            sized = own + rows.signature[start:end].astype(own.dtype)
+            has_role |= sized[: row - start + 1].tobytes() in sized[1:].tobytes()
         return has_role or self._matching.losses.within(rank, row - context, row) > 0
 
 

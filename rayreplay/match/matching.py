@@ -73,6 +73,11 @@ class Matching:
         lacks_first = (operations.position == 0) & operations.incomplete & ~operations.stalled
         return self.inferred and bool(lacks_first.any() or (rows.op_count[rows.opens_rank] > 1).any())
 
+    @property
+    def is_inferred_excerpt(self) -> bool:
+        """Whether peers were inferred by comparing calls that a late start has put out of step."""
+        return self.inferred and self.starts_late
+
     @cached_property
     def may_wait_unseen(self) -> np.ndarray:
         """By group call: it needs a rank with no log or a lost record, and no rank is seen to get past it."""

@@ -3,7 +3,7 @@
 import pytest
 
 import rayreplay
-from tests import TRACES
+from tests.examples import FAILURES
 
 VERSION = "NCCL version 2.28.9+cuda12.8"
 NO_PLUGIN = "NET/Plugin: Could not find: libnccl-net.so"
@@ -86,5 +86,5 @@ def test_versions_and_settings_that_differ_list_the_odd_host_first(tmp_path):
 
 
 def test_the_bundled_fallback_is_a_warning():
-    trace = rayreplay.load(TRACES.parent / "failures" / "written" / "slow_socket_fallback")
+    trace = rayreplay.load(FAILURES / "written" / "slow_socket_fallback")
     assert {finding.rule for finding in trace.findings} == {"socket-fallback", "plugin-not-loaded"}

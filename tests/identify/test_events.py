@@ -8,6 +8,7 @@ from rayreplay.errors import InputError
 from rayreplay.identify import Runs, identify
 from rayreplay.readers.read import read
 from tests import TRACES
+from tests.examples import FAILURES
 from tests.log_lines import call, column, info, init
 
 
@@ -213,7 +214,7 @@ def test_logs_and_dumps_of_different_jobs_are_refused():
 
 @pytest.mark.parametrize("case", ["killed_a", "oom_a", "exception_a", "node_lost_a"])
 def test_any_stretch_of_a_real_log_agrees_with_the_whole(tmp_path, case):
-    (path,) = (TRACES.parent / "failures").glob(f"**/{case}/**/*.out")
+    (path,) = FAILURES.glob(f"**/{case}/**/*.out")
     whole = identify(read([path]))
     hosts, lines = column(whole.ranks, "host"), path.read_text().splitlines(keepends=True)
     rank_of_pid = {pid: rank for rank, pid in enumerate(column(whole.ranks, "pid")) if pid}

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 import rayreplay
 from rayreplay.cli import main
+from tests.examples import CAPTURED
 
 ROOT = Path(__file__).parent.parent.parent
-CAPTURED = ROOT / "examples/failures/captured"
 EXPECTED = json.loads((CAPTURED / "expected.json").read_text())
 INPUTS = [f"{case}/{form}" for case in ("slow_a", "healthy_c") for form in ("logs", "flight_recorder")]
 INPUTS += ["profiled_slow_a/kineto", "profiled_healthy_a/kineto"]
@@ -129,7 +129,7 @@ def test_the_page_is_one_file_and_keeps_a_hosts_name_as_text(tmp_path):
 
 
 def test_the_manual_shows_what_is_printed(monkeypatch):
-    monkeypatch.chdir(ROOT / "examples/failures/captured")
+    monkeypatch.chdir(CAPTURED)
     examples = re.findall(
         r"^\$ rayreplay (.*)\n((?:[^`].*\n|\n)*)", (ROOT / "docs/slow.md").read_text(), re.M
     )

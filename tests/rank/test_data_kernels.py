@@ -102,7 +102,7 @@ def mixed_group(datatype, rank, nranks, counts, rng):
         for in_place in [False] if func in NEVER_IN_PLACE else [False, True]:
             count, skew = int(rng.choice(counts)), int(rng.integers(2) * rng.integers(16))
             if func not in (Func.AllReduce, Func.Reduce, Func.Broadcast, Func.Send):
-                # These have a region for each rank. Of a large job's, one kind is enough.
+                # These have a region for each rank. In a large job, two kinds stand for all.
                 if nranks > 8 and (op != Op.sum or func not in (Func.ReduceScatter, Func.AllGather)):
                     continue
                 count = count // nranks + 1

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +13,11 @@ from rayreplay.api.trace import Trace
 from rayreplay.cli import main
 from rayreplay.columns import tables
 from rayreplay.transform.pacing import with_pace
+from tests.examples import CAPTURED
 from tests.jobs.clocked import Clocked
 from tests.replays import make_rows
 from tests.results.runs import make_result
 
-CAPTURED = Path(__file__).parent.parent.parent / "examples/failures/captured"
 JOB = Clocked(tensor=2, data=2, seed=1)
 
 

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 
 from rayreplay.diagnose.event_facts import EventFacts
 from rayreplay.diagnose.hypothesis import Hypothesis, Weight
-from rayreplay.diagnose.survival import Survival
 from rayreplay.model.events import EventKind as Kind
 
 
 def check_events(facts: EventFacts) -> Iterator[Hypothesis]:
-    was_survived = Survival(facts.timeline, facts.job).was_survived
-    tracebacks = [event for event in facts.of(Kind.UNFINISHED_TRACEBACK) if not was_survived(event)]
-    if tracebacks and not (facts.failure.errors or facts.failure.stop):
+    failure = facts.failure
+    if failure.errors or failure.stop:
+        return
+    if tracebacks := [one for one in facts.of(Kind.UNFINISHED_TRACEBACK) if not failure.was_survived(one)]:
         who = facts.who({event.rank for event in tracebacks if event.rank is not None}, (), tracebacks[0])
         yield Hypothesis(
             "crashed",
